@@ -1,0 +1,1 @@
+"""Gradient Projection Memory for Keras 3 and TensorFlow."""

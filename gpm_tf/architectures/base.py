@@ -1,0 +1,37 @@
+"""An architecture is a recipe for a network's body and heads, not a built model."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+# Takes a block's index into `widths` and its activations; returns the activations to go on with.
+Tap = Callable[[int, Any], Any]
+
+
+class Architecture(abc.ABC):
+    """Builds bodies (inputs to flat features) and heads (features to logits).
+
+    Attributes:
+        widths: Units or filters of each block.
+    """
+
+    widths: tuple[int, ...]
+
+    @abc.abstractmethod
+    def body(
+        self,
+        input_shape: Sequence[int],
+        *,
+        seed: int,
+        widths: Sequence[int] | None = None,
+        tap: Tap | None = None,
+    ) -> keras.Model:
+        """Builds a new body. The same `seed` gives the same weights and dropout streams."""
+
+    @abc.abstractmethod
+    def head(self, features: int, classes: int, *, name: str, seed: int) -> keras.layers.Dense:
+        """Builds a new output layer."""
