@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import hashlib
+import numbers
 import os
 import pathlib
 
@@ -12,6 +14,16 @@ import numpy as np
 
 class DataError(ValueError):
     """Data is missing or unusable. The message names the cause and the fix."""
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    """Returns the setting `value` as an int, or raises a `DataError` that gives its range."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if least <= number and (most is None or number <= most):
+            return number
+    allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise DataError(f"`{name}` must be a whole number {allowed}; got {value!r}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +83,8 @@ class Benchmark(abc.ABC):
         tasks: int | None = None,
     ) -> None:
         self.data_dir = None if data_dir is None else pathlib.Path(data_dir).expanduser()
-        self.seed = seed
-        self.tasks = tasks
+        self.seed = whole_number("seed", seed, 0, 2**32 - 1)
+        self.tasks = None if tasks is None else whole_number("tasks", tasks, 1)
 
     @abc.abstractmethod
     def specs(self) -> list[TaskSpec]:
@@ -89,3 +101,29 @@ class Benchmark(abc.ABC):
     @abc.abstractmethod
     def test_set(self, index: int) -> Examples:
         """Returns one task's test set. Only the runner calls this."""
+
+    def fingerprint(self, index: int) -> str:
+        """Identifies one task, so that a run is not resumed on other data. Cheap after `prepare`.
+
+        The default covers the spec and the seed. Benchmarks over data that can change add it.
+        """
+        return self._digest(index)
+
+    def _digest(self, index: int, *details: object) -> str:
+        facts = (self.name, self.seed, dataclasses.astuple(self._spec(index)), details)
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+    def _spec(self, index: int) -> TaskSpec:
+        specs = self.specs()
+        if not 0 <= index < len(specs):
+            raise IndexError(f"{self.name} has tasks 0 to {len(specs) - 1}; got {index}.")
+        return specs[index]
+
+    def _task_count(self, available: int) -> int:
+        """Returns how many tasks to run out of those that exist."""
+        if self.tasks is not None and self.tasks > available:
+            raise DataError(
+                f"{self.tasks} tasks were asked for, but {self.name} has {available}. "
+                f"Set `tasks` to at most {available}, or leave it out."
+            )
+        return self.tasks or available

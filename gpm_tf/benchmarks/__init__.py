@@ -1,0 +1,21 @@
+"""Task sequences: the paper's five benchmarks, a quickstart, and the user's own data."""
+
+from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Task, TaskSpec
+from gpm_tf.benchmarks.cifar import CIFAR100Superclass, SplitCIFAR100
+from gpm_tf.benchmarks.examples import ArrayExamples
+from gpm_tf.benchmarks.five_datasets import FiveDatasets
+from gpm_tf.benchmarks.permuted import PermutedMNIST, Quickstart
+
+__all__ = [
+    "ArrayExamples",
+    "Benchmark",
+    "CIFAR100Superclass",
+    "DataError",
+    "Examples",
+    "FiveDatasets",
+    "PermutedMNIST",
+    "Quickstart",
+    "SplitCIFAR100",
+    "Task",
+    "TaskSpec",
+]

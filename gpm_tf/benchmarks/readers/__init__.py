@@ -1,0 +1,1 @@
+"""From files on disk to memory-mapped arrays. Nothing here knows of tasks."""

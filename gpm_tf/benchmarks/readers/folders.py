@@ -1,0 +1,130 @@
+"""Image files grouped by split and class, and their conversion."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import tqdm
+
+from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.readers import cache, images, listing
+
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+
+# The files of each class, under its `listing.name_key`.
+ClassFiles = dict[str, list[str]]
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """Returns those of `train/`, `val/` and `test/` that exist."""
+    found = {split: listing.find(root, *names) for split, names in SPLIT_NAMES.items()}
+    return {split: path for split, path in found.items() if path and path.is_dir()}
+
+
+def class_files(folder: Path) -> ClassFiles:
+    """Lists `folder/CLASS/**`. Folders whose names differ only in spelling are one class."""
+    classes: ClassFiles = {}
+    for path in listing.subfolders(folder):
+        files = filter(images.may_be_image, listing.files_under(path))
+        classes.setdefault(listing.name_key(path.name), []).extend(files)
+    return classes
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageFiles:
+    """A data set of image files, listed but not yet read."""
+
+    root: Path
+    splits: dict[str, ClassFiles]
+
+    def __post_init__(self) -> None:
+        train = self.splits["train"]
+        if not train:
+            raise DataError(
+                f"{self.root} has no class folders to train on. Put the images of each class in "
+                "a folder of their own: train/CLASS/IMAGE."
+            )
+        if empty := [name for name, files in train.items() if not files]:
+            raise self._no_images(empty)
+        for split, classes in self.splits.items():
+            if unknown := [name for name, files in classes.items() if files and name not in train]:
+                raise DataError(
+                    f"{self.root}: these {split} classes are missing from training: "
+                    f"{listing.some(unknown)}. Add training images for them, correct the folder "
+                    "names, or remove them."
+                )
+
+    @classmethod
+    def from_folder(cls, root: Path) -> ImageFiles:
+        """Lists `root/{train,val,test}/CLASS/*`, or else `root/CLASS/*`."""
+        folders = split_folders(root)
+        if folders and "train" not in folders:
+            raise DataError(
+                f"{root} has {listing.some(f'{path.name}/' for path in folders.values())} but no "
+                "train/. Put the training images in train/CLASS/."
+            )
+        folders = folders or {"train": root}
+        return cls(root, {split: class_files(path) for split, path in folders.items()})
+
+    def files(self) -> Iterator[str]:
+        """Yields every path."""
+        for classes in self.splits.values():
+            for files in classes.values():
+                yield from files
+
+    def load(self, name: str, size: int, channels: int) -> cache.Dataset:
+        """Returns the images from the cache, with classes in natural order."""
+        counts = [[(c, len(files)) for c, files in s.items()] for s in self.splits.values()]
+        return cache.cached(
+            name,
+            (str(self.root.resolve()), size, channels),
+            listing.stamp(self.root, self.files()) + ascii(counts),
+            lambda writer: self._convert(writer, size, channels),
+        )
+
+    def _convert(self, writer: cache.Writer, size: int, channels: int) -> list[str]:
+        names = sorted(self.splits["train"], key=listing.natural_key)
+        paths = list(self.files())
+        for path in paths:
+            images.check_size(path)
+        unreadable = []
+        title = f"Converting {listing.display_name(self.root.name)}"
+        with tqdm.tqdm(desc=title, total=len(paths), unit="image", disable=None, delay=1) as bar:
+            for split, classes in self.splits.items():
+                empty = []
+                for label, name in enumerate(names):
+                    read = 0
+                    for path in classes.get(name, []):
+                        if (image := images.read_image(path, size, channels)) is None:
+                            unreadable.append(path)
+                        else:
+                            writer.add(split, image[None], [label])
+                            read += 1
+                        bar.update()
+                    if not read:
+                        empty.append(name)
+                if empty and split == "train":
+                    raise self._no_images(empty)
+                if len(empty) == len(names):
+                    raise DataError(
+                        f"{self.root} has no readable {split} images. Put them in a folder per "
+                        f"class, as for training, or remove the {split} folder."
+                    )
+                if empty:
+                    writer.warn(f"{self.root} has no {split} images of: {listing.some(empty)}.")
+        if unreadable:
+            count = f"{len(unreadable)} unreadable image{'s' if unreadable[1:] else ''}"
+            writer.warn(f"Skipped {count} of {len(paths)}: {listing.some(unreadable, 3)}.")
+        return names
+
+    def _no_images(self, names: list[str]) -> DataError:
+        return DataError(
+            f"{self.root}: these classes are empty, with no readable training image: "
+            f"{listing.some(names)}. Add images (JPEG or PNG, for instance) or remove the folders."
+        )

@@ -1,0 +1,100 @@
+"""Finds MNIST, Fashion-MNIST, CIFAR, SVHN and notMNIST."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.readers import arrays, cache, catalog, folders, listing, standard, tfds
+from gpm_tf.benchmarks.readers.pickles import read_pickle
+
+NOTMNIST = catalog.Source("notmnist", size=32, channels=1, classes=10)
+
+
+def read(source: catalog.Source, data_dir: Path | None) -> cache.Dataset:
+    """Returns a data set from the first place that has it. Only notMNIST may lack a test split."""
+    if source is NOTMNIST:
+        return _notmnist(data_dir)
+    dataset = standard.read(source, data_dir)
+    if dataset is None and source is catalog.SVHN:
+        dataset = _svhn(data_dir)
+    return dataset or tfds.read(source, data_dir)
+
+
+def _svhn(data_dir: Path | None) -> cache.Dataset | None:
+    """Reads the two original files. TFDS would insist on a third, of 1.3 GB, that is not used."""
+    source = catalog.SVHN
+    for home in standard.homes(data_dir, source.name, source.tfds_name):
+        train, test = (listing.find(home, name) for name in source.originals)
+        if train and test:
+            return _from_pair(source, train, test)
+    return None
+
+
+def _notmnist(data_dir: Path | None) -> cache.Dataset:
+    homes = standard.homes(data_dir, "notmnist", "notMNIST_small")
+    if data_dir and (path := listing.find(data_dir, "notmnist.npz")):
+        return standard.read_npz(NOTMNIST, path, resize=True)
+    if dataset := standard.read(NOTMNIST, data_dir):
+        return dataset
+    for home in homes:
+        train, test = (listing.find(home, f"notmnist_{split}.pkl") for split in ("train", "test"))
+        if train and test:
+            return _from_pair(NOTMNIST, train, test)
+        letters = listing.find(home, "notMNIST_small") or home
+        if all(listing.find(letters, letter) for letter in "ABCDEFGHIJ"):
+            files = {c: paths for c, paths in folders.class_files(letters).items() if len(c) == 1}
+            train_files = {letter: files.get(letter, []) for letter in "abcdefghij"}
+            return folders.ImageFiles(letters, {"train": train_files}).load("notmnist", 32, 1)
+    raise standard.not_found(
+        "notMNIST",
+        data_dir,
+        [
+            "DIR/notMNIST_small/A/*.png to DIR/notMNIST_small/J/*.png",
+            "DIR/notmnist_train.pkl and DIR/notmnist_test.pkl, with features and labels",
+            *standard.layouts("notmnist"),
+        ],
+        "TFDS does not have it. Unpack notmnist.zip from "
+        "https://github.com/nkundiushuti/notmnist_convert, or notMNIST_small.tar.gz from "
+        "http://yaroslavvb.com/upload/notMNIST/\nTo run without it, leave it out of "
+        "`FiveDatasets.datasets`.",
+    )
+
+
+def _from_pair(source: catalog.Source, train: Path, test: Path) -> cache.Dataset:
+    def convert(writer: cache.Writer) -> list[str]:
+        for split, path in (("train", train), ("test", test)):
+            where = str(path)
+            x, y = _read_mat(path) if source is catalog.SVHN else _read_features(path)
+            y = arrays.flat_labels(where, y)
+            arrays.check_inputs(where, x.shape, x.dtype, len(y))
+            x = standard.shaped(source, where, arrays.as_bytes(where, x, x.max()), resize=True)
+            writer.add(split, x, standard.checked_labels(source, where, y))
+        return standard.label_names(source)
+
+    stamp = listing.stamp(train.parent, [train, test])
+    return cache.cached(source.name, str(train.resolve()), stamp, convert)
+
+
+def _read_features(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    features, labels = read_pickle(path, "features", "labels")
+    try:
+        return np.asarray(features), np.asarray(labels)
+    except ValueError as error:
+        raise DataError(f"{path}: features differ in shape. Store them as one array.") from error
+
+
+def _read_mat(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    import scipy.io
+
+    try:
+        content = scipy.io.loadmat(str(path))
+        # Examples lie along the last axis, and the digit 0 has the label 10.
+        return np.moveaxis(content["X"], -1, 0), np.where(content["y"] == 10, 0, content["y"])
+    except Exception as error:  # SciPy raises many kinds on damaged files.
+        raise DataError(
+            f"Cannot read the arrays X and y from {path}: {error}. Download it again from "
+            f"{catalog.SVHN.url}"
+        ) from error
