@@ -17,9 +17,11 @@ class Architecture(abc.ABC):
 
     Attributes:
         widths: Units or filters of each block.
+        prefers_xla: Whether compiling the whole training step with XLA makes it faster on a CPU.
     """
 
     widths: tuple[int, ...]
+    prefers_xla: bool = False
 
     @abc.abstractmethod
     def body(
