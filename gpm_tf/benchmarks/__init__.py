@@ -4,7 +4,10 @@ from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Task, TaskSpe
 from gpm_tf.benchmarks.cifar import CIFAR100Superclass, SplitCIFAR100
 from gpm_tf.benchmarks.examples import ArrayExamples
 from gpm_tf.benchmarks.five_datasets import FiveDatasets
+from gpm_tf.benchmarks.miniimagenet import MiniImageNet
+from gpm_tf.benchmarks.own_data import OwnData
 from gpm_tf.benchmarks.permuted import PermutedMNIST, Quickstart
+from gpm_tf.benchmarks.task_sequence import TaskSequence
 
 __all__ = [
     "ArrayExamples",
@@ -13,9 +16,12 @@ __all__ = [
     "DataError",
     "Examples",
     "FiveDatasets",
+    "MiniImageNet",
+    "OwnData",
     "PermutedMNIST",
     "Quickstart",
     "SplitCIFAR100",
     "Task",
+    "TaskSequence",
     "TaskSpec",
 ]

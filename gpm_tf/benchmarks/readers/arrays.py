@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -18,11 +18,14 @@ def chunk_rows(shape: tuple[int, ...]) -> int:
     return max(1, _CHUNK_VALUES // max(1, math.prod(shape[1:])))
 
 
-def chunks(x: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields an array a few megabytes at a time."""
-    step = chunk_rows(x.shape)
-    for start in range(0, len(x), step):
-        yield x[start : start + step]
+def as_array(where: str, values: object) -> np.ndarray:
+    """Returns `values` as an array, without copying one."""
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise DataError(
+            f"{where}: the examples differ in shape. Resize or pad them to one shape."
+        ) from error
 
 
 def check_inputs(where: str, shape: tuple[int, ...], dtype: np.dtype, labels: int) -> None:

@@ -14,6 +14,7 @@ class Source:
         tfds_name: Its name in TFDS.
         url: The folder that holds the original files.
         originals: Their names, and their sizes in bytes.
+        unpacked: For gzipped originals, the first digits of the SHA-256 of their content.
         class_names: The names of the labels, where their order matters to a protocol.
     """
 
@@ -24,6 +25,7 @@ class Source:
     tfds_name: str = ""
     url: str = ""
     originals: dict[str, int] = dataclasses.field(default_factory=dict)
+    unpacked: tuple[str, ...] = ()
     class_names: tuple[str, ...] = ()
 
 
@@ -66,6 +68,7 @@ MNIST = Source(
     tfds_name="mnist",
     url="https://storage.googleapis.com/cvdf-datasets/mnist/",
     originals=dict(zip(_IDX_FILES, (9_912_422, 28_881, 1_648_877, 4_542), strict=True)),
+    unpacked=("ba891046e6505d7a", "65a50cbbf4e906d7", "0fa7898d509279e4", "ff7bcfd416de3373"),
 )
 FASHION_MNIST = Source(
     "fashion_mnist",
@@ -75,6 +78,7 @@ FASHION_MNIST = Source(
     tfds_name="fashion_mnist",
     url="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
     originals=dict(zip(_IDX_FILES, (26_421_880, 29_515, 4_422_102, 5_148), strict=True)),
+    unpacked=("c59f468a2f672dc8", "bad3541b69d91243", "5b4141f0afbad91e", "0402a96d92fd2663"),
 )
 CIFAR10 = Source(
     "cifar10",

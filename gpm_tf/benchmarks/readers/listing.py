@@ -94,7 +94,7 @@ def files_under(folder: str | Path, _above: frozenset[str] = frozenset()) -> lis
 
 
 def stamp(root: Path, files: Iterable[str | Path]) -> str:
-    """Returns a value that changes when any of the files under `root` does, without reading them."""
+    """Returns a value that changes when any of these files does, without reading them."""
     digest = hashlib.sha256()
     prefix = os.path.join(root, "")
     for file in files:

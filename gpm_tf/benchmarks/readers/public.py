@@ -80,10 +80,7 @@ def _from_pair(source: catalog.Source, train: Path, test: Path) -> cache.Dataset
 
 def _read_features(path: Path) -> tuple[np.ndarray, np.ndarray]:
     features, labels = read_pickle(path, "features", "labels")
-    try:
-        return np.asarray(features), np.asarray(labels)
-    except ValueError as error:
-        raise DataError(f"{path}: features differ in shape. Store them as one array.") from error
+    return arrays.as_array(str(path), features), arrays.as_array(str(path), labels)
 
 
 def _read_mat(path: Path) -> tuple[np.ndarray, np.ndarray]:

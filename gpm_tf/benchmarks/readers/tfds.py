@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import gzip
+import hashlib
 import http.client
 import os
 import threading
 import urllib.request
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +35,7 @@ def read(source: Source, data_dir: Path | None) -> cache.Dataset:
             writer.add(split, x, y)
         return standard.label_names(source)
 
-    # TFDS checks its files against checksums, so the result is the same wherever they came from.
+    # The files are checked against checksums, so the result is the same wherever they came from.
     return cache.cached(source.name, "tfds", "", convert)
 
 
@@ -40,14 +44,38 @@ def _tfds_dir() -> Path:
 
 
 def _originals(source: Source, data_dir: Path | None) -> Path | None:
-    """Returns the folder with the original files. Sizes tell MNIST's from Fashion-MNIST's."""
+    """Returns the folder with the original files."""
     for home in standard.homes(data_dir, source.name, source.tfds_name):
-        if all(
-            (home / name).is_file() and (home / name).stat().st_size == size
-            for name, size in source.originals.items()
-        ):
+        if all(_is_original(source, home / name) for name in source.originals):
             return home
     return None
+
+
+def _is_original(source: Source, path: Path) -> bool:
+    """Names are not enough: MNIST's and Fashion-MNIST's files have the same ones."""
+    try:
+        if not source.unpacked:
+            return path.stat().st_size == source.originals[path.name]
+        with gzip.open(path) as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    except (OSError, EOFError, zlib.error):
+        return False
+    return digest.startswith(source.unpacked[list(source.originals).index(path.name)])
+
+
+def _builder(source: Source, originals: Path | None) -> Any:
+    import tensorflow_datasets as tfds
+
+    builder_class = tfds.builder_cls(source.tfds_name)
+    if originals and source.unpacked:
+        # Debian and others compress the files anew, which TFDS's checksums would refuse. Their
+        # content has been checked, so TFDS is given the checksums of these copies.
+        checksum = tfds.core.download.checksums.compute_url_info
+        infos = {source.url + name: checksum(originals / name) for name in source.originals}
+        members = {"url_infos": infos, "__module__": builder_class.__module__}
+        with tfds.core.registered.skip_registering():
+            builder_class = type(builder_class.__name__, (builder_class,), members)
+    return builder_class(data_dir=str(_tfds_dir()))
 
 
 def _download_obstacle(source: Source) -> str | None:
@@ -78,7 +106,7 @@ def _batches(
     try:
         import tensorflow_datasets as tfds
 
-        builder = tfds.builder(source.tfds_name, data_dir=str(_tfds_dir()))
+        builder = _builder(source, originals)
         config = tfds.download.DownloadConfig(manual_dir=originals, try_download_gcs=False)
         builder.download_and_prepare(download_config=config)
         for split in ("train", "test"):
@@ -95,11 +123,8 @@ def _missing(source: Source, data_dir: Path | None, reason: str) -> DataError:
     originals = f"the original files in DIR/{source.name}/ or DIR: {', '.join(source.originals)}"
     advice = f"{reason}.\nThe original files are under {source.url}"
     for home in standard.homes(data_dir, source.name, source.tfds_name):
-        for name, size in source.originals.items():
-            if (home / name).is_file() and (found := (home / name).stat().st_size) != size:
-                advice += (
-                    f"\n{home / name} has {found:,} bytes, not {size:,}: it is incomplete, or "
-                    "belongs to another data set."
-                )
+        for path in (home / name for name in source.originals):
+            if path.exists() and not _is_original(source, path):
+                advice += f"\n{path} is damaged, or belongs to another data set."
     accepted = [*standard.layouts(source.name), originals]
     return standard.not_found(source.name, data_dir, accepted, advice)

@@ -1,0 +1,94 @@
+"""Split miniImageNet."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pathlib
+import warnings
+
+import numpy as np
+
+from gpm_tf.benchmarks import splits
+from gpm_tf.benchmarks.base import DataError, TaskSpec, whole_number
+from gpm_tf.benchmarks.class_splits import ClassSplits
+from gpm_tf.benchmarks.examples import Pixels, RowExamples
+from gpm_tf.benchmarks.readers import cache, miniimagenet
+from gpm_tf.benchmarks.selection import select
+
+_TASKS = 20
+_WAYS = 5
+_TEST_SHARE = 100 / 600
+_PIXELS = Pixels((84, 84, 3), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+class MiniImageNet(ClassSplits):
+    """Twenty tasks of five classes at 84x84. Which classes and test images is not up to `seed`.
+
+    Args:
+        imagenet_dir: ImageNet's training set, to build from with the split files in `data_dir`.
+        class_seed: Seeds the permutation that deals the classes to the tasks.
+    """
+
+    name = "miniimagenet"
+
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        tasks: int | None = None,
+        imagenet_dir: str | os.PathLike[str] | None = None,
+        class_seed: int = 37,
+        validation_share: float = 0.05,
+    ) -> None:
+        super().__init__(data_dir, seed, tasks, validation_share)
+        self.imagenet_dir = pathlib.Path(imagenet_dir).expanduser() if imagenet_dir else None
+        self.class_seed = whole_number("class_seed", class_seed, 0, 2**32 - 1)
+
+    def specs(self) -> list[TaskSpec]:
+        return [
+            TaskSpec(index, f"miniimagenet_{index}", f"task_{index}", _WAYS, _PIXELS.shape)
+            for index in range(self._task_count(_TASKS))
+        ]
+
+    def fingerprint(self, index: int) -> str:
+        # Copies of miniImageNet differ in their images and labels, so the content counts.
+        return self._digest(index, self.validation_share, self.class_seed, self._data.digest)
+
+    @functools.cached_property
+    def _data(self) -> cache.Dataset:
+        data = miniimagenet.read(self.data_dir, self.imagenet_dir)
+        found = len(np.unique(data.splits["train"].y))
+        if found < _WAYS * len(self.specs()):
+            raise DataError(
+                f"The miniImageNet in {self.data_dir} has {found} classes instead of 100, enough "
+                f"for {found // _WAYS} tasks. Complete it, or run no more tasks than that."
+            )
+        if found != _WAYS * _TASKS:
+            warnings.warn(
+                f"The miniImageNet in {self.data_dir} has {found} classes instead of 100, so "
+                "results cannot be compared with published ones.",
+                stacklevel=2,
+            )
+        return data
+
+    def _examples(self, index: int) -> tuple[RowExamples, RowExamples]:
+        data = self._data
+        order = np.random.RandomState(self.class_seed).permutation(
+            np.unique(data.splits["train"].y)
+        )
+        classes = order[index * _WAYS : (index + 1) * _WAYS].tolist()
+        train = select(self.name, data, "train", classes, _PIXELS)
+        # By class, so that forms which store the classes in another order give the same task.
+        train = train.subset(np.argsort(train.labels, kind="stable"))
+        if "test" in data.splits:
+            return train, select(self.name, data, "test", classes, _PIXELS)
+        train, test = splits.hold_out(
+            train, _TEST_SHARE, splits.generator(0, "test", index), per_class=True
+        )
+        if not len(test):
+            raise DataError(
+                f"The miniImageNet in {self.data_dir} has one image per class, which leaves none "
+                "to test on. Check that it is complete."
+            )
+        return train, test

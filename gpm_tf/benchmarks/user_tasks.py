@@ -1,0 +1,120 @@
+"""What benchmarks over the user's data share: heads, held-out sets and fingerprints."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import os
+
+import numpy as np
+
+from gpm_tf.benchmarks import splits
+from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Task, TaskSpec
+from gpm_tf.benchmarks.examples import Pixels, RowExamples
+from gpm_tf.benchmarks.readers import listing
+from gpm_tf.benchmarks.readers.cache import Dataset
+
+
+class UserTasks(Benchmark):
+    """A subclass reads the tasks. Since the data decides the specs, `specs` reads it too."""
+
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str] | None,
+        seed: int,
+        tasks: int | None,
+        shared_head: bool,
+        test_share: float,
+        validation_share: float,
+    ) -> None:
+        super().__init__(data_dir, seed, tasks)
+        self.shared_head = shared_head
+        self.test_share = splits.checked_share("test_share", test_share)
+        self.validation_share = splits.checked_share("validation_share", validation_share)
+
+    @abc.abstractmethod
+    def _read(self) -> list[tuple[str, Dataset]]:
+        """Returns the name and the data of each task to run."""
+
+    def _pixels(self, data: Dataset) -> Pixels | None:
+        """Returns how to scale a task's inputs; `None` leaves them as they are."""
+        return None
+
+    def specs(self) -> list[TaskSpec]:
+        return [
+            TaskSpec(
+                index,
+                name,
+                "shared" if self.shared_head else f"task_{index}",
+                len(self.class_names(index)),
+                data.splits["train"].x.shape[1:],
+            )
+            for index, (name, data) in enumerate(self._tasks)
+        ]
+
+    def class_names(self, index: int) -> list[str]:
+        """Returns the class that each output of a task's head stands for."""
+        return list(self._tasks[0 if self.shared_head else index][1].classes)
+
+    def prepare(self) -> None:
+        for spec in self.specs():
+            self._split(spec.index)
+
+    def load(self, index: int) -> Task:
+        spec, parts = self._spec(index), self._split(index)
+        return Task(spec, parts["train"], parts["validation"])
+
+    def test_set(self, index: int) -> Examples:
+        return self._split(self._spec(index).index)["test"]
+
+    def fingerprint(self, index: int) -> str:
+        data = self._tasks[index][1]
+        settings = self.test_share, self.validation_share, self._pixels(data)
+        return self._digest(index, data.digest, data.classes, settings)
+
+    @functools.cached_property
+    def _tasks(self) -> list[tuple[str, Dataset]]:
+        tasks = self._read()
+        first_name, first = tasks[0]
+        shape = first.splits["train"].x.shape[1:]
+        for name, data in tasks:
+            for split, part in data.splits.items():
+                if part.x.shape[1:] != shape:
+                    raise DataError(
+                        f"The {split} inputs of task {name} have shape {part.x.shape[1:]}, but "
+                        f"{first_name} trains on {shape}. One network learns all tasks: give them "
+                        "one shape."
+                    )
+            if self.shared_head and (new := [c for c in data.classes if c not in first.classes]):
+                raise DataError(
+                    f"A shared head has the classes of the first task, {first_name}, but {name} "
+                    f"also has: {listing.some(new)}. Add them to the first task, or set "
+                    "`shared_head` to False."
+                )
+            if len((first if self.shared_head else data).classes) < 2:
+                raise DataError(
+                    f"Task {name} has only the class {data.classes[0]}, so there is nothing to "
+                    "learn. Give it at least two classes."
+                )
+        return tasks
+
+    def _split(self, index: int) -> dict[str, RowExamples]:
+        name, data = self._tasks[index]
+        outputs = {label: output for output, label in enumerate(self.class_names(index))}
+        table = np.array([outputs[label] for label in data.classes], np.int32)
+        parts = {
+            split: RowExamples(part.x, np.arange(len(part.y)), table[part.y], self._pixels(data))
+            for split, part in data.splits.items()
+        }
+        for split, share in (("test", self.test_share), ("validation", self.validation_share)):
+            if split not in parts:
+                random = splits.generator(self.seed, split, index)
+                parts["train"], parts[split] = splits.hold_out(
+                    parts["train"], share, random, per_class=True
+                )
+        if not len(parts["test"]):
+            raise DataError(
+                f"Task {name} has nothing to test on. Give it a test set, or at least two examples "
+                "per class and a `test_share` above 0."
+            )
+        return parts
