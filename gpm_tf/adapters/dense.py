@@ -1,0 +1,80 @@
+"""Dense and EinsumDense, and so the projections of every attention layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from gpm_tf.adapters.base import Adapter, Call, Part, Site, Unprojectable
+from gpm_tf.adapters.lora import rows_with_lora, with_lora
+
+
+class DenseAdapter(Adapter):
+    def sites(self, layer: Any) -> list[Site]:
+        return with_lora(layer, "kernel", Part, layer.bias)
+
+    def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
+        inputs = call.inputs
+        if call.mask is not None and call.mask.ndim < inputs.ndim:
+            inputs = call.unpadded(inputs)
+        return rows_with_lora(self.sites(layer), inputs.reshape(-1, inputs.shape[-1]))
+
+
+class _Equation:
+    """An einsum's kernel axes, sorted by what they do."""
+
+    def __init__(self, equation: str) -> None:
+        operands, self.output = equation.replace(" ", "").split("->")
+        self.input, self.kernel = operands.split(",")
+        shared = [axis for axis in self.kernel if axis in self.input]
+        self.groups = "".join(axis for axis in shared if axis in self.output)
+        self.summed = "".join(axis for axis in shared if axis not in self.output)
+        self.kept = "".join(axis for axis in self.kernel if axis in self.output)
+
+    def layout(self, kernel: Any) -> Part:
+        return Part(
+            kernel, map(self.kernel.index, self.summed), map(self.kernel.index, self.groups)
+        )
+
+
+class EinsumDenseAdapter(Adapter):
+    def sites(self, layer: Any) -> list[Site]:
+        equation = _Equation(layer.equation)
+        axes = equation.kernel
+        if len(set(axes)) < len(axes) or set(axes) != set(equation.kept + equation.summed):
+            raise Unprojectable(f"the kernel of '{layer.equation}' is not a matrix")
+        if getattr(layer, "lora_enabled", False) and axes[-1] in equation.input:
+            raise Unprojectable("LoRA along an input axis")
+        return with_lora(layer, "kernel", equation.layout, self._bias(layer, equation))
+
+    def _bias(self, layer: Any, equation: _Equation) -> Part | None:
+        """Returns the bias if it has one value per output; any other bias is in no site."""
+        if layer.bias is None or set(layer.bias_axes) != set(equation.kept):
+            return None
+        order = [axis for axis in equation.output if axis in equation.kept]
+        outputs = [axis for axis in order if axis not in equation.groups]
+        if outputs != [axis for axis in equation.kept if axis not in equation.groups]:
+            return None
+        shape = [layer.kernel.shape[equation.kernel.index(axis)] for axis in order]
+        return Part(layer.bias, (), map(order.index, equation.groups), shape)
+
+    def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
+        equation, inputs = _Equation(layer.equation), call.inputs
+        named = equation.input.replace("...", "")
+        letters = equation.input.replace("...", "." * (inputs.ndim - len(named)))
+        if call.mask is not None:
+            leading = letters[: call.mask.ndim].replace(".", "")
+            if all(axis in equation.output and axis not in equation.kernel for axis in leading):
+                inputs = call.unpadded(inputs)
+        samples = "".join(a for a in named if a in equation.output and a not in equation.kernel)
+        rows = np.einsum(
+            f"{equation.input}->{equation.groups}...{samples}{equation.summed}", inputs
+        )
+        sites = self.sites(layer)
+        return rows_with_lora(sites, rows.reshape(sites[0].kernel.groups, -1, sites[0].kernel.dim))
+
+
+ADAPTERS = {keras.layers.Dense: DenseAdapter(), keras.layers.EinsumDense: EinsumDenseAdapter()}

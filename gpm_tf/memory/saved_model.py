@@ -1,0 +1,139 @@
+"""Exports a SavedModel that serves predictions and carries the memory."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gpm_tf.adapters import internals
+from gpm_tf.memory import storage
+from gpm_tf.memory.lookup import memory_of
+from gpm_tf.memory.memory import ProjectionMemory
+
+
+def export(
+    model: keras.Model | Mapping[str, keras.Model],
+    path: str | os.PathLike[str],
+    *,
+    memory: ProjectionMemory | None = None,
+    include_memory: bool = True,
+    input_signature: list[Any] | None = None,
+) -> None:
+    """Writes a SavedModel, which `tf.saved_model.load` reads without gpm_tf.
+
+    `serve(inputs)` gives predictions, and `gpm_bases()` a dict of bases by matrix name.
+    `ProjectionMemory.load(path, model)` puts the memory back on the Keras model.
+
+    Args:
+        model: A model, or a dict of models that take the same inputs, such as one per head.
+            Then `serve` returns a dict, and `serve_NAME` one model's predictions.
+        path: A folder. An earlier export there is replaced once the new one is complete.
+        memory: By default that of the model's optimizer.
+        include_memory: False leaves the memory out, for serving.
+        input_signature: A list of `tf.TensorSpec`, where the model's own would not do.
+    """
+    models = dict(model) if isinstance(model, Mapping) else {"": model}
+    if not models or not all(isinstance(one, keras.Model) and one.built for one in models.values()):
+        raise ValueError(
+            f"`model` must be a built Keras model, or a dict of them. Received: {model!r}"
+        )
+    first = next(iter(models.values()))
+    memory = memory or memory_of(first)
+    if include_memory and memory is None:
+        raise ValueError(
+            f"Model '{first.name}' is not compiled with a GPMOptimizer. Pass "
+            "`memory=optimizer.memory`, or `include_memory=False` to export it without one."
+        )
+    path = pathlib.Path(path).expanduser().resolve()
+    if path.is_file() or (any(path.glob("*")) and not (path / "saved_model.pb").exists()):
+        raise FileExistsError(f"'{path}' exists and is not a SavedModel. Choose another folder.")
+
+    archive = _archive(models, input_signature or _signature(first, memory))
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        if include_memory and memory is not None:
+            _write_with_memory(archive, memory._snapshot(list(models.values())), temporary)
+        else:
+            archive.write_out(str(temporary), verbose=False)
+        _replace(temporary, path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _signature(model: keras.Model, memory: ProjectionMemory | None) -> list[Any]:
+    if getattr(model, "inputs", None):
+        return internals.input_signature(model)
+    # Of a subclassed model Keras knows shapes alone, and with the batch size that built it.
+    seen = memory._input_specs.get(id(model)) if memory else None
+    if seen is not None:
+        return [seen]
+    return keras.tree.map_structure(
+        lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype),
+        internals.input_signature(model),
+    )
+
+
+def _archive(models: dict[str, keras.Model], signature: list[Any]) -> Any:
+    def endpoint(names: list[str] | str) -> Callable[..., Any]:
+        def serve(*args: Any) -> Any:
+            if isinstance(names, str):
+                return models[names](*args, training=False)
+            return {name: models[name](*args, training=False) for name in names}
+
+        return serve
+
+    archive = keras.export.ExportArchive()
+    for model in models.values():
+        archive.track(model)
+    archive.add_endpoint("serve", endpoint("" if "" in models else list(models)), signature)
+    for name in filter(None, models):
+        archive.add_endpoint(
+            "serve_" + re.sub(r"\W", "_", name, flags=re.A), endpoint(name), signature
+        )
+    return archive
+
+
+def _write_with_memory(archive: Any, snapshot: storage.Snapshot, folder: pathlib.Path) -> None:
+    bases = {}
+    for record in snapshot.records:
+        for name, state in record.states.items():
+            basis = state.subspace.basis
+            bases[f"{record.name}/{name}"] = basis[0] if len(basis) == 1 else basis
+    variables = {name: tf.Variable(basis, trainable=False) for name, basis in bases.items()}
+    archive.add_variable_collection("gpm_variables", list(variables.values()))
+    read = tf.function(lambda: {name: tf.identity(value) for name, value in variables.items()})
+    read.get_concrete_function()
+    archive.add_endpoint("gpm_bases", read)
+    archive.write_out(str(folder), verbose=False)
+
+    # The manifest points at the variables, so that the bases are stored once and can be read
+    # back without running the graph.
+    reader = tf.train.load_checkpoint(str(folder / "variables" / "variables"))
+    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    external = {}
+    for name, basis in bases.items():
+        alike = (k for k in shapes if tuple(shapes[k]) == basis.shape and dtypes[k] == basis.dtype)
+        external[name] = next(k for k in alike if np.array_equal(reader.get_tensor(k), basis))
+    storage.write(folder / storage.EXPORT_FILE, storage.encode(snapshot, external))
+
+
+def _replace(new: pathlib.Path, path: pathlib.Path) -> None:
+    old = new.with_suffix(".old")
+    if path.exists():
+        path.rename(old)
+    try:
+        new.rename(path)
+    except OSError:
+        if old.exists():
+            old.rename(path)
+        raise
+    shutil.rmtree(old, ignore_errors=True)

@@ -1,0 +1,114 @@
+"""Reads the arguments that pick layers, or that give a value per layer."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from gpm_tf.adapters import internals
+from gpm_tf.memory.records import layer_paths, some
+
+T = TypeVar("T")
+
+
+def check_threshold(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
+        raise ValueError(
+            "`threshold` is the share of the inputs' energy to protect, so it must be in (0, 1], "
+            f"such as 0.97. Received: {value!r}"
+        )
+    return float(value)
+
+
+def check_max_rank(value: Any) -> int | float | None:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+    if value is None or whole:
+        return None if value is None else int(value)
+    if isinstance(value, float) and 0 < value <= 1:
+        return value
+    raise ValueError(
+        "`max_rank` must be a positive integer, or a share of the layer's inputs in (0, 1]. "
+        f"Received: {value!r}"
+    )
+
+
+def check_count(value: Any) -> int | None:
+    if value is not None and (not isinstance(value, numbers.Integral) or int(value) < 1):
+        raise ValueError(f"`first_examples` must be a positive integer. Received: {value!r}")
+    return value
+
+
+def rank_cap(max_rank: int | float | None, dim: int) -> int | None:
+    return max(1, int(max_rank * dim)) if isinstance(max_rank, float) else max_rank
+
+
+def select(roots: list[keras.Layer], item: Any, argument: str) -> list[keras.Layer]:
+    """Returns the layers that a layer, a name or a path stands for, with all layers within."""
+    layers = internals.all_layers(*roots)
+    if isinstance(item, str):
+        paths = {key: path for root in roots for key, path in layer_paths(root).items()}
+        found = [layer for layer in layers if item in (layer.name, paths[id(layer)])]
+    elif isinstance(item, keras.Layer):
+        found = [item]
+    else:
+        raise TypeError(f"`{argument}` takes layers or their names. Received: {item!r}")
+    known = {id(layer) for layer in layers}
+    found = [layer for layer in internals.all_layers(*found) if id(layer) in known]
+    if not found:
+        names = some([layer.name for layer in layers], 30)
+        raise ValueError(
+            f"`{argument}` names '{getattr(item, 'name', item)}', which is not in the model. "
+            f"Its layers are: {names}."
+        )
+    return found
+
+
+def excluded_weights(model: keras.Layer, exclude: Any) -> set[int]:
+    """Returns the ids of the weights that `exclude` covers."""
+    single = isinstance(exclude, str | keras.Layer | keras.Variable)
+    weights: list[keras.Variable] = []
+    for item in [exclude] if single else exclude or ():
+        if isinstance(item, keras.Variable):
+            weights.append(item)
+        else:
+            for layer in select([model], item, "exclude"):
+                weights.extend(internals.own_weights(layer).values())
+    return {id(weight) for weight in weights}
+
+
+def per_layer(
+    value: Any,
+    layers: list[keras.Layer],
+    roots: list[keras.Layer],
+    argument: str,
+    check: Callable[[Any], T],
+) -> dict[int, T]:
+    """Spreads one value, a list in the model's order, or a dict by layer or name, over `layers`."""
+    names = some([layer.name for layer in layers], 30)
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        given = {
+            id(layer): check(item)
+            for key, item in value.items()
+            for layer in select(roots, key, argument)
+        }
+        missing = [layer.name for layer in layers if id(layer) not in given]
+        if missing and argument == "threshold":
+            raise ValueError(f"`threshold` has no value for: {some(missing)}. Add or exclude them.")
+        return {
+            id(layer): given[id(layer)] if id(layer) in given else check(None) for layer in layers
+        }
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        values = [check(item) for item in value]
+        if len(values) != len(layers):
+            raise ValueError(
+                f"`{argument}` has {len(values)} values, but there are {len(layers)} layers to "
+                f"project: {names}. Give one value, or one for each."
+            )
+        return {id(layer): item for layer, item in zip(layers, values, strict=True)}
+    return dict.fromkeys(map(id, layers), check(value))

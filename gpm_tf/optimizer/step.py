@@ -1,0 +1,112 @@
+"""One protected step of any Keras optimizer.
+
+Projecting the gradient is enough for plain SGD alone: momentum, Adam's scaling, weight decay and
+clipping all turn it back into the memory. Projecting only the change of the weights need not go
+downhill. So both are projected.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gpm_tf.memory import Plan, variable_key
+
+PlanFor = Callable[[Sequence[Any]], Plan]
+
+
+def _members(optimizer: Any) -> list[Any]:
+    """Returns the optimizers within a MultiOptimizer, or any other optimizer itself."""
+    return list(getattr(optimizer, "optimizers", None) or [optimizer])
+
+
+def _scales_the_gradient(optimizer: Any, variables: Sequence[Any]) -> bool:
+    """Whether a step is the gradient times one number, so that it stays projected."""
+    extras = ("momentum", "weight_decay", "clipnorm", "clipvalue", "gradient_accumulation_steps")
+    return (
+        type(optimizer) is keras.optimizers.SGD
+        and all(getattr(optimizer, name) in (None, 0) for name in (*extras, "use_ema"))
+        and all(getattr(variable, "constraint", None) is None for variable in variables)
+    )
+
+
+def protected_apply(
+    optimizer: Any, grads: list[Any], variables: list[Any], plan_for: PlanFor
+) -> None:
+    """Runs `optimizer.apply`, such that no weight changes within the memory."""
+    moving = [v for grad, v in zip(grads, variables, strict=True) if grad is not None]
+    plan = plan_for(moving)
+    averaged = _averaged(optimizer)
+    if not (plan.frozen or plan.projected or averaged):
+        optimizer.apply(grads, variables)
+        return
+
+    keys = [variable_key(variable) for variable in variables]
+    by_key = dict(zip(keys, grads, strict=True))
+    by_key.update(plan.project(by_key))
+    # Frozen weights are left out of the step, unless Keras would refuse what remains.
+    drop = _members(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
+    pairs = [
+        (tf.zeros_like(variable) if key in plan.frozen else by_key[key], variable)
+        for key, variable in zip(keys, variables, strict=True)
+        if not (drop and key in plan.frozen)
+    ]
+    stepped = [variable for grad, variable in pairs if grad is not None]
+
+    def step() -> None:
+        optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+
+    if _scales_the_gradient(optimizer, stepped):
+        step()
+        return
+    # An average may overwrite any weight, with or without a gradient.
+    watched = {variable_key(v): v for v in [*stepped, *(weight for weight, _ in averaged)]}
+    plan = plan_for(list(watched.values())) if averaged else plan
+    guarded(step, list(watched.values()), plan)
+    if averaged:
+        weights = {variable_key(weight): weight for weight, _ in averaged}
+        averages = {variable_key(weight): average for weight, average in averaged}
+        _pull_back(averages, _read(weights), plan_for(list(weights.values())))
+
+
+def guarded(action: Callable[[], None], variables: Sequence[Any], plan: Plan) -> None:
+    """Runs `action`, then undoes the part of its change to `variables` that `plan` forbids."""
+    bound = plan.frozen | plan.projected
+    targets = {key: v for v in variables if (key := variable_key(v)) in bound}
+    before = _read(targets)
+    action()
+    _pull_back(targets, before, plan)
+
+
+@tf.autograph.experimental.do_not_convert
+def _read(variables: dict[int, Any]) -> dict[int, tf.Tensor]:
+    return {key: tf.convert_to_tensor(variable) for key, variable in variables.items()}
+
+
+@tf.autograph.experimental.do_not_convert
+def _pull_back(targets: dict[int, Any], origins: dict[int, tf.Tensor], plan: Plan) -> None:
+    """Makes each target agree with its origin within the memory."""
+    bound = plan.frozen | plan.projected
+    changes = {
+        key: tf.convert_to_tensor(targets[key]) - origins[key] for key in bound & set(targets)
+    }
+    allowed = plan.project(changes)
+    for key, target in targets.items():
+        if key in bound:
+            target.assign(origins[key] + allowed[key] if key in allowed else origins[key])
+
+
+def _averaged(optimizer: Any) -> list[tuple[Any, Any]]:
+    """Returns each weight that has a moving average, with that average."""
+    return [
+        (weight, average)
+        for member in _members(optimizer)
+        if member.use_ema and member.built
+        for weight, average in zip(
+            member._trainable_variables, member._model_variables_moving_average, strict=True
+        )
+        if average is not None
+    ]

@@ -1,0 +1,135 @@
+"""A protected subspace, and the paper's rule for growing it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from gpm_tf.subspace.moments import Moment
+from gpm_tf.subspace.spectrum import spectrum
+
+# A direction with less than this share of the energy is float32 rounding, not input.
+NOISE = 1e-12
+
+
+@dataclasses.dataclass(frozen=True)
+class Subspace:
+    """One orthonormal basis per group.
+
+    Attributes:
+        basis: `[groups, d, k]`; a group of lower rank ends in zero columns. For one-hot inputs
+            it is `[1, d]` instead, with 1 for each protected row and 0 elsewhere.
+    """
+
+    basis: np.ndarray
+
+    @classmethod
+    def empty(cls, groups: int, dim: int, lookup: bool, dtype: str = "float32") -> Subspace:
+        return cls(np.zeros((1, dim) if lookup else (groups, dim, 0), dtype))
+
+    @property
+    def lookup(self) -> bool:
+        return self.basis.ndim == 2
+
+    @property
+    def dim(self) -> int:
+        return self.basis.shape[1]
+
+    @property
+    def ranks(self) -> np.ndarray:
+        """The rank of each group."""
+        used = self.basis != 0 if self.lookup else self.basis.any(axis=1)
+        return used.sum(axis=1)
+
+    def columns(self) -> np.ndarray:
+        """Returns the basis as `[groups, d, k]`, also for one-hot inputs."""
+        if not self.lookup:
+            return self.basis
+        (rows,) = np.nonzero(self.basis[0])
+        columns = np.zeros((1, self.dim, len(rows)), self.basis.dtype)
+        columns[0, rows, np.arange(len(rows))] = 1
+        return columns
+
+    def is_orthonormal(self) -> bool:
+        if self.lookup:
+            return bool(np.isin(self.basis, (0, 1)).all())
+        used = np.arange(self.basis.shape[2]) < self.ranks[:, None]
+        identity = np.eye(self.basis.shape[2]) * used[:, None, :]
+        return bool(np.allclose(self.basis.mT @ self.basis, identity, atol=1e-4))
+
+    def share(self, moment: Moment) -> float:
+        """Returns the share of `moment`'s energy that lies inside."""
+        total = float(moment.energy().sum())
+        if self.lookup:
+            inside = (moment.values * self.basis).sum()
+        else:
+            basis = self.basis.astype(np.float64)
+            inside = (basis * moment.times(basis)).sum()
+        return min(1.0, float(inside) / total) if total > 0 else 1.0
+
+    def grown(self, moment: Moment, threshold: float, max_rank: int | None = None) -> Subspace:
+        """Appends the fewest directions that bring `threshold` of `moment`'s energy inside.
+
+        With inputs R and basis M, these are the leading left singular vectors of R - M Mᵀ R
+        (Saha, Garg and Roy, 2021, equations 8 and 9). Old columns stay as they are.
+        """
+        ranks = self.ranks
+        room = np.maximum(min(self.dim, max_rank or self.dim) - ranks, 0)
+        total = moment.energy()
+        if not room.any() or not total.any():
+            return self
+        if self.lookup:
+            outside = moment.values * (1 - self.basis)
+            order = np.argsort(-outside[0], kind="stable")
+            (count,) = np.minimum(_needed(outside[:, order], total, threshold, 0.0), room)
+            rows = self.basis.copy()
+            rows[0, order[:count]] = 1
+            return Subspace(rows)
+
+        old = self._polished()
+        energies, directions = spectrum(_outside(old, moment))
+        counts = np.minimum(_needed(energies, total, threshold, NOISE), room)
+        basis = np.zeros((len(ranks), self.dim, (ranks + counts).max()), self.basis.dtype)
+        basis[:, :, : old.shape[2]] = self.basis
+        for group in np.flatnonzero(counts):
+            new = directions[group, :, : counts[group]]
+            new = np.linalg.qr(new - old[group] @ (old[group].T @ new)).Q
+            basis[group, :, ranks[group] : ranks[group] + counts[group]] = new
+        return Subspace(basis)
+
+    def restricted(self, rows: slice) -> Subspace:
+        """Returns what to protect when only these rows of the matrix can change."""
+        if self.lookup:
+            return self
+        part = self.basis[:, rows].astype(np.float64)
+        empty = Subspace.empty(len(part), part.shape[1], False, self.basis.dtype.name)
+        return empty.grown(Moment("gram", part @ part.mT), 1.0)
+
+    def complement(self) -> np.ndarray:
+        """Returns a basis of the directions left free. All groups must have the same rank."""
+        complete = np.linalg.qr(self.basis.astype(np.float64), mode="complete").Q
+        return complete[:, :, self.basis.shape[2] :].astype(self.basis.dtype)
+
+    def _polished(self) -> np.ndarray:
+        """Returns the basis in float64, with its float32 rounding taken out by a Newton step."""
+        basis = self.basis.astype(np.float64)
+        return 1.5 * basis - 0.5 * basis @ (basis.mT @ basis)
+
+
+def _outside(basis: np.ndarray, moment: Moment) -> Moment:
+    """Returns the moment of the inputs' part outside `basis`."""
+    if not basis.shape[2]:
+        return moment
+    values = moment.values - (moment.values @ basis) @ basis.mT
+    if moment.form == "gram":
+        values -= basis @ (basis.mT @ values)
+    return Moment(moment.form, values)
+
+
+def _needed(energies: np.ndarray, total: np.ndarray, threshold: float, noise: float) -> np.ndarray:
+    """Counts, per group, the leading energies to take so that the rest is small enough."""
+    total = total[:, None]
+    rest = np.cumsum(energies[:, ::-1], axis=1)[:, ::-1]
+    allowed = (1.0 - threshold) * total * (1 + 1e-9)
+    return ((rest > allowed) & (energies > noise * total)).sum(axis=1)

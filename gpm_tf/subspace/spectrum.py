@@ -1,0 +1,37 @@
+"""The principal directions of a second moment."""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from gpm_tf.subspace.moments import Moment
+
+# Above this many entries per matrix, a symmetric eigensolver is many times faster than the SVD.
+SVD_MAX_ENTRIES = 2**15
+
+
+def spectrum(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
+    """Returns energies `[groups, r]`, falling, and their directions `[groups, d, r]`."""
+    _, rows, dim = moment.values.shape
+    if rows * dim <= SVD_MAX_ENTRIES:
+        energies, directions = by_svd(moment)
+        if np.isfinite(energies).all() and np.isfinite(directions).all():
+            return energies, directions
+    return by_eigensolver(moment)
+
+
+def by_svd(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
+    with tf.device("CPU:0"):
+        values, _, directions = tf.linalg.svd(moment.values)
+    return values.numpy() ** (2 if moment.form == "rows" else 1), directions.numpy()
+
+
+def by_eigensolver(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
+    values = moment.values
+    energies, directions = np.linalg.eigh(values @ values.mT if moment.form == "rows" else values)
+    energies, directions = np.maximum(energies[:, ::-1], 0.0), directions[:, :, ::-1]
+    if moment.form == "rows":
+        lengths = np.sqrt(np.where(energies > 0, energies, 1.0))
+        directions = values.mT @ (directions / lengths[:, None, :])
+    return energies, directions
