@@ -21,8 +21,8 @@ def select(
     table[list(classes)] = np.arange(len(classes))
     labels = table[data.y]
     rows = np.flatnonzero(labels >= 0)
-    absent = np.flatnonzero(np.bincount(labels[rows], minlength=len(classes)) == 0)
-    if len(absent) if split == "train" else not len(rows):
+    absent = np.flatnonzero(np.bincount(labels[rows], minlength=len(classes)) == 0).tolist()
+    if not len(rows) or (absent and split == "train"):
         raise DataError(
             f"The data for {name} has no {split} examples of the classes "
             f"{listing.some(dataset.classes[classes[i]] for i in absent)}. Check that it is "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,7 +25,11 @@ ClassFiles = dict[str, list[str]]
 def split_folders(root: Path) -> dict[str, Path]:
     """Returns those of `train/`, `val/` and `test/` that exist."""
     found = {split: listing.find(root, *names) for split, names in SPLIT_NAMES.items()}
-    return {split: path for split, path in found.items() if path and path.is_dir()}
+    splits = {split: path for split, path in found.items() if path and path.is_dir()}
+    if splits and not any(map(listing.subfolders, splits.values())):
+        # Beside `bus/` and `car/`, a `train/` without subfolders is a class.
+        return {} if len(listing.subfolders(root)) > len(splits) else splits
+    return splits
 
 
 def class_files(folder: Path) -> ClassFiles:
@@ -69,7 +74,16 @@ class ImageFiles:
                 f"{root} has {listing.some(f'{path.name}/' for path in folders.values())} but no "
                 "train/. Put the training images in train/CLASS/."
             )
+        ignored = [p for p in listing.subfolders(root) if folders and p not in folders.values()]
         folders = folders or {"train": root}
+        for folder in folders.values():
+            ignored += filter(images.has_image_suffix, listing.children(folder))
+        if ignored and listing.subfolders(folders["train"]):
+            warnings.warn(
+                f"{root}: only class folders in train/, val/ and test/ are read. Ignored: "
+                f"{listing.some(path.relative_to(root) for path in ignored)}.",
+                stacklevel=2,
+            )
         return cls(root, {split: class_files(path) for split, path in folders.items()})
 
     def files(self) -> Iterator[str]:

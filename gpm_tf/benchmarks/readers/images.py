@@ -7,6 +7,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -18,12 +19,18 @@ MAX_IMAGE_SIZE = 1024
 
 # Only formats that Pillow decodes by itself: for EPS, say, it would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _SIDECARS = (".aae", ".csv", ".db", ".ini", ".json", ".md", ".txt", ".xml", ".xmp", ".yaml", ".yml")
 
 
 def may_be_image(path: str) -> bool:
     """False for the notes and annotations kept beside images. Content decides for the rest."""
     return not path.lower().endswith(_SIDECARS)
+
+
+def has_image_suffix(path: Path) -> bool:
+    """True for a file that is named like an image."""
+    return path.suffix.lower() in _SUFFIXES and path.is_file()
 
 
 def check_size(path: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
-from gpm_tf.benchmarks.readers import arrays, cache, folders, listing, split_files, standard
+from gpm_tf.benchmarks.readers import arrays, cache, folders, images, listing, split_files, standard
 from gpm_tf.benchmarks.readers.catalog import Source
 from gpm_tf.benchmarks.readers.pickles import read_pickle
 
@@ -93,8 +93,7 @@ def _from_class_folders(home: Path) -> cache.Dataset | None:
 
 
 def _holds_images(folder: Path) -> bool:
-    names = (path.name.lower() for path in listing.children(folder))
-    return any(name.endswith((".jpg", ".jpeg", ".png", ".bmp", ".webp")) for name in names)
+    return any(map(images.has_image_suffix, listing.children(folder)))
 
 
 def _from_files(home: Path, parts: dict[str, folders.ClassFiles]) -> cache.Dataset:

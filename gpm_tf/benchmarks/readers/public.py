@@ -43,6 +43,7 @@ def _notmnist(data_dir: Path | None) -> cache.Dataset:
         train, test = (listing.find(home, f"notmnist_{split}.pkl") for split in ("train", "test"))
         if train and test:
             return _from_pair(NOTMNIST, train, test)
+    for home in homes:
         letters = listing.find(home, "notMNIST_small") or home
         if all(listing.find(letters, letter) for letter in "ABCDEFGHIJ"):
             files = {c: paths for c, paths in folders.class_files(letters).items() if len(c) == 1}

@@ -73,7 +73,7 @@ def _builder(source: Source, originals: Path | None) -> Any:
         checksum = tfds.core.download.checksums.compute_url_info
         infos = {source.url + name: checksum(originals / name) for name in source.originals}
         members = {"url_infos": infos, "__module__": builder_class.__module__}
-        with tfds.core.registered.skip_registering():
+        with tfds.core.registered.skip_registration():
             builder_class = type(builder_class.__name__, (builder_class,), members)
     return builder_class(data_dir=str(_tfds_dir()))
 
