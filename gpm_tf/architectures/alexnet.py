@@ -9,6 +9,7 @@ import keras
 
 from gpm_tf.architectures.base import Tap
 from gpm_tf.architectures.builder import Builder, PaperNetwork
+from gpm_tf.architectures.dropout import ReluDropout
 
 _KERNEL_SIZES = (4, 3, 2)
 
@@ -43,16 +44,15 @@ class AlexNet(PaperNetwork):
             name = f"conv{block + 1}"
             x = make.conv(widths[block], size, name)(x)
             x = make.norm(f"{name}_norm")(x)
-            x = keras.layers.Activation("relu", name=f"{name}_relu")(x)
-            x = keras.layers.Dropout(self.dropout[block], seed=make.seed(), name=f"{name}_drop")(x)
-            x = keras.layers.MaxPooling2D(2, name=f"{name}_pool")(x)
+            x = ReluDropout(self.dropout[block], pool=True, seed=make.seed(), name=f"{name}_pool")(
+                x
+            )
             x = tap(block, x)
         x = keras.layers.Flatten(name="flatten")(x)
         for block in (3, 4):
             name = f"dense{block - 2}"
             x = make.dense(widths[block], name)(x)
             x = make.norm(f"{name}_norm")(x)
-            x = keras.layers.Activation("relu", name=f"{name}_relu")(x)
-            x = keras.layers.Dropout(self.dropout[block], seed=make.seed(), name=f"{name}_drop")(x)
+            x = ReluDropout(self.dropout[block], seed=make.seed(), name=f"{name}_drop")(x)
             x = tap(block, x)
         return x

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from gpm_tf.architectures.base import Architecture, Tap
+from gpm_tf.architectures.batch_norm import BatchNorm
 
 # Kernels are uniform with variance `gain / fan_in`.
 TORCH_GAIN = 1 / 3
@@ -32,8 +33,8 @@ class Builder:
     def conv(self, filters: int, size: int, name: str, **options: Any) -> keras.layers.Conv2D:
         return keras.layers.Conv2D(filters, size, name=name, **self._kernel(), **options)
 
-    def norm(self, name: str) -> keras.layers.BatchNormalization:
-        return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)
+    def norm(self, name: str) -> BatchNorm:
+        return BatchNorm(momentum=0.9, epsilon=1e-5, name=name)
 
     def head(self, features: int, classes: int, name: str) -> keras.layers.Dense:
         """Returns a built output layer, whose logits keep full precision under a mixed policy."""
