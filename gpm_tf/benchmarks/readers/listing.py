@@ -65,6 +65,11 @@ def children(folder: Path) -> list[Path]:
     return [folder / name for name in sorted((e.name for e in _entries(folder)), key=natural_key)]
 
 
+def by_name(folder: Path) -> dict[str, str]:
+    """Returns the path of each visible entry under its `name_key`. Fast on large folders."""
+    return {name_key(entry.name): entry.path for entry in _entries(folder)}
+
+
 def subfolders(folder: Path) -> list[Path]:
     """Lists the visible folders in a folder, in natural order."""
     names = (entry.name for entry in _entries(folder) if entry.is_dir())

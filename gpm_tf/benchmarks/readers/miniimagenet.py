@@ -75,7 +75,8 @@ def _from_split_files(
     paths = _file_set(home, (f"{part}.csv" for part in _PARTS))
     root = root or home
     for inner in ("ILSVRC", "Data", "CLS-LOC", "train", "ILSVRC2012_img_train"):
-        root = listing.find(root, inner) or root
+        if (root / inner).is_dir():
+            root /= inner
     parts = {part: split_files.locate(path, root) for part, path in zip(_PARTS, paths, strict=True)}
     return _from_files(home, parts)
 

@@ -69,7 +69,7 @@ def _pairs(
 
 def locate(path: Path, root: Path) -> ClassFiles:
     """Finds the images that a split file lists, in a flat folder or in ImageNet's class folders."""
-    entries = {listing.name_key(entry.name): entry for entry in listing.children(root)}
+    entries = listing.by_name(root)
     in_class: dict[str, tuple[list[str], dict[str, str]]] = {}
     classes: ClassFiles = {}
     missing = []
@@ -88,7 +88,7 @@ def locate(path: Path, root: Path) -> ClassFiles:
         if file is None:
             missing.append(written)
         else:
-            classes.setdefault(label, []).append(str(file))
+            classes.setdefault(label, []).append(file)
     if missing:
         raise DataError(
             f"{root} lacks {len(missing)} of the images that {path} lists: "
@@ -98,9 +98,9 @@ def locate(path: Path, root: Path) -> ClassFiles:
     return classes
 
 
-def _class_folder(folder: Path | None) -> tuple[list[str], dict[str, str]]:
+def _class_folder(folder: str | None) -> tuple[list[str], dict[str, str]]:
     """Returns a class's files in natural order, and by name."""
-    if folder is None or not folder.is_dir():
+    if folder is None or not os.path.isdir(folder):
         return [], {}
     files = list(filter(images.may_be_image, listing.files_under(folder)))
     return files, {listing.name_key(os.path.basename(file)): file for file in files}
