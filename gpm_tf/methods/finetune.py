@@ -1,0 +1,68 @@
+"""Plain training on one task after another: the lower bound, and the base of fixed-size methods."""
+
+from __future__ import annotations
+
+import functools
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import gpm_tf
+from gpm_tf.architectures import Architecture, batch_statistics
+from gpm_tf.benchmarks import Task, TaskSpec
+from gpm_tf.methods.base import Method
+from gpm_tf.methods.network import STATISTICS, Network
+from gpm_tf.training import Step, Trainer
+
+
+class Finetune(Method):
+    """Does nothing against forgetting.
+
+    Args:
+        statistics: What batch norm uses at test time: `per_task` or `test_batch`.
+    """
+
+    name = "finetune"
+
+    def __init__(self, statistics: str = "per_task") -> None:
+        if statistics not in STATISTICS:
+            raise ValueError(f"`statistics` must be one of {STATISTICS}. Received: {statistics!r}")
+        self.statistics = statistics
+
+    def build(self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int) -> None:
+        self.network = Network(architecture, specs, seed, self.statistics)
+
+    def step(self, task: Task) -> Step:
+        """Returns the task's training step. Most methods override only this."""
+        validating = functools.partial(batch_statistics, self.network.body)
+        return Step(self.network.model(task.spec.index), validating=validating)
+
+    def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
+        trainer.fit(self.step(task), task)
+        self.network.measure_statistics(task, trainer.evaluation_batch_size)
+
+    def model_for(self, index: int) -> keras.Model:
+        return self.network.for_testing(index)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"network": self.network.get_state()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.network.set_state(state["network"])
+
+    def footprint(self) -> dict[str, int]:
+        return self.network.footprint()
+
+    def export(self, path: pathlib.Path, memory: gpm_tf.ProjectionMemory | None = None) -> None:
+        gpm_tf.export(
+            self.network.for_serving(),
+            path,
+            memory=memory,
+            include_memory=memory is not None,
+            input_signature=[
+                tf.TensorSpec([None, *self.network.specs[0].input_shape], name="inputs")
+            ],
+        )

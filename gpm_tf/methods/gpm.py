@@ -1,0 +1,117 @@
+"""Gradient Projection Memory (Saha, Garg and Roy, ICLR 2021)."""
+
+from __future__ import annotations
+
+import pathlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from gpm_tf import GPMOptimizer, ProjectionMemory
+from gpm_tf.architectures import Architecture
+from gpm_tf.benchmarks import Task, TaskSpec
+from gpm_tf.memory.recording import Recording, Request
+from gpm_tf.methods.finetune import Finetune
+from gpm_tf.training import Step, Trainer
+
+# A rising threshold stops here: at 1 the memory would fill with the faintest directions.
+MAX_RISING_THRESHOLD = 0.999
+
+
+class GPM(Finetune):
+    """Keeps each update orthogonal to the inputs that earlier tasks rely on.
+
+    A shared head is projected like any layer; a task's own head is not. Batch norm's scale and
+    offset learn on the first task only.
+
+    Args:
+        threshold: The share of input energy to protect: one number, or one per projected layer.
+        threshold_step: What each further task adds to it.
+        examples: How many random training examples a task is recorded from: one number, or one
+            per projected layer.
+        max_rank: The most directions to protect in a layer: a count, or a share of all.
+        keep_statistics: Whether the memory keeps what `drift` and `set_threshold` need.
+        statistics: What batch norm uses at test time: `per_task` or `test_batch`.
+    """
+
+    name = "gpm"
+
+    def __init__(
+        self,
+        threshold: float | Sequence[float] = 0.97,
+        threshold_step: float = 0.0,
+        examples: int | Sequence[int] = 300,
+        max_rank: int | float | None = None,
+        keep_statistics: bool = False,
+        statistics: str = "per_task",
+    ) -> None:
+        super().__init__(statistics)
+        if not isinstance(threshold_step, int | float) or threshold_step < 0:
+            raise ValueError(f"`threshold_step` must be at least 0. Received: {threshold_step!r}")
+        if np.asarray(examples).dtype.kind != "i" or np.min(examples) < 1:
+            raise ValueError(f"`examples` must be whole numbers above 0. Received: {examples!r}")
+        self.threshold, self.threshold_step, self.examples = threshold, threshold_step, examples
+        self.max_rank, self.keep_statistics = max_rank, keep_statistics
+
+    def build(self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int) -> None:
+        super().build(architecture, specs, seed)
+        self.memory = ProjectionMemory(keep_statistics=self.keep_statistics)
+        # Finds a wrong threshold or count now, rather than after the first task.
+        request = Request(self.threshold, (), self.max_rank, None, self.examples)
+        Recording(self._protected(0), request)
+
+    def _protected(self, index: int) -> keras.Model:
+        return self.network.model(index) if self.network.shares_head else self.network.body
+
+    def step(self, task: Task) -> Step:
+        if self.network.shares_head and self.memory.tasks:
+            for norm in self.network.norms:  # The first task's statistics serve all tasks.
+                norm.trainable = False
+        step = super().step(task)
+        step.wrap = lambda inner: GPMOptimizer(inner, memory=self.memory)
+        return step
+
+    def threshold_for(self, index: int) -> Any:
+        first = np.asarray(self.threshold, np.float64)
+        rising = np.minimum(first + self.threshold_step * index, MAX_RISING_THRESHOLD)
+        return np.maximum(first, rising).tolist()
+
+    def consolidate(self, task: Task, trainer: Trainer) -> None:
+        chosen = trainer.random(task, 1).permutation(len(task.train))[: np.max(self.examples)]
+        # Each worker records every n-th example, and so its share of any leading run.
+        worker, workers = trainer.cluster.worker, trainer.cluster.workers
+        own = chosen[worker::workers]
+        counts = np.maximum(1, -((worker - np.asarray(self.examples)) // workers)).tolist()
+        size = max(trainer.evaluation_batch_size, 64)
+        per_task = [] if self.network.shares_head else self.network.norms
+        with warnings.catch_warnings():  # The results show the ranks, and the paper fills layers.
+            warnings.filterwarnings("ignore", "The memory is saturated")
+            GPMOptimizer("sgd", memory=self.memory).update_memory(
+                self._protected(task.spec.index),
+                (task.train.take(own[i : i + size])[0] for i in range(0, len(own), size)),
+                self.threshold_for(task.spec.index),
+                exclude=[w for norm in per_task for w in (norm.moving_mean, norm.moving_variance)],
+                max_rank=self.max_rank,
+                first_examples=counts,
+            )
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "memory": self.memory._dump()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self.memory._restore(state["memory"].tobytes())
+        self.memory.attach(self._protected(self.memory.tasks - 1))
+
+    def ranks(self) -> dict[str, int]:
+        return {name.removesuffix("/kernel"): rank for name, rank in self.memory.ranks().items()}
+
+    def footprint(self) -> dict[str, int]:
+        bases = sum(variable.shape.num_elements() for variable in self.memory.variables)
+        return {**super().footprint(), "bases": bases}
+
+    def export(self, path: pathlib.Path, memory: ProjectionMemory | None = None) -> None:
+        super().export(path, self.memory)

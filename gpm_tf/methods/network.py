@@ -1,0 +1,124 @@
+"""One body with its heads, and the batch-norm statistics of each task."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from gpm_tf import architectures
+from gpm_tf.architectures import Architecture, TaskModel
+from gpm_tf.benchmarks import Task, TaskSpec
+from gpm_tf.training.scoring import mixed_batches
+
+STATISTICS = ("per_task", "test_batch")
+# Batch-norm statistics are measured on at most this many training examples.
+STATISTICS_EXAMPLES = 5000
+
+
+class Network:
+    """The fixed-size network that most methods train.
+
+    Args:
+        architecture: The recipe.
+        specs: The tasks. Heads are created as their tasks come.
+        seed: For weights and dropout.
+        statistics: What batch norm uses at test time: `per_task` statistics, measured on a task's
+            training data just after learning it, or each `test_batch`'s own, as in the paper.
+
+    Attributes:
+        shares_head: Whether tasks are told apart by nothing, not even batch-norm statistics.
+    """
+
+    def __init__(
+        self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int, statistics: str
+    ) -> None:
+        self.specs = list(specs)
+        self.shares_head = specs[0].head == "shared" or len({s.head for s in specs}) < len(specs)
+        self.body = architecture.body(specs[0].input_shape, seed=seed)
+        self.norms = architectures.norm_layers(self.body)
+        self._architecture, self._seed = architecture, seed
+        self._by_test_batch = statistics == "test_batch" and bool(self.norms)
+        self._heads: dict[str, keras.layers.Dense] = {}
+        self._models: dict[str, keras.Model] = {}
+        self._statistics: dict[str, list[np.ndarray]] = {}
+        self._views: dict[str, keras.Model] = {}
+
+    def model(self, index: int) -> keras.Model:
+        """Returns the body with a task's head, for training."""
+        spec = self.specs[index]
+        if spec.head not in self._models:
+            seed = int(np.random.SeedSequence([self._seed, index]).generate_state(1)[0] >> 1)
+            head = self._architecture.head(
+                self.body.output.shape[-1], spec.classes, name=f"head_{spec.head}", seed=seed
+            )
+            self._heads[spec.head] = head
+            self._models[spec.head] = keras.Model(self.body.input, head(self.body.output))
+        return self._models[spec.head]
+
+    def measure_statistics(self, task: Task, batch_size: int) -> None:
+        if not self.norms:
+            return
+        batch_size = max(batch_size, 64)
+        batches = (x for x, _ in mixed_batches(task.train, batch_size))
+        batches_wanted = math.ceil(STATISTICS_EXAMPLES / batch_size)
+        found = architectures.measure_statistics(
+            self.body, itertools.islice(batches, batches_wanted)
+        )
+        architectures.assign_statistics(self.body, found)
+        if not self.shares_head:
+            self._statistics[task.spec.head] = found
+
+    def for_testing(self, index: int) -> keras.Model:
+        if self._by_test_batch:
+            return _ByBatch(self.model(index))
+        return self._view(self.specs[index].head)
+
+    def for_serving(self) -> keras.Model | dict[str, keras.Model]:
+        """Returns the one model, or a model per head, each with its stored statistics."""
+        views = {name: self._view(name) for name in self._heads}
+        return next(iter(views.values())) if self.shares_head and len(views) == 1 else views
+
+    def _view(self, head: str) -> keras.Model:
+        if head not in self._statistics:
+            return self._models[head]
+        if head not in self._views:
+            self._views[head] = TaskModel(self.body, self._heads[head], self._statistics[head])
+        return self._views[head]
+
+    def footprint(self) -> dict[str, int]:
+        weights = [w for layer in [self.body, *self._heads.values()] for w in layer.weights]
+        return {
+            "weights": sum(math.prod(weight.shape) for weight in weights),
+            "task_statistics": sum(x.size for found in self._statistics.values() for x in found),
+        }
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "body": [variable.numpy() for variable in self.body.variables],
+            "heads": {name: head.get_weights() for name, head in self._heads.items()},
+            "statistics": dict(self._statistics),
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        for variable, value in zip(self.body.variables, state["body"], strict=True):
+            variable.assign(value)
+        for spec in self.specs:
+            if spec.head in state["heads"] and spec.head not in self._heads:
+                self.model(spec.index)
+                self._heads[spec.head].set_weights(state["heads"][spec.head])
+        self._statistics, self._views = dict(state["statistics"]), {}
+
+
+class _ByBatch(keras.Model):
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(autocast=False)
+        self.model, self.built = model, True
+
+    def call(self, inputs: Any) -> Any:
+        with architectures.batch_statistics(self.model):
+            return self.model(inputs, training=False)

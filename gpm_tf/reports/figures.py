@@ -1,0 +1,34 @@
+"""Figures from saved results."""
+
+from __future__ import annotations
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from gpm_tf.results import Results
+
+
+def accuracy_matrix(results: Results) -> Figure:
+    """Draws the accuracy on each task after each task, as a heat map."""
+    count = len(results.accuracy_matrix)
+    values = np.array(results.to_json()["accuracy_matrix"], dtype=float)
+    side = min(9.0, max(4.5, 1.5 + 0.42 * count))
+    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(values, cmap="viridis", extent=(0.5, count + 0.5, count + 0.5, 0.5))
+    figure.colorbar(image, label=f"{results.split.capitalize()} accuracy (%)", shrink=0.8)
+    if count <= 20:
+        for row, column in zip(*np.tril_indices(count), strict=True):
+            value = values[row, column]
+            color = "black" if image.norm(value) > 0.55 else "white"
+            axes.text(
+                column + 1, row + 1, f"{value:.1f}", ha="center", va="center", c=color, size=8
+            )
+    bwt = "" if results.bwt is None else f", BWT {results.bwt:+.2f}"
+    title = f"{results.method} on {results.benchmark}: ACC {results.acc:.2f}{bwt}"
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel="Task scored", ylabel="After learning task")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(20, integer=True, min_n_ticks=1))
+    return figure

@@ -1,0 +1,29 @@
+"""A run's results, for a terminal."""
+
+from __future__ import annotations
+
+from gpm_tf.results import Results
+
+# Of a longer run, this many rows and columns are shown, evenly spaced.
+MAX_SHOWN = 20
+
+
+def describe(results: Results) -> str:
+    """Returns the accuracy matrix, ACC, BWT and the rank of each layer."""
+    count = len(results.accuracy_matrix)
+    shown = sorted({round(i * (count - 1) / (MAX_SHOWN - 1)) for i in range(MAX_SHOWN)})
+    lines = [
+        f"Accuracy (%) on each task's {results.split} set, after each task",
+        "after" + "".join(f"{task + 1:>6}" for task in shown),
+    ]
+    for after in shown:
+        row = results.accuracy_matrix[after]
+        lines.append(f"{after + 1:>5}" + "".join(f"{row[i]:6.1f}" for i in shown if i <= after))
+    bwt = "undefined for one task" if results.bwt is None else f"{results.bwt:+.2f} points"
+    identity = "given" if results.task_identity_given else "not given"
+    lines += ["", f"ACC {results.acc:.2f}%   BWT {bwt}   (task identity {identity} at test time)"]
+    if results.ranks[-1]:
+        lines.append(
+            "Rank per layer: " + ", ".join(f"{n} {k}" for n, k in results.ranks[-1].items())
+        )
+    return "\n".join(lines)

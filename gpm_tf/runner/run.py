@@ -1,0 +1,237 @@
+"""The task loop: learn, record, score and save, one task after another."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import pathlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gpm_tf.architectures import Architecture
+from gpm_tf.benchmarks import Benchmark, Examples
+from gpm_tf.methods.base import Method
+from gpm_tf.results import Results
+from gpm_tf.runner import folder
+from gpm_tf.runner.checkpoints import Checkpoints
+from gpm_tf.runner.folder import RunError
+from gpm_tf.runner.monitor import Monitor
+from gpm_tf.runner.settings import settings_of
+from gpm_tf.training import Cluster, Journal, Score, Trainer, score
+
+
+def run(
+    benchmark: Benchmark,
+    architecture: Architecture,
+    method: Method,
+    trainer: Trainer,
+    output_dir: str | os.PathLike[str],
+    *,
+    strategy: tf.distribute.Strategy | None = None,
+    split: str = "test",
+    progress: bool = True,
+    on_start: Callable[[pathlib.Path], None] | None = None,
+) -> Results:
+    """Runs a task sequence, or resumes the one in `output_dir`.
+
+    Args:
+        benchmark: The tasks. Its seed is the run's.
+        architecture: The network.
+        method: The algorithm. Afterwards `method.model_for(i)` gives task i's final model.
+        trainer: How to train on each task.
+        output_dir: Receives `results.json`, `checkpoints/`, `tensorboard/` and `saved_model/`.
+        strategy: Where to train; by default on one device. All workers call `run`, with an
+            `output_dir` that they share.
+        split: What to score: `test`, or `validation` while tuning.
+        progress: Whether to show a progress bar.
+        on_start: Called by the chief with the folder, once it is known to be this run's.
+    """
+    if split not in ("test", "validation"):
+        raise ValueError(f"`split` must be 'test' or 'validation'. Received: {split!r}")
+    job = _Run(benchmark, architecture, method, trainer, output_dir, Cluster(strategy), split)
+    with contextlib.ExitStack() as stack:
+        with job.scope():
+            job.prepare(stack)
+            if job.cluster.is_chief:
+                if on_start is not None:
+                    on_start(job.path)
+                logs, count = job.path / "tensorboard", len(job.specs)
+                stack.enter_context(job.monitor.watching(logs, job.position(), count, progress))
+            for index in range(len(job.results.accuracy_matrix), len(job.specs)):
+                job.run_task(index)
+        if job.cluster.is_chief:
+            job.finish()
+        job.cluster.gather([0])  # A worker that left early would look as if it had failed.
+    return job.results
+
+
+class _Run:
+    def __init__(
+        self,
+        benchmark: Benchmark,
+        architecture: Architecture,
+        method: Method,
+        trainer: Trainer,
+        output_dir: str | os.PathLike[str],
+        cluster: Cluster,
+        split: str,
+    ) -> None:
+        self.benchmark, self.architecture, self.method = benchmark, architecture, method
+        self.trainer, self.cluster = trainer, cluster
+        self.path = pathlib.Path(output_dir).expanduser()
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.monitor = Monitor()
+        settings = settings_of(
+            benchmark=benchmark,
+            architecture=architecture,
+            method=method,
+            trainer=trainer,
+            split=split,
+        )
+        self.results = Results(
+            method.name, benchmark.name, benchmark.seed, split, settings=settings
+        )
+        self.fingerprints: list[str] = []
+        self.unfinished: dict[int, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        policy = keras.config.dtype_policy()
+        if self.trainer.mixed_precision:
+            keras.config.set_dtype_policy("mixed_float16")
+        try:
+            with self.cluster.strategy.scope():
+                yield
+        finally:
+            keras.config.set_dtype_policy(policy)
+
+    def prepare(self, stack: contextlib.ExitStack) -> None:
+        """Finds every mistake that can be found before training, then loads the checkpoints."""
+        self.specs = self.benchmark.specs()
+        self.method.build(self.architecture, self.specs, self.benchmark.seed)
+        self.benchmark.prepare()
+        self.fingerprints = [self.benchmark.fingerprint(spec.index) for spec in self.specs]
+        if self.cluster.is_chief:
+            stack.enter_context(folder.locked(self.path))
+        if state := self.checkpoints.last_task():
+            saved = Results.from_json(state["results"])
+            self._check(saved.settings, state["fingerprints"])
+            self.method.set_state(state["method"])
+            self.results = saved
+        self.unfinished = self.checkpoints.last_epochs(len(self.results.accuracy_matrix) + 1)
+        for state in self.unfinished.values():
+            self._check(state["settings"], state["fingerprints"])
+        self.results.task_identity_given = self.specs[0].head != "shared"
+        if len(np.unique(self.cluster.gather([self.position()]))) > 1:
+            raise RunError(
+                f"The workers see different checkpoints in '{self.path}'. To resume, give them one "
+                "shared folder, or copy the chief's to the others."
+            )
+
+    def _check(self, settings: dict[str, Any], fingerprints: list[str]) -> None:
+        folder.check_settings(self.path, settings, self.results.settings)
+        if len(fingerprints) > len(self.fingerprints):
+            raise RunError(
+                f"'{self.path}' holds a run that has reached task {len(fingerprints)}. Ask for at "
+                "least that many tasks, or choose another output folder."
+            )
+        for spec, old, new in zip(self.specs, fingerprints, self.fingerprints, strict=False):
+            if old != new:
+                raise RunError(
+                    f"The data of task {spec.index + 1} ('{spec.name}') is not what the run in "
+                    f"'{self.path}' learned from. Restore it, or choose another output folder."
+                )
+
+    def position(self) -> float:
+        """Returns the tasks that are done, the unfinished one counting in part."""
+        epochs = [len(state["trainer"]["losses"]) for state in self.unfinished.values()]
+        return len(self.results.accuracy_matrix) + max(epochs, default=0) / (
+            self.trainer.epochs + 1
+        )
+
+    def run_task(self, index: int) -> None:
+        task, results = self.benchmark.load(index), self.results
+        journal = _TaskJournal(self, index)
+        trainer = self.trainer.for_task(
+            self.cluster, self.benchmark.seed, journal, self.architecture.prefers_xla
+        )
+        self.method.learn(task, self.benchmark.load, trainer)
+        results.train_seconds.append(journal.seconds())
+        start = time.perf_counter()
+        self.method.consolidate(task, trainer)
+        results.memory_seconds.append(time.perf_counter() - start)
+        results.accuracy_matrix.append([self._accuracy(earlier) for earlier in range(index + 1)])
+        results.task_names.append(task.spec.name)
+        results.epochs.append(journal.epochs)
+        results.ranks.append(self.method.ranks())
+        results.footprint, results.complete = self.method.footprint(), False
+        self.unfinished = {}
+        if self.cluster.is_chief:
+            state = {
+                "results": results.to_json(),
+                "fingerprints": self.fingerprints[: index + 1],
+                "method": self.method.get_state(),
+            }
+            self.checkpoints.save_task(index + 1, state)
+            folder.write_json(self.path / "results.json", results.to_json())
+            self.monitor.task(results)
+            self.monitor.progress(index, 1.0)
+        gc.collect()  # A task's graphs refer to each other, and would pile up until a rare pass.
+
+    def _accuracy(self, index: int) -> float:
+        examples: Examples
+        if self.results.split == "test":
+            examples = self.benchmark.test_set(index)
+        else:
+            examples = self.benchmark.load(index).validation
+        model, size = self.method.model_for(index), self.trainer.evaluation_batch_size
+        return score(lambda x: model(x, training=False), examples, size).accuracy
+
+    def finish(self) -> None:
+        if self.cluster.distributed or self.trainer.mixed_precision:
+            # Export a plain float32 copy, which needs no other worker and no particular device.
+            state = self.method.get_state()
+            self.method.build(self.architecture, self.specs, self.benchmark.seed)
+            self.method.set_state(state)
+        self.method.export(self.path / "saved_model")
+        self.results.complete = True
+        folder.write_json(self.path / "results.json", self.results.to_json())
+
+
+class _TaskJournal(Journal):
+    def __init__(self, job: _Run, index: int) -> None:
+        self._job, self._index = job, index
+        earlier = job.unfinished.values()
+        self.epochs = max((state["epochs"] for state in earlier), default=0)
+        self._start = time.perf_counter() - max((state["seconds"] for state in earlier), default=0)
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
+    def restore(self, fit: int) -> dict[str, Any] | None:
+        return self._job.unfinished.get(fit, {}).get("trainer")
+
+    def save(self, fit: int, state: dict[str, Any]) -> None:
+        job = self._job
+        if job.cluster.is_chief:
+            whole = {
+                "trainer": state,
+                "settings": job.results.settings,
+                "fingerprints": job.fingerprints[: self._index + 1],
+                "epochs": self.epochs,
+                "seconds": self.seconds(),
+            }
+            job.checkpoints.save_epoch(self._index + 1, fit, len(state["losses"]), whole)
+
+    def progress(self, share: float) -> None:
+        self._job.monitor.progress(self._index, share)
+
+    def epoch(self, loss: float, validation: Score, rate: float) -> None:
+        self.epochs += 1
+        self._job.monitor.epoch(sum(self._job.results.epochs) + self.epochs, loss, validation, rate)

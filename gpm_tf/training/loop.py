@@ -1,0 +1,128 @@
+"""Runs the steps of an epoch: many per call under XLA, or one per call on any devices."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gpm_tf.benchmarks import Examples
+from gpm_tf.training.cluster import Cluster
+from gpm_tf.training.step import Step
+
+# A call under XLA takes at most this many steps, and this many input values.
+MAX_STEPS_PER_CALL = 256
+MAX_VALUES_PER_CALL = 2**22
+
+
+class Loop:
+    """One step's compiled form.
+
+    Args:
+        step: What to compute.
+        optimizer: Built already.
+        cluster: Where. With several replicas each takes a part of the batch.
+        input_shape: Of one example.
+        xla: Whether to compile many steps into one XLA program. Needs a single replica.
+    """
+
+    def __init__(
+        self, step: Step, optimizer: Any, cluster: Cluster, input_shape: tuple[int, ...], xla: bool
+    ) -> None:
+        self._step, self._optimizer, self._cluster, self._xla = step, optimizer, cluster, xla
+        self._example_size = math.prod(input_shape)
+        batch = [tf.TensorSpec([None, *input_shape]), tf.TensorSpec([None], tf.int32)]
+        if xla:
+            stacked = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in batch]
+            self._call = tf.function(self._many, stacked, jit_compile=True, autograph=False)
+        elif cluster.distributed:
+            self._call = tf.function(self._replicated, reduce_retracing=True, autograph=False)
+        else:
+            self._call = tf.function(self._one, batch, autograph=False)
+
+    def _one(self, x: tf.Tensor, y: tf.Tensor, share: Any = 1.0) -> tf.Tensor:
+        variables = self._step.trainable_variables
+        with tf.GradientTape() as tape:
+            loss = self._step.loss(x, y) * share
+            scaled = self._optimizer.scale_loss(loss)
+        self._optimizer.apply(tape.gradient(scaled, variables), variables)
+        return loss
+
+    def _many(self, xs: tf.Tensor, ys: tf.Tensor) -> tf.Tensor:
+        steps = tf.shape(xs)[0]
+        _, total = tf.while_loop(
+            lambda i, _: i < steps,
+            lambda i, total: (i + 1, total + self._one(xs[i], ys[i])),
+            (0, 0.0),
+        )
+        return total / tf.cast(steps, total.dtype)
+
+    def _replicated(self, x: Any, y: Any, share: Any) -> tf.Tensor:
+        strategy = self._cluster.strategy
+        one = tf.autograph.experimental.do_not_convert(self._one)
+        return strategy.reduce("SUM", strategy.run(one, (x, y, share)), axis=None)
+
+    def epoch(
+        self,
+        examples: Examples,
+        order: np.ndarray,
+        batch_size: int,
+        before: Callable[[float], None],
+    ) -> float:
+        """Trains on `examples` in `order`, and returns the mean loss; it stops at one not finite.
+
+        `before` is told, ahead of each call, the share of the epoch at that call's middle.
+        """
+        calls = list(self._calls(order, batch_size))
+        done, total = 0, 0.0
+        for indices, arguments in zip(calls, self._loaded(examples, calls), strict=True):
+            before((done + indices.size / 2) / len(order))
+            total += float(self._call(*arguments)) * indices.size
+            done += indices.size
+            if not math.isfinite(total):
+                break
+        return total / done
+
+    def _calls(self, order: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
+        """Yields the indices of each call, as `[steps, batch]`. The last batch may be short."""
+        steps = len(order) // batch_size
+        whole = order[: steps * batch_size].reshape(steps, batch_size)
+        most = MAX_VALUES_PER_CALL // (batch_size * self._example_size) if self._xla else 1
+        most = max(1, min(most, MAX_STEPS_PER_CALL, steps // 8))
+        # XLA compiles again for each new shape, so prefer calls of one size.
+        size = next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
+        yield from (whole[start : start + size] for start in range(0, steps, size))
+        if whole.size < len(order):
+            yield order[None, whole.size :]
+
+    def _loaded(self, examples: Examples, calls: list[np.ndarray]) -> Iterator[Any]:
+        if self._cluster.distributed:
+            yield from (self._shards(examples, indices[0]) for indices in calls)
+            return
+
+        def load(indices: np.ndarray) -> list[tf.Tensor]:
+            shape = indices.shape if self._xla else indices.shape[1:]
+            arrays = examples.take(indices.ravel())
+            return [tf.constant(array.reshape(shape + array.shape[1:])) for array in arrays]
+
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # Reads one call ahead.
+            loading = pool.submit(load, calls[0])
+            for indices in calls[1:]:
+                ready, loading = loading.result(), pool.submit(load, indices)
+                yield ready
+            yield loading.result()
+
+    def _shards(self, examples: Examples, indices: np.ndarray) -> Any:
+        parts = np.array_split(indices, self._cluster.replicas)
+
+        def shard(replica: int) -> tuple[tf.Tensor, ...]:
+            # A replica with nothing to do repeats an example, at no weight.
+            x, y = examples.take(parts[replica] if len(parts[replica]) else indices[:1])
+            share = np.float32(len(parts[replica]) / len(indices))
+            return tf.constant(x), tf.constant(y), tf.constant(share)
+
+        return self._cluster.spread(shard)

@@ -1,0 +1,1 @@
+"""Command-line programs. The only code that uses gin and absl flags."""

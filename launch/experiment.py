@@ -1,0 +1,152 @@
+"""Turns gin files and bindings into the parts of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import inspect
+import json
+import pathlib
+import pkgutil
+import re
+import tokenize
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import keras
+
+from gpm_tf import architectures, benchmarks, methods, training
+from gpm_tf.runner.settings import settings_of
+from launch import gin_files
+
+_KINDS = {
+    architectures: architectures.Architecture,
+    benchmarks: benchmarks.Benchmark,
+    methods: methods.Method,
+    training: training.Schedule,
+}
+
+
+@dataclasses.dataclass
+class Experiment:
+    """What a gin file must choose. The first three are references, such as `@methods.GPM`.
+
+    Attributes:
+        seed: Decides the tasks, the weights and the order of examples.
+        tasks: How many tasks to run; `None` for the benchmark's own number.
+        data_dir: Where to look for data before TFDS is tried.
+        split: What to score: `test`, or `validation` while tuning.
+    """
+
+    benchmark: Any = None
+    architecture: Any = None
+    method: Any = None
+    seed: int | None = None
+    tasks: int | None = None
+    data_dir: str | None = None
+    split: str = "test"
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    benchmark: benchmarks.Benchmark
+    architecture: architectures.Architecture
+    method: methods.Method
+    trainer: training.Trainer
+    split: str
+
+    def default_folder(self) -> pathlib.Path:
+        """Names a folder after the settings, so that only the same command resumes a run."""
+        settings = json.dumps([settings_of(**vars(self)), str(self.benchmark.data_dir)])
+        digest = hashlib.sha256(settings.encode()).hexdigest()[:6]
+        name = f"{self.benchmark.name}-{self.method.name}-seed{self.benchmark.seed}-{digest}"
+        return pathlib.Path("runs", name)
+
+
+@functools.cache
+def _register() -> None:
+    """Offers gin every benchmark, architecture, method, schedule and Keras optimizer."""
+    found: dict[type, str] = {Experiment: "launch", training.Trainer: "training"}
+    for package, base in _KINDS.items():
+        for info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            for kind in vars(importlib.import_module(info.name)).values():
+                if (
+                    inspect.isclass(kind)
+                    and issubclass(kind, base)
+                    and not inspect.isabstract(kind)
+                ):
+                    found[kind] = package.__name__.removeprefix("gpm_tf.")
+    for kind in vars(keras.optimizers).values():
+        if inspect.isclass(kind) and issubclass(kind, keras.optimizers.Optimizer):
+            found[kind] = "keras.optimizers"
+    for kind, module in found.items():
+        if not kind.__name__.startswith("_"):
+            gin.register(module=module)(kind)
+
+
+def configure(files: Sequence[str], bindings: Sequence[str], flags: dict[str, Any]) -> None:
+    """Parses `files`, then `bindings`, then sets each parameter in `flags` that is not `None`."""
+    _register()
+    gin.clear_config()
+    try:
+        for name in files:
+            gin_files.parse(name)
+        for binding in bindings:
+            gin.parse_config(binding)
+    except (SyntaxError, tokenize.TokenError) as error:
+        where = getattr(error, "filename", None) or "--gin_param"
+        line = (
+            f", line {error.lineno}: {(error.text or '').strip()}" if hasattr(error, "text") else ""
+        )
+        raise ValueError(
+            f"gin cannot read {where}{line}\nWrite a binding like Trainer.epochs=3, with text in "
+            "quotes and a class as @methods.GPM."
+        ) from error
+    except (ValueError, KeyError, NameError, AttributeError, ImportError) as error:
+        raise ValueError(_with_hint(str(error))) from error
+    for parameter, value in flags.items():
+        if value is not None:
+            gin.bind_parameter(parameter, value)
+
+
+def _with_hint(message: str) -> str:
+    if match := re.search(r"Configurable '(.+?)' doesn't have a parameter", message):
+        names = inspect.signature(gin.get_configurable(match[1])).parameters
+        return f"{message}\nIts parameters are: {', '.join(names)}."
+    return message
+
+
+def build() -> Parts:
+    """Builds the configured parts. It reads no data."""
+    try:
+        experiment = gin.get_configurable(Experiment)()
+        given = {name: getattr(experiment, name) for name in ("data_dir", "seed", "tasks")}
+        arguments = {name: value for name, value in given.items() if value is not None}
+        return Parts(
+            _part(experiment, "benchmark", benchmarks.Benchmark, arguments),
+            _part(experiment, "architecture", architectures.Architecture, {}),
+            _part(experiment, "method", methods.Method, {}),
+            gin.get_configurable(training.Trainer)(),
+            experiment.split,
+        )
+    except (TypeError, ValueError) as error:  # gin appends its call stack to the message.
+        raise ValueError(str(error).split("\n  In call to configurable")[0]) from error
+
+
+def _part(experiment: Experiment, name: str, kind: type, arguments: dict[str, Any]) -> Any:
+    value = getattr(experiment, name)
+    if value is None:
+        raise ValueError(
+            f"No {name} is chosen. Pass a benchmark's file first, such as "
+            f"--gin_file=gin_configs/quickstart.gin, or bind Experiment.{name}."
+        )
+    if callable(value):
+        value = value(**arguments)
+    elif arguments:
+        raise ValueError(f"Bind Experiment.{name} without parentheses, so that flags can reach it.")
+    if not isinstance(value, kind):
+        raise ValueError(f"Experiment.{name} must refer to a {kind.__name__}. Received: {value!r}")
+    return value
