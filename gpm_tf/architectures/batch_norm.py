@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gpm_tf.architectures.fusion import fused
+from gpm_tf.architectures.fusion import fused, fused_gradient
 
 
 @keras.saving.register_keras_serializable(package="gpm_tf")
@@ -62,7 +62,7 @@ def _forward(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, *, epsilon: float)
     return x * scale + (beta - mean * scale), mean, variance
 
 
-@fused
+@fused_gradient
 def _backward(
     upstream: tf.Tensor,
     x: tf.Tensor,

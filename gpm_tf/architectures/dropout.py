@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gpm_tf.architectures.fusion import fused
+from gpm_tf.architectures.fusion import fused, fused_gradient
 
 _CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
 
@@ -87,7 +87,7 @@ def _drop_and_pool(x: tf.Tensor, keys: tf.Tensor, *, rate: float) -> tuple[tf.Te
     return best * (1 / (1 - rate)), winners
 
 
-@fused
+@fused_gradient
 def _unpool(dy: tf.Tensor, winners: tf.Tensor, *, rate: float, odd: tuple[int, int]) -> tf.Tensor:
     batch, height, width, channels = tf.unstack(tf.shape(dy), 4)
     won = winners[:, :, None, :, None] == tf.reshape(tf.range(4), [2, 1, 2, 1])

@@ -10,13 +10,25 @@ from typing import Any
 
 import tensorflow as tf
 
+_ONLY_FIRST = "Fused layers have only a first derivative. Call the model with training=False."
+
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles one half of a `tf.custom_gradient`; no gradient flows through the result.
+    """Compiles the forward half of a `tf.custom_gradient`.
 
-    Tensors must have a known rank, and other arguments must be hashable. The function is traced
-    once per combination of ranks, dtypes and other arguments; XLA specialises it to each shape.
+    Positional arguments are tensors of known rank, and keyword arguments are hashable. The function
+    is traced once per combination of ranks, dtypes and keywords; XLA specialises it to each shape.
     """
+    # A watched input would make the tape keep every intermediate value, undoing the fusion.
+    return _compiled(function, tf.stop_gradient)
+
+
+def fused_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles the backward half likewise. A second derivative raises instead of being wrong."""
+    return _compiled(function, lambda x: tf.raw_ops.PreventGradient(input=x, message=_ONLY_FIRST))
+
+
+def _compiled(function: Callable[..., Any], detach: Callable[[Any], Any]) -> Callable[..., Any]:
     traces: dict[tuple[Any, ...], Any] = {}
 
     def call(*tensors: tf.Tensor, **options: Any) -> Any:
@@ -26,7 +38,6 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
             traces[key] = tf.function(
                 lambda *args: function(*args, **options), specs, autograph=False, jit_compile=True
             )
-        # A watched input would make the tape keep every intermediate value, undoing the fusion.
-        return traces[key](*map(tf.stop_gradient, tensors))
+        return traces[key](*map(detach, tensors))
 
     return tf.autograph.experimental.do_not_convert(call)

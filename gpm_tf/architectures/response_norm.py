@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gpm_tf.architectures.fusion import fused
+from gpm_tf.architectures.fusion import fused, fused_gradient
 
 
 @keras.saving.register_keras_serializable(package="gpm_tf")
@@ -61,7 +61,7 @@ def _forward(x: tf.Tensor, band: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 _fused_forward = fused(_forward)
 
 
-@fused
+@fused_gradient
 def _backward(dy: tf.Tensor, x: tf.Tensor, root: tf.Tensor, band: tf.Tensor) -> tf.Tensor:
     direct = dy[:, 1:-1, 1:-1] * root * tf.sqrt(root)
     through_window = _mix_channels(direct * tf.nn.relu(x) * root * root, tf.transpose(band))

@@ -103,28 +103,27 @@ class TaskModel(keras.Model):
         head: keras.Layer,
         statistics: Sequence[Any] | None = None,
         name: str | None = None,
-        **kwargs: Any,
     ) -> None:
-        kwargs.setdefault("dtype", body.variable_dtype)
-        super().__init__(name=name, **{**kwargs, "autocast": False, "trainable": True})
+        # Full precision here, or a mixed policy would round the substituted values.
+        super().__init__(name=name, dtype=body.variable_dtype, autocast=False)
         self.body = body
         self.head = head
-        self.statistics = []
+        self.statistics: list[keras.Variable] = []
         if statistics is not None:
-            variables = _variables(norm_layers(body))
-            _check_fit(variables, statistics)
-            for index, (variable, value) in enumerate(zip(variables, statistics, strict=True)):
-                copy = self.add_weight(
-                    shape=variable.shape,
-                    dtype=variable.dtype,
-                    initializer="zeros",
-                    trainable=False,
-                    autocast=False,
-                    name=f"{'variance' if index % 2 else 'mean'}_{index // 2}",
-                )
-                copy.assign(value)
-                self.statistics.append(copy)
-        self.built = head.built
+            _check_fit(_variables(norm_layers(body)), statistics)
+            self._copy(statistics)
+        self.built = body.built and head.built
+
+    def _copy(self, statistics: Sequence[Any]) -> None:
+        for index, value in enumerate(statistics):
+            copy = self.add_weight(
+                shape=np.shape(value),
+                initializer="zeros",
+                trainable=False,
+                name=f"{'variance' if index % 2 else 'mean'}_{index // 2}",
+            )
+            copy.assign(value)
+            self.statistics.append(copy)
 
     def call(self, inputs: Any) -> Any:
         scope: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
@@ -142,14 +141,17 @@ class TaskModel(keras.Model):
             "name": self.name,
             "body": keras.saving.serialize_keras_object(self.body),
             "head": keras.saving.serialize_keras_object(self.head),
-            "has_statistics": bool(self.statistics),
+            "channels": [variable.shape[0] for variable in self.statistics],
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> TaskModel:
         body, head = (keras.saving.deserialize_keras_object(config[k]) for k in ("body", "head"))
-        statistics = _variables(norm_layers(body)) if config["has_statistics"] else None
-        return cls(body, head, statistics, name=config["name"])
+        model = cls(body, head, name=config["name"])
+        # Keras may build the body only after this returns, so its shapes cannot be checked here.
+        model.built = False
+        model._copy([np.zeros(count) for count in config["channels"]])
+        return model
 
 
 def _variables(layers: Sequence[Norm]) -> list[keras.Variable]:
