@@ -8,13 +8,13 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-Norm = keras.layers.BatchNormalization
+Norm: TypeAlias = keras.layers.BatchNormalization
 # The number of values behind each channel's moments, then its mean and its variance.
 _Moments = tuple[Any, Any, Any]
 
