@@ -8,22 +8,22 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import BatchNormalization
 
-Norm: TypeAlias = keras.layers.BatchNormalization
 # The number of values behind each channel's moments, then its mean and its variance.
 _Moments = tuple[Any, Any, Any]
 
 _MEASURERS: weakref.WeakKeyDictionary[keras.Layer, Any] = weakref.WeakKeyDictionary()
 
 
-def norm_layers(body: keras.Layer) -> list[Norm]:
+def norm_layers(body: keras.Layer) -> list[BatchNormalization]:
     """Returns every batch-norm layer in `body`, nested ones too, once each and in a fixed order."""
-    return [layer for layer in body._flatten_layers() if isinstance(layer, Norm)]
+    return [layer for layer in body._flatten_layers() if isinstance(layer, BatchNormalization)]
 
 
 def batch_statistics(body: keras.Layer) -> contextlib.AbstractContextManager[None]:
@@ -154,7 +154,7 @@ class TaskModel(keras.Model):
         return model
 
 
-def _variables(layers: Sequence[Norm]) -> list[keras.Variable]:
+def _variables(layers: Sequence[BatchNormalization]) -> list[keras.Variable]:
     return [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
 
 
@@ -198,9 +198,9 @@ def _measurer(body: keras.Layer) -> Any:
 
 @contextlib.contextmanager
 def _normalising_by_batch(
-    body: keras.Layer, observe: Callable[[Norm, _Moments], None]
+    body: keras.Layer, observe: Callable[[BatchNormalization, _Moments], None]
 ) -> Iterator[None]:
-    def replacement(layer: Norm) -> Callable[..., Any]:
+    def replacement(layer: BatchNormalization) -> Callable[..., Any]:
         original = layer.call
 
         def call(inputs: Any, *args: Any, **kwargs: Any) -> Any:
