@@ -101,7 +101,9 @@ def bind(
     matcher.pair(lambda a, b: a.named and a.name == b.name)
     matcher.pair_nearest()
     matcher.pair(lambda a, b: a.distance(b) < _RELATED, in_order=True)
-    recognised = any(a.telling and a.distance(b) < _RELATED for a, b in matcher.found.items())
+    recognised = any(
+        a.telling and b.telling and a.distance(b) < _RELATED for a, b in matcher.found.items()
+    )
     if not recognised and layer_count == len(live):  # The same architecture, with other weights.
         matcher.pair(lambda a, b: a.position == b.position)
 

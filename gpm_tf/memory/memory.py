@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -191,7 +192,7 @@ class ProjectionMemory(tf.train.experimental.PythonState):
 
     def serialize(self) -> str:
         """Called by `tf.train.Checkpoint`."""
-        return base64.b64encode(self._dump().tobytes()).decode()
+        return base64.b64encode(self._dump(self._state.trained).tobytes()).decode()
 
     def deserialize(self, string_value: str) -> None:
         """Called by `tf.train.Checkpoint`."""
@@ -208,12 +209,15 @@ class ProjectionMemory(tf.train.experimental.PythonState):
         self._input_specs = {id(model): recording.input_spec}
         return report
 
-    def _snapshot(self, roots: list[keras.Layer] | None = None) -> storage.Snapshot:
-        return self._state.snapshot(self.get_config(), roots)
+    def _snapshot(
+        self, roots: Sequence[keras.Layer] = (), trained: Sequence[Any] = ()
+    ) -> storage.Snapshot:
+        return self._state.snapshot(self.get_config(), list(roots), trained)
 
-    def _dump(self) -> np.ndarray:
-        """Returns the memory of whatever model is being saved."""
-        return np.frombuffer(storage.encode(self._snapshot(tracing.enclosing_models())), np.uint8)
+    def _dump(self, trained: Sequence[Any] = ()) -> np.ndarray:
+        """Returns the memory of whatever model is being saved, and of the `trained` variables."""
+        snapshot = self._snapshot(tracing.enclosing_models(), trained)
+        return np.frombuffer(storage.encode(snapshot), np.uint8)
 
     def _restore(self, blob: bytes) -> None:
         snapshot = storage.decode(blob, "The saved memory")

@@ -128,18 +128,18 @@ class State:
         return {variable_key(w) for layer in layers for w in internals.own_weights(layer).values()}
 
     def snapshot(
-        self, settings: dict[str, Any], roots: list[keras.Layer] | None = None
+        self, settings: dict[str, Any], roots: list[keras.Layer], trained: Sequence[Any]
     ) -> Snapshot:
-        """Describes the memory. With `roots`, layers that nothing there uses are left out."""
+        """Describes the memory. Given `roots`, only of the layers in them or being `trained`."""
         entries = list(self.entries().values())
         layers = weighted_layers(*(roots or self.roots))
         positions = {id(layer): position for position, layer in enumerate(layers)}
-        trained = set(map(variable_key, self.trained))
+        keys = set(map(variable_key, trained))
 
         def wanted(entry: Entry) -> bool:
             if id(entry.layer) in positions:
                 return True
-            in_use = trained.intersection(map(variable_key, entry.layer.weights))
+            in_use = keys.intersection(map(variable_key, entry.layer.weights))
             return entry.protects and bool(in_use or not roots)
 
         entries = list(filter(wanted, entries))

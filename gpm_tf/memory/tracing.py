@@ -46,7 +46,7 @@ class Seal:
                 tf.raw_ops.AssignVariableOp(resource=self._handle, value=0.0)
             self._destroy = weakref.finalize(self, _destroy, self._handle)
             self._destroy.atexit = False
-        tf.raw_ops.AssignAddVariableOp(resource=self._handle, value=0.0)
+        tf.raw_ops.AssignAddVariableOp(resource=self._handle, value=1.0)  # Adding 0 is pruned.
 
     def break_(self, variables: Iterable[keras.Variable] = ()) -> None:
         """Retires every stamped trace, and every trace that uses one of `variables`."""

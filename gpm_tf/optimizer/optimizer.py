@@ -208,7 +208,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
 
     def save_own_variables(self, store: Any) -> None:
         """Stores the memory. Keras stores the inner optimizer, as an object of its own."""
-        store[STORE_KEY] = self.memory._dump()
+        store[STORE_KEY] = self.memory._dump(self._trainable_variables)
 
     def load_own_variables(self, store: Any) -> None:
         if STORE_KEY in store.keys():  # noqa: SIM118 - Keras' store is not a dict.

@@ -116,6 +116,10 @@ class _Run:
         self.specs = self.benchmark.specs()
         self.method.build(self.architecture, self.specs, self.benchmark.seed)
         self.benchmark.prepare()
+        if self.results.split == "validation" and not all(
+            len(self.benchmark.load(spec.index).validation) for spec in self.specs
+        ):
+            raise RunError("A task has no validation examples to score. Raise `validation_share`.")
         self.fingerprints = [self.benchmark.fingerprint(spec.index) for spec in self.specs]
         if self.cluster.is_chief:
             stack.enter_context(folder.locked(self.path))

@@ -133,7 +133,9 @@ class Trainer:
         while len(losses) < self.epochs and not self.schedule.finished(self.learning_rate, losses):
             order = self.random(task, 0, fit, len(losses)).permutation(len(task.train))
             loss = loop.epoch(task.train, order, self.batch_size, before)
-            own = score(step.predict, task.validation, self.evaluation_batch_size)
+            own = Score(loss, math.nan)  # Without a validation set, schedules follow this loss.
+            if len(task.validation):
+                own = score(step.predict, task.validation, self.evaluation_batch_size)
             validation = Score(*self.cluster.gather(own)[0].tolist())  # All follow one schedule.
             if not math.isfinite(loss + validation.loss):
                 raise DivergedError(

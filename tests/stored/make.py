@@ -1,0 +1,55 @@
+"""Writes one small file of each stored format: `python -m tests.stored.make FOLDER`.
+
+Run it once for each new format version, into a new folder. Older folders are never rewritten:
+they stand for the files that users have.
+"""
+
+import pathlib
+import sys
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers as L
+
+import gpm_tf
+
+
+def build():
+    model = keras.Sequential(
+        [
+            keras.Input((4,), dtype="int32"),
+            L.Embedding(9, 2, name="embedding"),
+            L.DepthwiseConv1D(4, name="depthwise"),
+            L.BatchNormalization(name="norm"),
+            L.Flatten(),
+            L.Dense(2, name="out"),
+        ]
+    )
+    model.compile(gpm_tf.GPMOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def write_library_files(folder):
+    keras.utils.set_random_seed(0)
+    model, first, x = build(), np.array([[1, 2, 3, 4], [4, 4, 1, 0]]), np.array([[5, 1, 2, 2]])
+    model.optimizer.update_memory(model, first, 0.5)
+    model.fit(x, np.ones((1, 2)), epochs=3, verbose=0)
+    model.optimizer.update_memory(model, x, 1.0)
+    memory = model.optimizer.memory
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    tf.train.Checkpoint(model=model).write(str(folder / "checkpoint"))
+    memory.save(folder / "memory.gpm")
+    gpm_tf.export(model, folder / "export")
+    bases = {
+        layer.name: memory.basis(layer.weights[0]) for layer in model.layers[:2] + model.layers[-1:]
+    }
+    np.savez(folder / "expected.npz", x=x, y=model(x), drift=list(memory.drift().values()), **bases)
+
+
+if __name__ == "__main__":
+    target = pathlib.Path(sys.argv[1])
+    target.mkdir()
+    write_library_files(target)

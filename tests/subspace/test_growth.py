@@ -1,0 +1,153 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpm_tf.subspace import Accumulator, History, Moment, Projector, Subspace, TooLargeError
+from gpm_tf.subspace import projector as projector_module
+from gpm_tf.subspace.spectrum import by_eigensolver, by_svd
+from tests.helpers import low_rank, normal, paper_rule, projector
+
+seeds = st.integers(0, 2**16)
+
+
+def moment_of(rows, batch=7, bias=False):
+    accumulator = Accumulator(1, rows.shape[1], bias)
+    for start in range(0, len(rows), batch):
+        accumulator.add(rows[start : start + batch])
+    return accumulator.moment()
+
+
+def empty(dim):
+    return Subspace.empty(1, dim, False)
+
+
+def decaying(rng, count, dim):
+    rotation = np.linalg.qr(rng.normal(size=(dim, dim))).Q
+    return (rng.normal(size=(count, dim)) * 0.7 ** np.arange(dim)) @ rotation
+
+
+@given(seeds, st.integers(2, 20), st.integers(1, 60), st.floats(0.3, 0.999))
+def test_growth_equals_the_papers_rule(seed, dim, count, threshold):
+    rng = np.random.default_rng(seed)
+    subspace, expected = empty(dim), np.zeros((dim, 0))
+    for _ in range(3):
+        rows = decaying(rng, count, dim)
+        subspace = subspace.grown(moment_of(rows), threshold)
+        expected = paper_rule(expected, rows, threshold)
+        assert subspace.ranks[0] == expected.shape[1]
+        assert subspace.share(moment_of(rows)) >= threshold - 1e-6
+        np.testing.assert_allclose(projector(subspace.basis[0]), projector(expected), atol=1e-4)
+
+
+@given(seeds, st.integers(1, 40), st.integers(1, 50), st.booleans())
+def test_the_moment_does_not_depend_on_batching(seed, count, batch, bias):
+    rows = np.random.default_rng(seed).normal(size=(count, 9))
+    whole = np.hstack([rows, np.ones((count, 1))]) if bias else rows
+    moment = moment_of(rows, batch, bias)
+    np.testing.assert_allclose(moment.expanded().values[0], whole.T @ whole, atol=1e-10)
+
+
+@pytest.mark.parametrize("count", [30, 400])
+def test_the_eigensolver_finds_the_subspace_of_the_svd(rng, count):
+    moment = moment_of(rng.normal(size=(count, 200)) * 0.97 ** np.arange(200))
+    (a, u), (b, v) = by_svd(moment), by_eigensolver(moment)
+    np.testing.assert_allclose(a, b, atol=1e-9)
+    np.testing.assert_allclose(projector(u[0, :, :25]), projector(v[0, :, :25]), atol=1e-9)
+
+
+def test_a_dominant_direction_is_kept():
+    assert empty(2).grown(moment_of(np.diag([10.0, 1.0])), 0.97).ranks[0] == 1
+
+
+@pytest.mark.parametrize("count", [5, 500])
+@pytest.mark.parametrize("dim", [6, 300])
+@pytest.mark.parametrize("rank", [0, 1, 4])
+def test_degenerate_inputs_give_their_numerical_rank(rng, count, dim, rank):
+    rows = low_rank(rng, count, dim, rank) if rank else np.zeros((count, dim), "f4")
+    moment = moment_of(np.vstack([rows, rows]), batch=64)
+    subspace = empty(dim).grown(moment, 1.0)
+    assert subspace.ranks[0] == rank and subspace.is_orthonormal()
+    assert subspace.grown(moment, 1.0).ranks[0] == rank
+
+
+def test_a_hundred_tasks_leave_the_basis_orthonormal_and_old_columns_alone(rng):
+    subspace = empty(150)
+    for _ in range(100):
+        old = subspace.basis
+        subspace = subspace.grown(moment_of(low_rank(rng, 8, 150, 2)), 0.999)
+        np.testing.assert_array_equal(subspace.basis[:, :, : old.shape[2]], old)
+    basis = subspace.basis[0].astype("f8")
+    assert basis.shape[1] > 140
+    np.testing.assert_allclose(basis.T @ basis, np.eye(basis.shape[1]), atol=1e-6)
+
+
+def test_groups_grow_apart(rng):
+    rows = np.stack([low_rank(rng, 20, 6, rank) for rank in (1, 4, 2)]).astype("f8")
+    subspace = Subspace.empty(3, 6, False).grown(Moment("gram", rows.mT @ rows), 1.0)
+    assert subspace.ranks.tolist() == [1, 4, 2] and subspace.is_orthonormal()
+
+
+def test_a_lookup_table_protects_its_most_frequent_rows():
+    counts = Moment("counts", np.array([[1.0, 0, 60, 30, 9]]))
+    table = Subspace.empty(1, 5, True)
+    assert table.grown(counts, 0.9).basis.tolist() == [[0, 0, 1, 1, 0]]
+    assert table.grown(counts, 1.0).basis.tolist() == [[1, 0, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+@pytest.mark.parametrize(
+    ("dim", "rank", "route"),
+    [
+        (9, 0, "nothing"),
+        (9, 9, "full"),
+        (9, 4, "dense"),
+        (200, 30, "basis"),
+        (200, 170, "complement"),
+    ],
+)
+def test_every_route_is_the_same_projection(rng, monkeypatch, dim, rank, route, tf32):
+    monkeypatch.setattr(projector_module, "rounds_to_tf32", lambda: tf32)
+    basis = np.linalg.qr(rng.normal(size=(dim, dim))).Q[:, :rank].astype("f4")
+    ours, matrix = Projector(Subspace(basis[None]), tf.constant), normal(rng, 1, dim, 5)
+    expected = matrix[0] - projector(basis) @ matrix[0]
+    assert ours.route == route
+    np.testing.assert_allclose(ours.columns(tf.constant(matrix))[0], expected, atol=1e-5)
+    np.testing.assert_allclose(ours.rows(tf.constant(matrix.mT))[0], expected.T, atol=1e-5)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((8, 6), tf.float64), ((7, 5), tf.float32)])
+def test_products_avoid_float32_on_gpus_that_round_it_to_tf32(monkeypatch, capability, dtype):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
+    details = {"compute_capability": capability}
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: details)
+    ours = Projector(Subspace(np.eye(9, 4, dtype="f4")[None]), tf.constant)
+    graph = tf.function(ours.columns).get_concrete_function(tf.zeros((1, 9, 2))).graph
+    assert {op.outputs[0].dtype for op in graph.get_operations() if "MatMul" in op.type} == {dtype}
+
+
+@given(seeds, st.integers(1, 4), st.integers(2, 30))
+def test_history_gives_the_exact_drift_over_all_tasks(seed, tasks, count):
+    rng = np.random.default_rng(seed)
+    history, seen, weights = None, [], rng.normal(size=(1, 8, 3))
+    for _ in range(tasks):
+        rows = rng.normal(size=(count, 8))
+        history = History.of(moment_of(rows), weights, history)
+        seen.append((rows, rows @ weights[0]))
+        weights = weights + 0.3 * rng.normal(size=weights.shape)
+    change = sum(np.sum((rows @ weights[0] - then) ** 2) for rows, then in seen)
+    size = sum(np.sum(then**2) for _, then in seen)
+    assert history.drift(weights) == pytest.approx((change / size) ** 0.5)
+
+
+def test_history_holds_no_example(rng):
+    rows = rng.normal(size=(5, 40))
+    kept = History.of(moment_of(rows), np.zeros((1, 40, 1))).moment.values[0]
+    cosines = kept @ rows.T / np.outer(np.linalg.norm(kept, axis=1), np.linalg.norm(rows, axis=1))
+    assert np.abs(cosines).max() < 0.99
+
+
+def test_statistics_past_the_limit_are_refused_before_they_are_held():
+    with pytest.raises(TooLargeError, match="2 GiB"):
+        Accumulator(1, 100_000).add(np.broadcast_to(0.0, (5000, 100_000)))
