@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from absl import app, flags
 
-from launch import console
+from launch import console, tuning
 
 _FILES = flags.DEFINE_multi_string(
     "gin_file", [], "A benchmark's gin file, then any that amend it."
@@ -39,6 +39,7 @@ def main(argv: Sequence[str]) -> None:
             raise ValueError(f"Unexpected argument '{argv[1]}'. Use flags, as in --gin_file=FILE.")
         if not _FILES.value and not _PARAMS.value:
             raise ValueError("Pass a config, such as --gin_file=gin_configs/quickstart.gin.")
+        tuning.tune_process()
         console.import_tensorflow(_DEBUG.value)
         _train()
 
