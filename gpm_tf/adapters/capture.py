@@ -154,7 +154,7 @@ class Capture:
             steps = adapter.steps(layer, call)
         if steps is not None:
             outer = self._step_mask
-            for self._step_mask in steps:  # noqa: B020
+            for self._step_mask in steps:
                 pass
             self._step_mask = outer
         muted = self._mute() if steps is not None else contextlib.nullcontext()

@@ -146,9 +146,9 @@ class _Matcher:
             for one, candidates in options.items():
                 rivals = [rival for rival in options if set(options[rival]) & set(candidates)]
                 alike = all(options[rival] == candidates for rival in rivals)
-                if alike and len(rivals) == len(candidates) and (len(rivals) == 1 or in_order):
-                    if candidates:
-                        self._take(one, candidates[rivals.index(one)])
+                allowed = len(rivals) == 1 or (in_order and len(rivals) > 1)
+                if alike and allowed and len(rivals) == len(candidates):
+                    self._take(one, candidates[rivals.index(one)])
 
     def pair_nearest(self) -> None:
         for stored, live in self._groups.values():

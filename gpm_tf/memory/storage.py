@@ -177,7 +177,7 @@ def read(path: str | os.PathLike[str]) -> Snapshot:
             )
         variables = tf.train.load_checkpoint(str(path / "variables" / "variables"))
         return decode((path / EXPORT_FILE).read_bytes(), source, variables)
-    if h5py.is_hdf5(path) and not zipfile.is_zipfile(path) or path.suffix == ".h5":
+    if (h5py.is_hdf5(path) and not zipfile.is_zipfile(path)) or path.suffix == ".h5":
         return decode(_from_hdf5(path, source), source)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:

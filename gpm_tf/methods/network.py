@@ -108,7 +108,7 @@ class Network:
         for variable, value in zip(self.body.variables, state["body"], strict=True):
             variable.assign(value)
         for spec in self.specs:
-            if spec.head in state["heads"] and spec.head not in self._heads:
+            if spec.head in state["heads"]:
                 self.model(spec.index)
                 self._heads[spec.head].set_weights(state["heads"][spec.head])
         self._statistics, self._views = dict(state["statistics"]), {}

@@ -129,7 +129,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
     def _check_model(self, model: keras.Layer) -> None:
         if not isinstance(model, keras.Layer):
             raise TypeError(
-                f"Call `update_memory(model, data)` with a Keras model. Received: {type(model).__name__}"
+                "Call `update_memory(model, data)` with a Keras model first. "
+                f"Received: {type(model).__name__}"
             )
         if not tf.executing_eagerly():
             raise RuntimeError("Call `update_memory` between tasks, outside any `tf.function`.")
@@ -140,7 +141,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         compiled_with = memory_of(model)
         if compiled_with is self.memory or not weights or weights & trained:
             return
-        if (ours and not weights & ours) or (compiled_with is not None and not weights & ours):
+        if not weights & ours and (ours or compiled_with is not None):
             raise ValueError(
                 f"This optimizer was not made for model '{model.name}': it trains none of its "
                 "weights. Use the optimizer that the model was compiled with."

@@ -55,7 +55,7 @@ def _place_in_cluster() -> str:
         address = config["cluster"][kind][index]
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(
-            f"TF_CONFIG does not describe this worker's place in a cluster ({error!r}). Set it like "
+            f"TF_CONFIG does not describe this worker's place in a cluster ({error!r}). Write "
             '{"cluster": {"worker": ["host0:2222", "host1:2222"]}, "task": {"type": "worker", '
             '"index": 0}}, or unset it to train on this machine alone.'
         ) from error

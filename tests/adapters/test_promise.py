@@ -1,5 +1,7 @@
 """After a full memory update, outputs on the old inputs do not move, for every layer of Keras."""
 
+# ruff: noqa: E501
+
 import inspect
 
 import keras

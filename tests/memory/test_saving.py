@@ -287,7 +287,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def test_export_stores_each_array_once_and_can_leave_the_memory_out(tmp_path):
-    model, memory = recorded()
+    model, _ = recorded()
     gpm_tf.export(model, tmp_path / "e")
     with zipfile.ZipFile(tmp_path / "e" / storage.EXPORT_FILE) as archive:
         assert not any("basis" in name for name in archive.namelist())

@@ -224,12 +224,12 @@ def test_the_callback_refuses_before_any_training(rng, inner, threshold):
 
 
 @pytest.mark.parametrize("inner", [keras.optimizers.SGD, keras.optimizers.AdamW])
-def test_two_replicas_match_one_device_under_stock_fit(rng, inner):
+def test_two_replicas_match_one_device_under_stock_fit(rng, mirrored, inner):
     tasks = [(normal(rng, 200, 12), normal(rng, 200, 40)) for _ in range(2)]
     results = []
     for strategy in (
         tf.distribute.get_strategy(),
-        tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]),
+        mirrored,
     ):
         keras.utils.set_random_seed(1)
         with strategy.scope():

@@ -4,8 +4,11 @@ Run it once for each new format version, into a new folder. Older folders are ne
 they stand for the files that users have.
 """
 
+import contextlib
 import pathlib
+import shutil
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -13,6 +16,8 @@ import tensorflow as tf
 from keras import layers as L
 
 import gpm_tf
+from gpm_tf.runner import checkpoints
+from tests.runner import tiny
 
 
 def build():
@@ -49,7 +54,22 @@ def write_library_files(folder):
     np.savez(folder / "expected.npz", x=x, y=model(x), drift=list(memory.drift().values()), **bases)
 
 
+def write_run(folder):
+    """Writes a run that was interrupted in its second task."""
+
+    def write(path, state, original=checkpoints.write):
+        original(path, state)
+        if path.name == "task-0002-fit-000-epoch-0002.npz":
+            raise KeyboardInterrupt
+
+    with mock.patch.object(checkpoints, "write", write), contextlib.suppress(KeyboardInterrupt):
+        tiny.run(folder)
+    shutil.rmtree(folder / "tensorboard")
+    (folder / ".lock").unlink(missing_ok=True)
+
+
 if __name__ == "__main__":
     target = pathlib.Path(sys.argv[1])
     target.mkdir()
     write_library_files(target)
+    write_run(target / "run")

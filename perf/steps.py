@@ -1,0 +1,161 @@
+"""Times our steps and memory update beside a plain PyTorch GPM, in one run.
+
+    pip install ".[perf]"
+    python -m perf.steps [mlp] [alexnet] [lenet] [resnet18]
+
+The contestants take turns, round after round, and each figure is the median over rounds.
+"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from launch import console, tuning
+
+# Each layer's rank halfway through a run of the paper's benchmark for that network.
+RANKS = {
+    "mlp": [350, 98, 78],
+    "alexnet": [15, 400, 420, 480, 520],
+    "lenet": [20, 300, 800, 400],
+    "resnet18": [
+        16, 108, 108, 108, 108, 108, 216, 12, 216, 216, 216, 432, 24, 432, 432, 432, 864, 48,
+        864, 864,
+    ],
+}  # fmt: skip
+CONFIGS = {
+    "mlp": "pmnist",
+    "alexnet": "cifar100",
+    "lenet": "cifar100_superclass",
+    "resnet18": "five_datasets",
+}
+ROUNDS, UPDATE_ROUNDS = 9, 3
+
+# Runs once, and returns the seconds that one step or update took.
+Timer = Callable[[], float]
+
+
+def timer(work: Callable[[], Any], steps: int = 1) -> Timer:
+    def run() -> float:
+        start = time.perf_counter()
+        work()
+        return (time.perf_counter() - start) / steps
+
+    return run
+
+
+def race(timers: dict[str, Timer], rounds: int, warm_up: bool = True) -> dict[str, float]:
+    times = [{name: run() for name, run in timers.items()} for _ in range(rounds + warm_up)]
+    return {name: statistics.median(row[name] for row in times[warm_up:]) for name in timers}
+
+
+def measure(network: str) -> dict[str, float]:
+    import keras
+    import numpy as np
+
+    from gpm_tf import GPMOptimizer
+    from gpm_tf.benchmarks import ArrayExamples, Task
+    from gpm_tf.training import Cluster
+    from gpm_tf.training.loop import Loop
+    from launch import experiment
+    from perf.torch_baseline import Baseline
+
+    experiment.configure([f"gin_configs/{CONFIGS[network]}.gin"], [], {})
+    parts = experiment.build()
+    gpm: Any = parts.method
+    specs, size, xla = (
+        parts.benchmark.specs(),
+        parts.trainer.batch_size,
+        parts.architecture.prefers_xla,
+    )
+    steps = 2048 if network == "mlp" else 8
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(max(steps * size, 1024), *specs[0].input_shape)).astype("float32")
+    y = rng.integers(0, specs[0].classes, len(x))
+    examples, order = ArrayExamples(x, y), np.arange(steps * size)
+    task = Task(specs[1], examples, examples)
+
+    gpm.build(parts.architecture, specs, 0)
+    kept = [w for norm in gpm.network.norms for w in (norm.moving_mean, norm.moving_variance)]
+    GPMOptimizer("sgd", gpm.memory).update_memory(
+        gpm._protected(0),
+        x[:1024],
+        1.0,
+        exclude=kept,
+        max_rank=RANKS[network],
+        first_examples=_enough(network),
+    )
+    step = gpm.step(task)
+
+    def loop(optimizer: Any) -> Timer:
+        optimizer.build(step.trainable_variables)
+        compiled = Loop(step, optimizer, Cluster(), specs[0].input_shape, xla)
+        return timer(lambda: compiled.epoch(examples, order, size, lambda share: None), steps)
+
+    def fit(optimizer: Any) -> Timer:
+        model = keras.Model(step.model.input, step.model.output)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(optimizer, loss, steps_per_execution=256 if network == "mlp" else 1)
+        data = x[order], y[order]
+        return timer(lambda: model.fit(*data, batch_size=size, verbose=0), steps)
+
+    def sgd() -> Any:
+        return keras.optimizers.SGD(1e-4)
+
+    baseline = Baseline(network, list(gpm.ranks().values()))
+    few = min(steps // 2, 256)
+    times = race(
+        {
+            "plain": loop(sgd()),
+            "protected": loop(step.wrap(sgd())),
+            "fit plain": fit(sgd()),
+            "fit protected": fit(step.wrap(sgd())),
+            "torch protected": timer(lambda: [baseline.protected_step() for _ in range(few)], few),
+        },
+        ROUNDS,
+    )
+    state = gpm.get_state()
+
+    def update() -> float:
+        gpm.set_state(state)
+        return timer(lambda: gpm.consolidate(task, parts.trainer))()
+
+    return times | race(
+        {"update": update, "torch update": timer(baseline.update_memory)}, UPDATE_ROUNDS
+    )
+
+
+def _enough(network: str) -> list[int]:
+    """Examples that give each layer at least its rank in rows."""
+    return [1024 if network != "resnet18" else 128] * len(RANKS[network])
+
+
+def main(networks: list[str]) -> None:
+    if unknown := set(networks) - set(RANKS):
+        sys.exit(f"Unknown network {sorted(unknown)}. Choose from {list(RANKS)}.")
+    tuning.tune_process()
+    console.import_tensorflow(verbose=False)
+    warnings.simplefilter("ignore")
+    print(
+        "| Network | Plain step | Protected step | Protected / plain | The same in `fit` "
+        "| Baseline step / ours | Baseline step / ours in `fit` | Update | Baseline update / ours |"
+    )
+    print("|---" * 9 + "|")
+    for network in networks or RANKS:
+        t = measure(network)
+        print(
+            f"| {network} | {1e3 * t['plain']:.3g} ms | {1e3 * t['protected']:.3g} ms "
+            f"| {t['protected'] / t['plain']:.2f} | {t['fit protected'] / t['fit plain']:.2f} "
+            f"| {t['torch protected'] / t['protected']:.2f} "
+            f"| {t['torch protected'] / t['fit protected']:.2f} "
+            f"| {t['update']:.2f} s | {t['torch update'] / t['update']:.2f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

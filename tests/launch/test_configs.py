@@ -1,0 +1,159 @@
+import codecs
+import errno
+import re
+
+import gin
+import keras
+import pytest
+
+from gpm_tf import runner
+from gpm_tf.runner.settings import settings_of
+from launch import console, experiment, gin_files
+from tests.benchmarks import fakes
+
+BENCHMARKS = sorted(path.name for path in gin_files.SHIPPED.glob("*.gin"))
+METHODS = sorted(path.stem for path in gin_files.SHIPPED.glob("methods/*.gin"))
+QUICK = "gin_configs/quickstart.gin"
+
+
+def parts(*files, bindings=(), **flags):
+    names = {name: ("Trainer." if name == "epochs" else "Experiment.") + name for name in flags}
+    experiment.configure(list(map(str, files)), bindings, {names[k]: v for k, v in flags.items()})
+    return experiment.build()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_every_shipped_config_builds_and_its_saved_form_is_the_same_job(
+    tmp_path, monkeypatch, name, method
+):
+    monkeypatch.chdir(tmp_path)
+    first = parts(f"gin_configs/{name}", f"gin_configs/methods/{method}.gin", seed=3, epochs=2)
+    assert (first.method.name, first.benchmark.seed, first.trainer.epochs) == (method, 3, 2)
+    (tmp_path / "saved.gin").write_text(gin.config_str())
+    assert settings_of(**vars(parts("saved.gin"))) == settings_of(**vars(first))
+
+
+def run(tmp_path, name, data, tasks, bindings=()):
+    built = parts(
+        f"gin_configs/{name}.gin", bindings=bindings, data_dir=str(data), tasks=tasks, epochs=1
+    )
+    results = runner.run(**vars(built), output_dir=tmp_path / "run", progress=False)
+    assert len(results.accuracy_matrix) == tasks and min(results.ranks[-1].values()) > 0
+    return results
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "tasks", "layers"),
+    [
+        ("pmnist", fakes.write_mnist, 2, 3),
+        ("cifar100", fakes.write_cifar100, 2, 5),
+        ("cifar100_superclass", fakes.write_cifar100, 2, 4),
+        ("five_datasets", fakes.write_five_datasets, 5, 20),
+        ("own_data", fakes.write_own_data, 2, 5),
+    ],
+)
+def test_each_benchmark_runs_on_small_files(tmp_path, name, write, tasks, layers):
+    assert len(run(tmp_path, name, write(tmp_path / "data"), tasks).ranks[-1]) == layers
+
+
+@pytest.mark.parametrize("form", fakes.MINIIMAGENET_FORMS)
+def test_miniimagenet_runs_on_each_form(tmp_path, form):
+    data = fakes.write_miniimagenet(tmp_path / "data", form=form)
+    assert len(run(tmp_path, "miniimagenet", data, 1).ranks[-1]) == 20
+
+
+def test_a_binding_switches_to_adam():
+    bindings = [
+        "Trainer.optimizer=@keras.optimizers.Adam",
+        "Adam.beta_1=0.5",
+        "Trainer.learning_rate=1",
+    ]
+    built = parts(QUICK, bindings=bindings)
+    optimizer = built.trainer.new_optimizer()
+    assert isinstance(optimizer, keras.optimizers.Adam) and optimizer.beta_1 == 0.5
+    assert settings_of(**vars(built))["trainer.optimizer.beta_1"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("Trainer.epoch=3", "parameter named 'epoch'(.|\n)*epochs"),
+        ("Traner.epochs=3", "Traner"),
+        ("Trainer.epochs=three", "Write a binding like"),
+        ("Trainer.epochs=[3", "Write a binding like"),
+        ("Trainer.epochs=0", "above 0"),
+        ("Trainer.optimizer=@Adam()", "without parentheses"),
+        ("Experiment.method=@methods.Nothing", "Nothing"),
+        ("Experiment.method='gpm'", "must refer to a Method"),
+        ("Experiment.benchmark=None", "No benchmark"),
+        ("GPM.statistics='batch'", "test_batch"),
+    ],
+)
+def test_a_typo_is_named(binding, message):
+    with pytest.raises(ValueError, match=message):
+        parts(QUICK, bindings=[binding])
+
+
+def test_a_wrong_threshold_fails_before_data_is_looked_for(tmp_path):
+    built = parts("gin_configs/miniimagenet.gin", bindings=["GPM.threshold=98.5"])
+    with pytest.raises(ValueError, match=r"\(0, 1\]"):
+        runner.run(**vars(built), output_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: codecs.BOM_UTF8 + text.encode(),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.encode("cp1252"),
+    ],
+)
+def test_files_as_editors_save_them(tmp_path, save):
+    (tmp_path / "my run.gin").write_bytes(save(f'include "{QUICK}"\n# Café\nTrainer.epochs = 7'))
+    assert parts(tmp_path / "my run.gin").trainer.epochs == 7
+
+
+def test_includes_resolve_beside_their_file_and_errors_give_the_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cifar100.gin").write_text("Trainer.batch_size = 1")
+    assert parts("gin_configs/cifar100_short.gin").trainer.batch_size == 64
+    (tmp_path / "a.gin").write_text('include "b.gin"')
+    (tmp_path / "b.gin").write_text('include "a.gin"')
+    with pytest.raises(ValueError, match=r"a\.gin includes b\.gin includes a\.gin"):
+        parts("a.gin")
+    (tmp_path / "b.gin").write_text(f'include "{QUICK}"\n\nTrainer.epochs 3')
+    with pytest.raises(ValueError, match=r"b\.gin, line 3"):
+        parts("a.gin")
+    with pytest.raises(ValueError, match=r"Did you mean gin_configs/pmnist\.gin"):
+        parts("gin_configs/pmnsit.gin")
+
+
+def test_a_method_of_the_users_own_needs_only_a_module_and_a_gin_file(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_method.py").write_text(
+        "from gpm_tf import methods\nclass Mine(methods.Finetune):\n    name = 'mine'\n"
+    )
+    (tmp_path / "mine.gin").write_text(
+        "from __gin__ import dynamic_registration\nimport my_method\n"
+        "from launch import experiment\n"
+        "experiment.Experiment.method = @my_method.Mine\n"
+    )
+    assert parts(QUICK, tmp_path / "mine.gin").method.name == "mine"
+    assert "my_method" in gin.config_str()
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(errno.ENOSPC, "No space"), "disk is full.*resume"),
+        (KeyboardInterrupt(), "Interrupted.*resume"),
+    ],
+)
+def test_faults_end_in_one_message(capsys, monkeypatch, error, message):
+    monkeypatch.setattr(console.signal, "signal", lambda *arguments: None)
+    with pytest.raises(SystemExit) as stop, console.plain_errors(verbose=False):
+        raise error
+    assert stop.value.code and re.search(message, f"{stop.value}{capsys.readouterr().err}")

@@ -1,0 +1,87 @@
+"""The launcher as a process."""
+
+import json
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, python
+from tests.launch.processes import QUICKSTART, finish, outcome, started, wait_until
+
+
+def test_the_quickstart_from_a_wheel_in_another_folder_beats_finetuning(tmp_path):
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--target",
+        tmp_path / "site",
+        wheel,
+        env={"PYTHONPATH": ""},
+    )
+    scores = {}
+    for method in ("gpm", "finetune"):
+        more = [f"--gin_file=gin_configs/methods/{method}.gin"]
+        done = python(*QUICKSTART, *more, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+        (folder,) = tmp_path.glob(f"runs/quickstart-{method}-seed0-*")
+        scores[method] = json.loads((folder / "results.json").read_text())["acc"]
+        assert f"ACC {scores[method]:.2f}%" in done.stdout and "using the CPU" in done.stdout
+        assert ("Rank per layer" in done.stdout) == (method == "gpm")
+        assert all("|" in line for line in done.stderr.splitlines() if line), done.stderr
+        names = {"config.gin", "checkpoints", "tensorboard", "saved_model", "accuracy_matrix.png"}
+        assert names <= set(os.listdir(folder))
+    assert scores["gpm"] > max(80, scores["finetune"] + 5)
+
+
+def test_missing_data_ends_in_one_message(tmp_path):
+    done = python(
+        "-m", "launch.train", "--gin_file=gin_configs/miniimagenet.gin", cwd=tmp_path, check=False
+    )
+    assert done.returncode == 1 and done.stderr.startswith("Error: ")
+    assert "train.csv" in done.stderr and "Traceback" not in done.stderr
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):
+    """GPM_TF_KILLS=20 makes this thorough."""
+    kills = int(os.environ.get("GPM_TF_KILLS", "3"))
+    settings = [
+        "MLP.dropout=0.2",
+        "Trainer.schedule=@Plateau()",
+        "Plateau.patience=1",
+        "SGD.momentum=0.5",
+        "Trainer.optimizer=@SGD",
+        "Trainer.batch_size=50",
+    ]
+    command = [*QUICKSTART, f"--tasks={2 + kills // 2}", *(f"--gin_param={s}" for s in settings)]
+    finish([*command, "--output_dir=unbroken"], tmp_path)
+    seconds = np.median(
+        json.loads((tmp_path / "unbroken/results.json").read_text())["train_seconds"]
+    )
+    moments = random.Random(0)
+    for kill in range(kills + 1):
+        with started([*command, "--output_dir=broken"], tmp_path) as (process,):
+            wait_until(lambda: "left" in (tmp_path / "0.log").read_text(), [process])
+            time.sleep(moments.uniform(0, 1.2) * seconds)
+            process.send_signal(signal.SIGKILL if kill else signal.SIGTERM)
+            assert process.wait(60) == (-signal.SIGKILL if kill else 130)
+    assert "Resuming" in finish([*command, "--output_dir=broken"], tmp_path)[0]
+    np.testing.assert_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize("config", ["{}", "not json"])
+def test_a_wrong_tf_config_is_explained(monkeypatch, config):
+    from gpm_tf.runner import choose_strategy
+
+    monkeypatch.setenv("TF_CONFIG", config)
+    with pytest.raises(ValueError, match="TF_CONFIG does not describe"):
+        choose_strategy()
+    assert choose_strategy("one_device")[0] is None

@@ -1,0 +1,137 @@
+import errno
+import shutil
+
+import filelock
+import numpy as np
+import pytest
+
+from gpm_tf import methods, runner, training
+from gpm_tf.results import Results
+from gpm_tf.runner import checkpoints, folder
+from tests.helpers import ROOT
+from tests.runner import tiny
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    path = tmp_path_factory.mktemp("unbroken")
+    results, method = tiny.run(path)
+    return results, tiny.weights(method), path
+
+
+def check(path, unbroken):
+    results, method = tiny.run(path)
+    assert results.accuracy_matrix == unbroken[0].accuracy_matrix
+    assert (results.ranks, results.epochs) == (unbroken[0].ranks, unbroken[0].epochs)
+    assert method.memory.tasks == 3 and Results.load(path).complete
+    np.testing.assert_equal(tiny.weights(method), unbroken[1])
+
+
+def fail_writing(patch, name, error):
+    write = checkpoints.write
+
+    def failing(path, state):
+        if path.name == name:
+            with folder.atomic(path) as file:
+                file.write(b"half of a checkpoint")
+                raise error
+        write(path, state)
+
+    patch.setattr(checkpoints, "write", failing)
+
+
+def count_epochs(monkeypatch):
+    epoch, seen = training.loop.Loop.epoch, []
+    monkeypatch.setattr(training.loop.Loop, "epoch", lambda *a: seen.append(1) or epoch(*a))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "epochs_left"),
+    [
+        ("task-0002-fit-000-epoch-0004.npz", KeyboardInterrupt(), 5),
+        ("task-0002.npz", OSError(errno.ENOSPC, "No space left on device"), 4),
+    ],
+)
+def test_an_interrupted_run_goes_on_from_its_last_epoch(
+    tmp_path, monkeypatch, unbroken, name, error, epochs_left
+):
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        fail_writing(patch, name, error)
+        tiny.run(tmp_path)
+    assert not Results.load(tmp_path).complete and not list(tmp_path.glob("checkpoints/.*"))
+    seen = count_epochs(monkeypatch)
+    check(tmp_path, unbroken)
+    assert len(seen) == epochs_left
+
+
+def test_a_finished_run_goes_on_with_more_tasks_and_then_has_nothing_to_do(
+    tmp_path, monkeypatch, unbroken
+):
+    tiny.run(tmp_path, tasks=1)
+    seen = count_epochs(monkeypatch)
+    check(tmp_path, unbroken)
+    check(tmp_path, unbroken)
+    assert len(seen) == 8
+    with pytest.raises(runner.RunError, match="reached task 3"):
+        tiny.run(tmp_path, tasks=2)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-3000] + b"flip" + b[-2996:]]
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, unbroken, damage):
+    shutil.copytree(unbroken[2], tmp_path, dirs_exist_ok=True)
+    newest = tmp_path / "checkpoints" / "task-0003.npz"
+    newest.write_bytes(damage(newest.read_bytes()))
+    with pytest.warns(UserWarning, match="task-0003.npz' is damaged"):
+        check(tmp_path, unbroken)
+
+
+def test_other_settings_are_refused_with_the_difference(unbroken):
+    with pytest.raises(runner.RunError) as error:
+        tiny.run(unbroken[2], learning_rate=0.1, method=methods.GPM(0.6, examples=40))
+    assert "method.threshold: 0.5 there, 0.6 here" in str(error.value)
+    assert "trainer.learning_rate: 0.05 there, 0.1 here" in str(error.value)
+
+
+def test_other_data_is_refused(unbroken, monkeypatch):
+    monkeypatch.setattr(tiny.Blobs, "fingerprint", lambda self, index: "changed")
+    with pytest.raises(runner.RunError, match="data of task 1"):
+        tiny.run(unbroken[2])
+
+
+def test_a_newer_checkpoint_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "FORMAT_VERSION", 99)
+        checkpoints.Checkpoints(tmp_path / "checkpoints").save_task(1, {})
+    with pytest.raises(runner.RunError, match="version 99"):
+        tiny.run(tmp_path)
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(runner.RunError, match="Another run"):
+        tiny.run(tmp_path)
+
+
+def test_a_diverged_run_names_its_place_and_keeps_its_checkpoint(tmp_path, monkeypatch, unbroken):
+    def rate(self, initial, progress, losses, original=training.Plateau.rate):
+        return np.inf if len(losses) == 2 else original(self, initial, progress, losses)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(training.DivergedError, match="task 1, epoch 3"),
+    ):
+        patch.setattr(training.Plateau, "rate", rate)
+        tiny.run(tmp_path)
+    seen = count_epochs(monkeypatch)
+    check(tmp_path, unbroken)
+    assert len(seen) == 10
+
+
+def test_a_run_of_format_version_1_still_resumes(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/stored/v1/run", tmp_path, dirs_exist_ok=True)
+    stored, seen = Results.load(tmp_path), count_epochs(monkeypatch)
+    results, _ = tiny.run(tmp_path)
+    assert results.accuracy_matrix[0] == stored.accuracy_matrix[0] and len(seen) == 6
+    assert results.acc > 90
