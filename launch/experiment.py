@@ -99,7 +99,9 @@ def configure(files: Sequence[str], bindings: Sequence[str], flags: dict[str, An
     except (SyntaxError, tokenize.TokenError) as error:
         where = getattr(error, "filename", None) or "--gin_param"
         line = (
-            f", line {error.lineno}: {(error.text or '').strip()}" if hasattr(error, "text") else ""
+            f", line {error.lineno}: {(error.text or '').strip()}"
+            if isinstance(error, SyntaxError)
+            else ""
         )
         raise ValueError(
             f"gin cannot read {where}{line}\nWrite a binding like Trainer.epochs=3, with text in "

@@ -28,9 +28,10 @@ def test_the_optimizers_docstring():
     assert doctest.testmod(optimizer) == (0, 8)
 
 
-def test_regression_keeps_the_first_season_and_learns_the_second():
+def test_regression_keeps_the_first_season_and_learns_the_second(caplog):
     errors = regression_loop.main()
-    assert max(errors["Adam with GPM"]) < 0.1 < errors["Adam"][0]
+    assert max(errors["Adam with GPM"]) < 0.01 and errors["Adam"][0] > 0.03
+    assert "AutoGraph" not in caplog.text
 
 
 def test_attention_gains_a_head_in_a_new_process(tmp_path):

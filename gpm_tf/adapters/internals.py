@@ -58,7 +58,7 @@ def tf_variable(variable: Any) -> Any:
     if isinstance(variable, keras.Variable):
         variable = variable._value
     for holder in (variable, getattr(variable, "__dict__", {}).get("_handle")):
-        if hasattr(holder, "_distributed_container"):
+        if holder is not None and hasattr(holder, "_distributed_container"):
             return holder._distributed_container()
     return variable
 

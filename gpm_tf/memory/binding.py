@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 
@@ -71,7 +72,7 @@ class Identity:
         if len(self.sample) != len(other.sample):
             return 2.0
         a, b = np.array(self.sample), np.array(other.sample)
-        return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b), 1e-30))
+        return math.hypot(*(a - b)) / max(math.hypot(*a), math.hypot(*b), 1e-30)
 
 
 def by_position(stored: list[Identity], layers: list[keras.Layer]) -> list[keras.Layer] | None:

@@ -39,7 +39,7 @@ class Plan:
         self, entries: Entries, moving: set[int], projector_of: Callable[[SiteState], Projector]
     ) -> None:
         self.frozen: set[int] = set()
-        bound = set()
+        bound: set[int] = set()
         for entry in entries.values():
             weights = internals.own_weights(entry.layer)
             for name, (treatment, _) in entry.treatment().items():
@@ -70,7 +70,6 @@ class Plan:
         shared = {key for block in needed for key in block.keys}
         self._blocks = [block for block in blocks if shared.intersection(block.keys)]
 
-    @tf.autograph.experimental.do_not_convert
     def project(self, values: Values) -> Values:
         """Returns, for each key in `projected`, the part of its value outside the memory."""
         result: Values = {}

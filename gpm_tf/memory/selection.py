@@ -39,7 +39,7 @@ def check_max_rank(value: Any) -> int | float | None:
 def check_count(value: Any) -> int | None:
     if value is not None and (not isinstance(value, numbers.Integral) or int(value) < 1):
         raise ValueError(f"`first_examples` must be a positive integer. Received: {value!r}")
-    return value
+    return None if value is None else int(value)
 
 
 def rank_cap(max_rank: int | float | None, dim: int) -> int | None:

@@ -82,7 +82,6 @@ class State:
         self._entries, self._projectors, self._plans = entries, projectors, {}
         return changed
 
-    @tf.autograph.experimental.do_not_convert
     def plan(self, variables: Sequence[Any]) -> Plan:
         """Returns what a step on `variables` must do, and ties the current trace to it."""
         self._seal.stamp()
@@ -100,7 +99,6 @@ class State:
                 self._plans[keys] = Plan(entries, set(keys), self.projector)
         return self._plans[keys]
 
-    @tf.autograph.experimental.do_not_convert
     def check_covers(self, variables: Sequence[Any]) -> None:
         """Notices training that the memory was meant to protect, and does not."""
         known = self.keys()

@@ -90,7 +90,8 @@ def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
     """Undoes `encode`. `variables` reads the checkpoint that has the external bases."""
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(blob), allow_pickle=False) as arrays:
-            if any(item.compress_type != zipfile.ZIP_STORED for item in arrays.zip.infolist()):
+            items = zipfile.ZipFile(io.BytesIO(blob)).infolist()
+            if any(item.compress_type != zipfile.ZIP_STORED for item in items):
                 raise ValueError("it is compressed")
             manifest = json.loads(arrays["manifest"].tobytes())
             if manifest["format"] != FORMAT:

@@ -34,7 +34,6 @@ class Seal:
     def __init__(self) -> None:
         self._handle: Any = None
 
-    @tf.autograph.experimental.do_not_convert
     def stamp(self) -> None:
         """Marks the function that is being traced, if any."""
         if tf.executing_eagerly():

@@ -27,9 +27,9 @@ class Workers:
     """With one worker, every method returns its argument."""
 
     def __init__(self, weight: keras.Variable) -> None:
-        self._strategy: Any = strategy_of(weight)
-        self._local = len(self._strategy.extended.worker_devices) if self._strategy else 1
-        self.several = bool(self._strategy) and self._strategy.num_replicas_in_sync > self._local
+        self._strategy: Any = strategy_of(weight) or tf.distribute.get_strategy()
+        self._local = len(self._strategy.extended.worker_devices) if strategy_of(weight) else 0
+        self.several = self._strategy.num_replicas_in_sync > self._local > 0
 
     def sum(self, array: Any) -> np.ndarray:
         return self._reduce(np.asarray(array, np.float64), self._local) if self.several else array

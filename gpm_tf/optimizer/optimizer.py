@@ -59,6 +59,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         Saha, Garg and Roy, "Gradient Projection Memory for Continual Learning", ICLR 2021.
     """
 
+    built: bool
     learning_rate = _forwarded("learning_rate")
     iterations = _forwarded("iterations")
     variables = _forwarded("variables")
@@ -152,6 +153,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
                 "one before the next `fit`, or nothing is protected."
             )
 
+    @tf.autograph.experimental.do_not_convert
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
             return
@@ -163,6 +165,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         self.memory._state.trained = variables
         self.built = True
 
+    @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> Any:
         """Projects the gradients, runs the inner optimizer, and projects its change."""
         if trainable_variables is None and not self.built:
@@ -175,13 +178,13 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             self.build(variables)
             protected_apply(self.inner_optimizer, grads, variables, self._plan)
 
+    @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Any) -> Any:
         """As `apply`, for pairs of a gradient and its variable. Returns the step count."""
         pairs = list(grads_and_vars)
         self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
         return self.inner_optimizer._iterations
 
-    @tf.autograph.experimental.do_not_convert
     def _plan(self, variables: Sequence[Any]) -> Plan:
         plan = self.memory._state.plan(variables)
         if self._checked_memory != id(self.memory):
@@ -189,6 +192,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             self._checked_memory = id(self.memory)
         return plan
 
+    @tf.autograph.experimental.do_not_convert
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Lets the inner optimizer write its averages to the weights, outside the memory."""
         variables = list(var_list)

@@ -81,12 +81,10 @@ def guarded(action: Callable[[], None], variables: Sequence[Any], plan: Plan) ->
     _pull_back(targets, before, plan)
 
 
-@tf.autograph.experimental.do_not_convert
 def _read(variables: dict[int, Any]) -> dict[int, tf.Tensor]:
     return {key: tf.convert_to_tensor(variable) for key, variable in variables.items()}
 
 
-@tf.autograph.experimental.do_not_convert
 def _pull_back(targets: dict[int, Any], origins: dict[int, tf.Tensor], plan: Plan) -> None:
     """Makes each target agree with its origin within the memory."""
     bound = plan.frozen | plan.projected

@@ -19,9 +19,10 @@ def accuracy_matrix(results: Results) -> Figure:
     image = axes.imshow(values, cmap="viridis", extent=(0.5, count + 0.5, count + 0.5, 0.5))
     figure.colorbar(image, label=f"{results.split.capitalize()} accuracy (%)", shrink=0.8)
     if count <= 20:
-        for row, column in zip(*np.tril_indices(count), strict=True):
+        middle = np.nanmin(values) + 0.55 * (np.nanmax(values) - np.nanmin(values))
+        for row, column in np.argwhere(np.isfinite(values)).tolist():
             value = values[row, column]
-            color = "black" if image.norm(value) > 0.55 else "white"
+            color = "black" if value > middle else "white"
             axes.text(
                 column + 1, row + 1, f"{value:.1f}", ha="center", va="center", c=color, size=8
             )

@@ -153,8 +153,8 @@ def test_a_graph_loop_with_unknown_batch_size_equals_eager(x, jit_compile):
 
 
 @pytest.mark.parametrize("stateless", [False, True])
-def test_each_mirrored_replica_equals_one_device(x, stateless):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+def test_each_mirrored_replica_equals_one_device(x, mirrored, stateless):
+    strategy = mirrored
     with strategy.scope():
         model = all_layers()
     single = all_layers()
