@@ -116,7 +116,9 @@ def configure(files: Sequence[str], bindings: Sequence[str], flags: dict[str, An
 
 def _with_hint(message: str) -> str:
     if match := re.search(r"Configurable '(.+?)' doesn't have a parameter", message):
-        names = inspect.signature(gin.get_configurable(match[1])).parameters
+        kind = gin.get_configurable(match[1])
+        names = list(inspect.signature(kind.__init__ if inspect.isclass(kind) else kind).parameters)
+        names = [name for name in names if name not in ("self", "args", "kwargs")]
         return f"{message}\nIts parameters are: {', '.join(names)}."
     return message
 
