@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpm_tf.adapters import internals
+from gpm_tf.adapters.patches import Sampler
 
 
 class Unprojectable(Exception):
@@ -124,7 +125,8 @@ def to_numpy(tensor: Any) -> np.ndarray:
     if isinstance(tensor, tf.RaggedTensor):
         tensor = tensor.flat_values
     tensor = tf.convert_to_tensor(tensor)
-    return (tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor).numpy()
+    # A read-only view where the tensor is in host memory; `.numpy()` would copy.
+    return np.asarray(tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,10 +136,12 @@ class Call:
     Attributes:
         arguments: The arguments of `call` by name, as given, defaults included.
         mask: False at padded positions, over the inputs' leading axes; `None` without padding.
+        sampler: Set when a convolution may take a sample of its patches.
     """
 
     arguments: dict[str, Any]
     mask: np.ndarray | None = None
+    sampler: Sampler | None = None
 
     @property
     def inputs(self) -> np.ndarray:

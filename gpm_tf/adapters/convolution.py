@@ -28,9 +28,8 @@ def _depthwise(kernel: Any) -> Part:
 
 def _patches(layer: Any, call: Call, groups: int) -> Iterator[np.ndarray]:
     inputs = channels_last(call.inputs, layer.data_format)
-    return patches(
-        inputs, layer.kernel_size, layer.strides, layer.dilation_rate, layer.padding, groups
-    )
+    geometry = layer.kernel_size, layer.strides, layer.dilation_rate, layer.padding
+    return patches(inputs, *geometry, groups, sampler=call.sampler)
 
 
 class ConvAdapter(Adapter):
@@ -93,7 +92,13 @@ class TransposedAdapter(Adapter):
             padding.append((extent - 1 - cropped, output - length + cropped))
         ones = (1,) * layer.rank
         for rows in patches(
-            spread, layer.kernel_size, ones, layer.dilation_rate, padding, flip=True
+            spread,
+            layer.kernel_size,
+            ones,
+            layer.dilation_rate,
+            padding,
+            flip=True,
+            sampler=call.sampler,
         ):
             yield "kernel", rows
 

@@ -16,6 +16,7 @@ from gpm_tf.adapters.base import Call, Site, Unprojectable, adapter_for, sites_o
 from gpm_tf.adapters.batches import input_batches
 from gpm_tf.adapters.capture import Capture
 from gpm_tf.adapters.hold import rewrites_itself
+from gpm_tf.adapters.patches import Sampler
 from gpm_tf.memory import selection
 from gpm_tf.memory.records import (
     Entries,
@@ -33,6 +34,8 @@ from gpm_tf.subspace import Accumulator, History, Subspace, TooLargeError
 
 NORMALISATION = "normalisation"
 NOT_TRAINED = "not trainable"
+# A layer takes at least this many rows in full before its patches are sampled.
+UNSAMPLED_ROWS = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Request:
     max_rank: Any = None
     batch_size: int | None = None
     first_examples: Any = None
+    patches_per_image: int | None = 32
+    seed: int = 0
 
 
 class Recording:
@@ -79,6 +84,8 @@ class Recording:
             for layer in projected
             for site in self._sites[id(layer)]
         }
+        selection.check_count(request.patches_per_image, "patches_per_image")
+        self._rng = np.random.default_rng(request.seed)
         self._capture = Capture(model, self._add)
         self._workers = Workers(model.weights[0])
 
@@ -114,10 +121,11 @@ class Recording:
             if start >= limit:
                 return
             call = _first(call, limit - start)
+        sampler = self._sampler(layer)
         try:
-            for name, rows in adapter.rows(layer, call):
+            for name, rows in adapter.rows(layer, dataclasses.replace(call, sampler=sampler)):
                 if (id(layer), name) in self._sums:
-                    self._sums[id(layer), name].add(rows)
+                    self._sums[id(layer), name].add(rows, sampler.weight if sampler else 1.0)
         except FloatingPointError:
             raise _Refusal(
                 f"The inputs of layer '{self._paths[id(layer)]}' hold NaN or infinity. Check the "
@@ -125,6 +133,13 @@ class Recording:
             ) from None
         except TooLargeError as error:
             raise _Refusal(self._too_large(layer, error)) from None
+
+    def _sampler(self, layer: keras.Layer) -> Sampler | None:
+        """At a threshold of 1 nothing is sampled: a single patch could add a direction."""
+        count, key = self._request.patches_per_image, id(layer)
+        seen = min(self._sums[key, site.name].count for site in self._sites[key])
+        sampling = count is not None and seen >= UNSAMPLED_ROWS and self._thresholds[key] < 1
+        return Sampler(count or 0, self._rng) if sampling else None
 
     def _too_large(self, layer: keras.Layer, error: TooLargeError) -> str:
         return (

@@ -36,9 +36,9 @@ def check_max_rank(value: Any) -> int | float | None:
     )
 
 
-def check_count(value: Any) -> int | None:
+def check_count(value: Any, argument: str = "first_examples") -> int | None:
     if value is not None and (not isinstance(value, numbers.Integral) or int(value) < 1):
-        raise ValueError(f"`first_examples` must be a positive integer. Received: {value!r}")
+        raise ValueError(f"`{argument}` must be a positive integer. Received: {value!r}")
     return None if value is None else int(value)
 
 

@@ -102,6 +102,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         max_rank: Any = None,
         batch_size: int | None = None,
         first_examples: Any = None,
+        patches_per_image: int | None = 32,
+        seed: int = 0,
     ) -> UpdateReport:
         """Protects what `model` does on `data`. It succeeds for all layers, or changes nothing.
 
@@ -119,12 +121,18 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             max_rank: The most directions to protect in a matrix: a count, or a share of all.
             batch_size: For arrays. By default chosen from the size of an example.
             first_examples: Lets a layer see only this many examples, as the paper's code does.
+            patches_per_image: Once a convolution has seen 50,000 patches, it takes this many at
+                random from each further image, weighted to stand for all. `None`, or a threshold
+                of 1, takes every patch.
+            seed: For that sampling.
 
         Returns:
             The rank of each matrix, and the share of energy that it protects.
         """
         self._check_model(model)
-        request = Request(threshold, exclude, max_rank, batch_size, first_examples)
+        request = Request(
+            threshold, exclude, max_rank, batch_size, first_examples, patches_per_image, seed
+        )
         return self.memory._update(model, data, request)
 
     def _check_model(self, model: keras.Layer) -> None:

@@ -93,15 +93,17 @@ class Accumulator:
     """
 
     def __init__(self, groups: int, dim: int, bias: bool = False, lookup: bool = False) -> None:
-        self.count = 0
+        self.count = 0.0
         self._groups, self._dim, self._bias = groups, dim, bias
         self._counts = np.zeros(dim) if lookup else None
         self._gram: np.ndarray | None = None
         self._waiting: list[np.ndarray] = []
         self._waiting_rows = 0
 
-    def add(self, rows: np.ndarray) -> None:
+    def add(self, rows: np.ndarray, weight: float = 1.0) -> None:
         """Adds rows `[groups, n, dim]` or `[n, dim]`, or indices of any shape.
+
+        Each row counts `weight` times.
 
         Raises:
             FloatingPointError: A value is NaN or infinite.
@@ -115,10 +117,10 @@ class Accumulator:
             raise ValueError(
                 f"Expected rows of shape [{self._groups}, n, {self._dim}]. Received: {rows.shape}"
             )
-        self.count += rows.shape[1]
-        _check_size(self._groups, self.count, self._dim)
-        if rows.shape[1] > self._dim:
-            self._fold(rows)
+        self.count += weight * rows.shape[1]
+        _check_size(self._groups, int(self.count), self._dim)
+        if rows.shape[1] > self._dim or weight != 1:
+            self._fold(rows, weight)
             return
         if not np.isfinite(rows).all():
             raise FloatingPointError
@@ -154,7 +156,7 @@ class Accumulator:
         self._waiting, self._waiting_rows = [], 0
         return rows
 
-    def _fold(self, rows: np.ndarray) -> None:
+    def _fold(self, rows: np.ndarray, weight: float = 1.0) -> None:
         dim = self._dim
         if self._gram is None:
             self._gram = np.zeros((self._groups, dim + self._bias, dim + self._bias))
@@ -162,9 +164,10 @@ class Accumulator:
             product = rows.mT @ rows
         if not np.isfinite(np.einsum("gdd->", product)):
             raise FloatingPointError
+        product *= weight
         self._gram[:, :dim, :dim] += product
         if self._bias:
-            total = rows.sum(axis=1)
+            total = weight * rows.sum(axis=1)
             self._gram[:, dim, :dim] += total
             self._gram[:, :dim, dim] += total
-            self._gram[:, dim, dim] += rows.shape[1]
+            self._gram[:, dim, dim] += weight * rows.shape[1]

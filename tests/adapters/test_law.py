@@ -9,6 +9,7 @@ from keras import layers as L
 
 from gpm_tf import Call
 from gpm_tf.adapters.base import adapter_for
+from gpm_tf.adapters.patches import Sampler, patches
 from tests.helpers import normal
 
 
@@ -96,3 +97,14 @@ def test_parts_convert_both_ways(rng):
                 part.from_matrix(part.to_matrix(value)) for part in parts if part.variable is weight
             ]
             np.testing.assert_array_equal(keras.ops.sum(own, axis=0), value)
+
+
+@pytest.mark.parametrize("flip", [False, True])
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_sampled_patches_are_real_ones_from_every_position(rng, groups, flip):
+    arguments = normal(rng, 2, 7, 6, 4), (3, 2), (2, 1), (1, 2), "same", groups, flip
+    sampler = Sampler(20, rng)
+    drawn = np.concatenate([next(patches(*arguments, sampler)) for _ in range(30)], axis=1)
+    (every,) = patches(*arguments)
+    assert sampler.weight == 24 / 20
+    np.testing.assert_array_equal(np.unique(drawn, axis=1), np.unique(every, axis=1))

@@ -152,6 +152,22 @@ def test_ram_does_not_grow_with_the_data(rng):
     assert peaks[2] < 1.1 * peaks[1]
 
 
+def test_patches_are_sampled_only_past_50_000_rows_seeded_and_without_bias(rng):
+    model = keras.Sequential([keras.Input((40, 40, 3)), L.Conv2D(2, 1)])
+    x = normal(rng, 400, 40, 40, 3) * np.float32([1, 0.5, 0.1])
+    x[:32] *= np.float32([0.1, 1, 20])  # Taken in full, these must not outweigh the rest.
+
+    def span(data, threshold=0.8, **options):
+        optimizer = GPMOptimizer("sgd")
+        optimizer.update_memory(model, data, threshold, batch_size=8, **options)
+        return projector(optimizer.memory.basis(model.weights[0]))
+
+    np.testing.assert_array_equal(span(x[:31]), span(x[:31], patches_per_image=None))
+    np.testing.assert_array_equal(span(x), span(x, seed=0))
+    assert not np.array_equal(span(x), span(x, seed=1))
+    np.testing.assert_allclose(span(x), span(x, patches_per_image=None), atol=0.1)
+
+
 def test_options_per_layer(rng):
     model, x = mlp(use_bias=False), normal(rng, 40, 12)
     first, second = model.layers
