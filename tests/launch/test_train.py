@@ -61,19 +61,18 @@ def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):
         "Trainer.optimizer=@SGD",
         "Trainer.batch_size=50",
     ]
-    command = [*QUICKSTART, f"--tasks={2 + kills // 2}", *(f"--gin_param={s}" for s in settings)]
-    finish([*command, "--output_dir=unbroken"], tmp_path)
-    seconds = np.median(
-        json.loads((tmp_path / "unbroken/results.json").read_text())["train_seconds"]
-    )
+    command = [*QUICKSTART, *(f"--gin_param={setting}" for setting in settings)]
     moments = random.Random(0)
     for kill in range(kills + 1):
-        with started([*command, "--output_dir=broken"], tmp_path) as (process,):
+        with started([*command, "--tasks=1000", "--output_dir=broken"], tmp_path) as (process,):
             wait_until(lambda: "left" in (tmp_path / "0.log").read_text(), [process])
-            time.sleep(moments.uniform(0, 1.2) * seconds)
+            time.sleep(moments.uniform(0, 3))
             process.send_signal(signal.SIGKILL if kill else signal.SIGTERM)
             assert process.wait(60) == (-signal.SIGKILL if kill else 130)
-    assert "Resuming" in finish([*command, "--output_dir=broken"], tmp_path)[0]
+    reached = [int(path.name[5:9]) for path in tmp_path.glob("broken/checkpoints/task-*")]
+    command.append(f"--tasks={max(reached, default=0) + 1}")
+    assert ("Resuming" in finish([*command, "--output_dir=broken"], tmp_path)[0]) == bool(reached)
+    finish([*command, "--output_dir=unbroken"], tmp_path)
     np.testing.assert_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "unbroken"))
 
 

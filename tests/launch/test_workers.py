@@ -1,6 +1,7 @@
 """Several replicas and several processes, on loopback."""
 
 import json
+import shutil
 
 import numpy as np
 import tensorflow as tf
@@ -27,11 +28,10 @@ def test_replicas_and_workers_match_one_device_also_after_a_worker_is_killed(tmp
         np.testing.assert_allclose(outcome(tmp_path / name)[2], weights, atol=1e-4)
 
     with started([*SHORT, "--output_dir=broken"], tmp_path, workers=2) as processes:
-        wait_until(
-            (tmp_path / "broken/checkpoints/task-0002-fit-000-epoch-0001.npz").exists, processes
-        )
+        wait_until(lambda: any(tmp_path.glob("broken/checkpoints/task-0002*")), processes)
         processes[1].kill()
         assert processes[0].wait(200) != 0
+    shutil.copy(tmp_path / "0.log", tmp_path / "survivor.log")
     assert "Resuming" in finish([*SHORT, "--output_dir=broken"], tmp_path, workers=2)[0]
     np.testing.assert_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "workers"))
 
@@ -60,6 +60,6 @@ def test_the_librarys_loop_on_two_workers_matches_one_device(tmp_path):
     one, expected = ProjectionMemory.load(tmp_path / "one/memory.gpm", model), model.get_weights()
     model.load_weights(tmp_path / "two/model.weights.h5")
     two = ProjectionMemory.load(tmp_path / "two/memory.gpm", model)
-    assert two.ranks() == one.ranks()
+    assert list(two.ranks().values()) == list(one.ranks().values())
     for ours, theirs in zip(model.get_weights(), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -6,7 +6,9 @@ from keras import layers as L
 from gpm_tf import GPMOptimizer
 from tests.helpers import normal, projector, train
 
-pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::gpm_tf.ProtectionWarning", "ignore:Layer .* does not support masking"
+)
 
 TOKENS = np.array([[3, 4, 5], [6, 7, 3]])
 PADDED = np.pad(TOKENS, [(0, 0), (0, 4)])
@@ -42,7 +44,6 @@ def test_padding_adds_nothing_to_the_memory(top):
         np.testing.assert_allclose(a, b, atol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 @pytest.mark.parametrize(
     "top", [lambda x: L.Dense(2)(L.Flatten()(x)), lambda x: keras.ops.sum(x, 1)]
 )
