@@ -52,9 +52,9 @@ def learn(body: keras.Model, benchmark: Benchmark, way: str, examples: int) -> l
             model = keras.Model(body.input, heads[-1](body.output))
             optimizer = GPMOptimizer(keras.optimizers.SGD(0.01, global_clipnorm=5.0), memory=memory)
             model.compile(optimizer, loss)
-            model.fit(x, y, batch_size=50, epochs=3, verbose=0)
+            model.fit(x, y, batch_size=50, epochs=2, verbose=0)
             if way == "GPM":
-                optimizer.update_memory(body, x[:250], threshold=0.97)
+                optimizer.update_memory(body, x[:200], threshold=0.97)
         matrix.append([accuracy(body, head, benchmark, index) for index, head in enumerate(heads)])
     return matrix
 
@@ -66,7 +66,7 @@ def accuracy(body: keras.Model, head: keras.Model, benchmark: Benchmark, index: 
 
 
 def main(
-    benchmark: Benchmark, new_body: Callable[[], keras.Model] = resnet18, examples: int = 1000
+    benchmark: Benchmark, new_body: Callable[[], keras.Model] = resnet18, examples: int = 500
 ) -> dict[str, list[list[float]]]:
     benchmark.prepare()
     matrices = {}
@@ -78,4 +78,4 @@ def main(
 
 
 if __name__ == "__main__":
-    main(SplitCIFAR100(data_dir=sys.argv[1] if len(sys.argv) > 1 else None, tasks=4))
+    main(SplitCIFAR100(data_dir=sys.argv[1] if len(sys.argv) > 1 else None, tasks=3))

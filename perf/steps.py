@@ -17,11 +17,12 @@ from typing import Any
 
 from launch import console, tuning
 
-# Each layer's rank halfway through a run of the paper's benchmark for that network.
+# Each layer's rank halfway through a run of the paper's benchmark for that network. ResNet18's are
+# 60% of each layer's inputs instead.
 RANKS = {
-    "mlp": [350, 98, 78],
-    "alexnet": [15, 400, 420, 480, 520],
-    "lenet": [20, 300, 800, 400],
+    "mlp": [340, 98, 77],
+    "alexnet": [12, 253, 330, 348, 443],
+    "lenet": [15, 114, 413, 304],
     "resnet18": [
         16, 108, 108, 108, 108, 108, 216, 12, 216, 216, 216, 432, 24, 432, 432, 432, 864, 48,
         864, 864,
