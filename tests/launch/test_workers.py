@@ -1,7 +1,6 @@
 """Several replicas and several processes, on loopback."""
 
 import json
-import shutil
 
 import numpy as np
 import tensorflow as tf
@@ -31,7 +30,6 @@ def test_replicas_and_workers_match_one_device_also_after_a_worker_is_killed(tmp
         wait_until(lambda: any(tmp_path.glob("broken/checkpoints/task-0002*")), processes)
         processes[1].kill()
         assert processes[0].wait(200) != 0
-    shutil.copy(tmp_path / "0.log", tmp_path / "survivor.log")
     assert "Resuming" in finish([*SHORT, "--output_dir=broken"], tmp_path, workers=2)[0]
     np.testing.assert_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "workers"))
 
