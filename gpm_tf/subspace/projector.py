@@ -12,6 +12,8 @@ from gpm_tf.subspace.span import Subspace
 
 # Up to this width one product with I - M Mᵀ beats two thin products.
 DENSE_MAX_DIM = 128
+# It does up to this width too, while these shares of the directions are protected.
+DENSE_MAX_CACHED_DIM, DENSE_SHARES = 1024, (0.3, 0.75)
 
 
 def rounds_to_tf32() -> bool:
@@ -47,7 +49,9 @@ class Projector:
             self.route = "full"
         elif subspace.lookup:
             self.route = "rows"
-        elif dim <= DENSE_MAX_DIM:
+        elif dim <= DENSE_MAX_DIM or (
+            dim <= DENSE_MAX_CACHED_DIM and DENSE_SHARES[0] <= ranks.mean() / dim <= DENSE_SHARES[1]
+        ):
             self.route = "dense"
             basis = subspace.basis.astype(np.float64)
             free = (np.eye(dim) - basis @ basis.mT) * (ranks < dim)[:, None, None]
