@@ -83,9 +83,12 @@ class Checkpoints:
     def save_epoch(self, task: int, fit: int, epoch: int, state: dict[str, Any]) -> None:
         self._folder.mkdir(exist_ok=True)
         write(self._folder / f"task-{task:04}-fit-{fit:03}-epoch-{epoch:04}.npz", state)
-        for *key, older, path in self._files():
-            if key == [task, fit] and older < epoch - 1:
-                path.unlink()
+        newest: set[int] = set()
+        for number, other, older, path in self._files():
+            if number == task and other is not None and other <= fit:
+                if older < epoch - 1 if other == fit else other in newest:
+                    path.unlink()
+                newest.add(other)
 
     def save_task(self, task: int, state: dict[str, Any]) -> None:
         """Keeps, to fall back on, the task before and this task's last epochs."""

@@ -39,6 +39,10 @@ class Cluster:
             lambda context: value_of(int(context.replica_id_in_sync_group))
         )
 
+    def agreed(self, values: Any) -> list[float]:
+        """Returns the chief's list of numbers, for a decision that all workers must share."""
+        return self.gather(values)[0].tolist()
+
     def gather(self, values: Any) -> np.ndarray:
         """Returns every worker's list of numbers, as rows. It waits for all of them."""
         row = np.asarray(values, np.float64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 from gpm_tf.benchmarks import Examples
 from gpm_tf.training.cluster import Cluster
-from gpm_tf.training.step import Step
+from gpm_tf.training.step import Batch, Gradients, Step
 
 # A call under XLA takes at most this many steps, and this many input values.
 MAX_STEPS_PER_CALL = 256
@@ -36,35 +37,58 @@ class Loop:
         self._step, self._optimizer, self._cluster, self._xla = step, optimizer, cluster, xla
         self._example_size = math.prod(input_shape)
         batch = [tf.TensorSpec([None, *input_shape]), tf.TensorSpec([None], tf.int32)]
+        clock = tf.TensorSpec([3], tf.int32)  # Steps so far, steps in an epoch, and epochs.
+        self._update = self._apply
         if xla:
             stacked = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in batch]
-            self._call = tf.function(self._many, stacked, jit_compile=True, autograph=False)
+            self._call = tf.function(
+                self._many, [clock, *stacked], jit_compile=True, autograph=False
+            )
         elif cluster.distributed:
             self._call = tf.function(self._replicated, reduce_retracing=True, autograph=False)
         else:
-            self._call = tf.function(self._one, batch, autograph=False)
+            self._call = tf.function(self._one, [clock, *batch], autograph=False)
+            if step.fuses_update:
+                self._update = tf.function(self._apply, jit_compile=True, autograph=False)
 
-    def _one(self, x: tf.Tensor, y: tf.Tensor, share: Any = 1.0) -> tf.Tensor:
-        variables = self._step.trainable_variables
-        with tf.GradientTape() as tape:
-            loss = self._step.loss(x, y) * share
-            scaled = self._optimizer.scale_loss(loss)
-        self._optimizer.apply(tape.gradient(scaled, variables), variables)
+    def _one(self, clock: tf.Tensor, x: tf.Tensor, y: tf.Tensor, share: Any = 1.0) -> tf.Tensor:
+        differentiate = functools.partial(self._differentiate, share=share)
+        batch = Batch(x, y, share, clock[0], clock[1], clock[2], differentiate)
+        loss, gradients = self._step.gradients(batch)
+        self._update(gradients, share)
         return loss
 
-    def _many(self, xs: tf.Tensor, ys: tf.Tensor) -> tf.Tensor:
+    def _differentiate(self, compute: Callable[[], Any], share: Any) -> tuple[Any, Gradients]:
+        variables = self._step.trainable_variables
+        with tf.GradientTape() as tape:
+            loss = compute()
+            if loss is None:
+                return None, [None] * len(variables)
+            loss *= share
+            scaled = self._optimizer.scale_loss(loss)
+        return loss, tape.gradient(scaled, variables)
+
+    def _apply(self, gradients: Gradients, share: Any) -> None:
+        _, more = self._differentiate(self._step.penalty, share)
+        gradients = [
+            a if b is None else b if a is None else a + b
+            for a, b in zip(gradients, more, strict=True)
+        ]
+        self._step.update(lambda: self._optimizer.apply(gradients, self._step.trainable_variables))
+
+    def _many(self, clock: tf.Tensor, xs: tf.Tensor, ys: tf.Tensor) -> tf.Tensor:
         steps = tf.shape(xs)[0]
         _, total = tf.while_loop(
             lambda i, _: i < steps,
-            lambda i, total: (i + 1, total + self._one(xs[i], ys[i])),
+            lambda i, total: (i + 1, total + self._one(clock + i * (1, 0, 0), xs[i], ys[i])),
             (0, 0.0),
         )
         return total / tf.cast(steps, total.dtype)
 
-    def _replicated(self, x: Any, y: Any, share: Any) -> tf.Tensor:
+    def _replicated(self, clock: tf.Tensor, x: Any, y: Any, share: Any) -> tf.Tensor:
         strategy = self._cluster.strategy
         one = tf.autograph.experimental.do_not_convert(self._one)
-        return strategy.reduce("SUM", strategy.run(one, (x, y, share)), axis=None)
+        return strategy.reduce("SUM", strategy.run(one, (clock, x, y, share)), axis=None)
 
     def epoch(
         self,
@@ -72,16 +96,19 @@ class Loop:
         order: np.ndarray,
         batch_size: int,
         before: Callable[[float], None],
+        epoch: int = 0,
+        epochs: int = 1,
     ) -> float:
         """Trains on `examples` in `order`, and returns the mean loss; it stops at one not finite.
 
         `before` is told, ahead of each call, the share of the epoch at that call's middle.
         """
         calls = list(self._calls(order, batch_size))
-        done, total = 0, 0.0
+        done, total, steps = 0, 0.0, math.ceil(len(order) / batch_size)
         for indices, arguments in zip(calls, self._loaded(examples, calls), strict=True):
             before((done + indices.size / 2) / len(order))
-            total += float(self._call(*arguments)) * indices.size
+            clock = np.array([epoch * steps + done // batch_size, steps, epochs], np.int32)
+            total += float(self._call(tf.constant(clock), *arguments)) * indices.size
             done += indices.size
             if not math.isfinite(total):
                 break

@@ -23,6 +23,10 @@ class Schedule:
     def finished(self, initial: float, losses: Sequence[float]) -> bool:
         return False
 
+    def is_best(self, losses: Sequence[float], epochs: int) -> bool:
+        """Whether the task should end with the weights of its newest epoch, unless one follows."""
+        return self.keeps_best and losses[-1] < min(losses[:-1], default=math.inf)
+
 
 @dataclasses.dataclass
 class Constant(Schedule):
@@ -41,6 +45,26 @@ class LinearDecay(Schedule):
 
     def rate(self, initial: float, progress: float, losses: Sequence[float]) -> float:
         return initial * min(1.0, (1 - progress) / (1 - self.hold))
+
+
+@dataclasses.dataclass
+class ExponentialDecay(Schedule):
+    """Multiplies the rate by `factor` after each epoch, and keeps the best of the `last` epochs."""
+
+    factor: float = 0.95
+    last: int = 5
+    keeps_best = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.factor <= 1 or self.last < 1:
+            raise ValueError(f"`factor` must be in (0, 1] and `last` at least 1. Received: {self}")
+
+    def rate(self, initial: float, progress: float, losses: Sequence[float]) -> float:
+        return initial * self.factor ** len(losses)
+
+    def is_best(self, losses: Sequence[float], epochs: int) -> bool:
+        recent = losses[max(0, epochs - self.last) :]
+        return bool(recent) and super().is_best(recent, epochs)
 
 
 @dataclasses.dataclass

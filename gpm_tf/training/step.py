@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+from gpm_tf.benchmarks import Examples
+from gpm_tf.training.scoring import Score, score
+
+# One for each of a step's trainable variables.
+Gradients = list[Any]
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -17,6 +24,39 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(targets, logits))
 
 
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """One replica's part of a batch.
+
+    Attributes:
+        share: The part's share of the whole batch.
+        step: The steps that came before in this fit.
+        epoch_steps: The steps in an epoch.
+        epochs: The most epochs of this fit.
+        differentiate: Takes a function that computes a mean loss, and returns this replica's share
+            of the loss and of its gradients. Mixed precision scales all gradients alike.
+    """
+
+    x: tf.Tensor
+    y: tf.Tensor
+    share: Any
+    step: tf.Tensor
+    epoch_steps: tf.Tensor
+    epochs: tf.Tensor
+    differentiate: Callable[[Callable[[], tf.Tensor]], tuple[tf.Tensor, Gradients]]
+
+    def total(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Sums over the replicas. Do so before any edit of gradients that is not linear."""
+        context = tf.distribute.get_replica_context()
+        if context.num_replicas_in_sync == 1:
+            return list(parts)
+        return context.all_reduce("SUM", list(parts))
+
+    def part(self, totals: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Undoes `total`, for the optimizer, which sums over the replicas itself."""
+        return [total * self.share for total in totals]
+
+
 class Step:
     """Plain training of a classifier.
 
@@ -24,7 +64,15 @@ class Step:
         model: From inputs to logits.
         wrap: Puts a wrapper around the trainer's optimizer.
         validating: A context to compute validation losses in.
+
+    Attributes:
+        allows_xla: False for a step that calls back into Python.
+        fuses_update: Whether `penalty` and `update` run as one XLA program, also where the rest
+            of the step does not. That pays when they pass over every weight several times.
     """
+
+    allows_xla = True
+    fuses_update = False
 
     def __init__(
         self,
@@ -47,7 +95,22 @@ class Step:
         """Returns the mean loss of one replica's part of the batch."""
         return cross_entropy(y, self.model(x, training=True))
 
+    def gradients(self, batch: Batch) -> tuple[tf.Tensor, Gradients]:
+        """Returns this replica's share of the loss, and of the gradients to step along."""
+        return batch.differentiate(lambda: self.loss(batch.x, batch.y))
+
+    def penalty(self) -> tf.Tensor | None:
+        """Returns a further loss that depends on the weights alone."""
+        return None
+
+    def update(self, apply: Callable[[], None]) -> None:
+        """Changes the weights. `apply` is the optimizer's step."""
+        apply()
+
     def predict(self, x: Any) -> tf.Tensor:
         """Returns logits for validation."""
         with self.validating():
             return self.model(x, training=False)
+
+    def validate(self, examples: Examples, batch_size: int) -> Score:
+        return score(self.predict, examples, batch_size)

@@ -16,7 +16,7 @@ from gpm_tf.benchmarks import Task
 from gpm_tf.training.cluster import Cluster
 from gpm_tf.training.loop import Loop
 from gpm_tf.training.schedules import Constant, Schedule
-from gpm_tf.training.scoring import Score, score
+from gpm_tf.training.scoring import Score
 from gpm_tf.training.step import Step
 
 
@@ -105,53 +105,93 @@ class Trainer:
         """Returns a generator that depends on the run's seed, the task and `stream` alone."""
         return np.random.RandomState([self.seed, task.spec.index, *stream])
 
-    def fit(self, step: Step, task: Task) -> None:
-        """Trains `step` on `task`, going on from the last epoch that the journal has."""
+    def fit(
+        self,
+        step: Step,
+        task: Task,
+        *,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        order: Callable[[int], np.ndarray] | None = None,
+    ) -> int:
+        """Trains `step` on `task`, going on from the last epoch that the journal has.
+
+        Args:
+            step: What to compute.
+            task: The examples.
+            epochs: In place of the trainer's own.
+            batch_size: Likewise.
+            order: Gives the indices of an epoch's examples, by its number from 0. By default
+                they are shuffled.
+
+        Returns:
+            The number of epochs that the fit took.
+        """
         fit, self._fits = self._fits, self._fits + 1
+        epochs, batch_size = epochs or self.epochs, batch_size or self.batch_size
+        order = order or (lambda n: self.random(task, 0, fit, n).permutation(len(task.train)))
+        state = self._journal.restore(fit) or {"losses": [], "best": None}
+        losses, best = list(state["losses"]), state["best"]
+        if state.get("finished"):
+            _assign(step.variables, state["variables"])
+            return len(losses)
         optimizer = step.wrap(self.new_optimizer())
         if self.mixed_precision:
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         optimizer.build(step.trainable_variables)
         variables = [*step.variables, *optimizer.variables]
-        state = self._journal.restore(fit) or {"losses": [], "best": None}
-        if state["losses"]:
+        if losses:
             _assign(variables, state["variables"])
-        losses, best = list(state["losses"]), state["best"]
 
-        xla = bool(self.xla) and not self.cluster.distributed
+        xla = bool(self.xla) and step.allows_xla and not self.cluster.distributed
         loop = Loop(step, optimizer, self.cluster, task.spec.input_shape, xla)
         rate = math.nan
 
         def before(share: float) -> None:
             nonlocal rate
-            progress = (len(losses) + share) / self.epochs
+            progress = (len(losses) + share) / epochs
             wanted = self.schedule.rate(self.learning_rate, progress, losses)
             if wanted != rate:
                 optimizer.learning_rate = rate = wanted
             self._journal.progress(progress)
 
-        while len(losses) < self.epochs and not self.schedule.finished(self.learning_rate, losses):
-            order = self.random(task, 0, fit, len(losses)).permutation(len(task.train))
-            loss = loop.epoch(task.train, order, self.batch_size, before)
-            own = Score(loss, math.nan)  # Without a validation set, schedules follow this loss.
-            if len(task.validation):
-                own = score(step.predict, task.validation, self.evaluation_batch_size)
-            validation = Score(*self.cluster.gather(own)[0].tolist())  # All follow one schedule.
-            if not math.isfinite(loss + validation.loss):
-                raise DivergedError(
-                    f"Training diverged in task {task.spec.index + 1}, epoch {len(losses) + 1}: "
-                    "the loss is not finite. The last good checkpoint is kept. Try a lower "
-                    "`Trainer.learning_rate`, in a new output folder."
-                )
-            values = [variable.numpy() for variable in variables]
-            if self.schedule.keeps_best and validation.loss < min(losses, default=math.inf):
-                best = values[: len(step.variables)]
+        def unfinished() -> bool:
+            return len(losses) < epochs and not self.schedule.finished(self.learning_rate, losses)
+
+        while unfinished():
+            epoch = len(losses)
+            loss = loop.epoch(task.train, order(epoch), batch_size, before, epoch, epochs)
+            validation = self._validate(step, task, loss, epoch)
             losses.append(validation.loss)
+            if self.schedule.is_best(losses, epochs):
+                best = _read(step.variables)
             self._journal.epoch(loss, validation, rate)
-            self._journal.save(fit, {"losses": losses, "best": best, "variables": values})
+            if unfinished():
+                state = {"losses": losses, "best": best, "variables": _read(variables)}
+                self._journal.save(fit, state)
         optimizer.finalize_variable_values(step.trainable_variables)
         if best is not None:
             _assign(step.variables, best)
+        outcome = {"losses": losses, "best": None, "variables": _read(step.variables)}
+        self._journal.save(fit, {**outcome, "finished": True})
+        return len(losses)
+
+    def _validate(self, step: Step, task: Task, loss: float, epoch: int) -> Score:
+        own = Score(loss, math.nan)  # Without a validation set, schedules follow this loss.
+        if len(task.validation):
+            own = step.validate(task.validation, self.evaluation_batch_size)
+        validation = Score(*self.cluster.agreed(own))  # All follow one schedule.
+        if not math.isfinite(loss + validation.loss):
+            raise DivergedError(
+                f"Training diverged in task {task.spec.index + 1}, epoch {epoch + 1}: "
+                "the loss is not finite. The last good checkpoint is kept. Try a lower "
+                "`Trainer.learning_rate`, in a new output folder."
+            )
+        return validation
+
+
+def _read(variables: list[Any]) -> list[np.ndarray]:
+    return [variable.numpy() for variable in variables]
 
 
 def _assign(variables: list[Any], values: list[np.ndarray]) -> None:

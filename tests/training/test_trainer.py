@@ -47,7 +47,7 @@ def test_a_task_ends_with_its_best_epochs_weights():
 @pytest.mark.parametrize("count", [1, 9, 10, 1003, 54000])
 @pytest.mark.parametrize("xla", [False, True])
 def test_an_epoch_takes_every_example_once_in_order(count, xla):
-    calls = list(Loop(None, None, Cluster(), (784,), xla)._calls(np.arange(count), 10))
+    calls = list(Loop(Step(None), None, Cluster(), (784,), xla)._calls(np.arange(count), 10))
     np.testing.assert_array_equal(
         np.concatenate([call.ravel() for call in calls]), np.arange(count)
     )
