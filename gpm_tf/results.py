@@ -12,11 +12,16 @@ from typing import Any
 FORMAT_VERSION = 1
 
 # Row i holds the scores on tasks 0 to i, measured after task i. Longer rows are cut to that.
+# A score is `None` where the method had no model yet, and so is any metric that needs it.
 Matrix = Sequence[Sequence[Any]]
 
 
-def _mean(values: Sequence[float]) -> float | None:
-    return sum(values) / len(values) if values else None
+def _mean(values: Sequence[Any]) -> float | None:
+    return sum(values) / len(values) if values and None not in values else None
+
+
+def _whole(matrix: Matrix) -> bool:
+    return all(None not in row[: i + 1] for i, row in enumerate(matrix))
 
 
 def average_accuracy(matrix: Matrix) -> float | None:
@@ -27,13 +32,14 @@ def average_accuracy(matrix: Matrix) -> float | None:
 def backward_transfer(matrix: Matrix, higher_is_better: bool = True) -> float | None:
     """BWT: the mean gain on a task since it was learned, over all tasks but the last."""
     sign = 1 if higher_is_better else -1
-    return _mean([sign * (matrix[-1][i] - matrix[i][i]) for i in range(len(matrix) - 1)])
+    tasks = range(len(matrix) - 1) if _whole(matrix) else ()
+    return _mean([sign * (matrix[-1][i] - matrix[i][i]) for i in tasks])
 
 
 def forgetting(matrix: Matrix, higher_is_better: bool = True) -> float | None:
     """The mean loss on a task since its best earlier score, over all tasks but the last."""
     sign = 1 if higher_is_better else -1
-    tasks = range(len(matrix) - 1)
+    tasks = range(len(matrix) - 1) if _whole(matrix) else ()
     return _mean([max(sign * (row[i] - matrix[-1][i]) for row in matrix[i:-1]) for i in tasks])
 
 
@@ -47,6 +53,8 @@ class Results:
         accuracy_matrix: Percent; row i has i + 1 entries.
         ranks: Each layer's rank after each task.
         footprint: The numbers that the method stores at the end, by kind.
+        ceiling: The most numbers that GPM's bases could hold on this network.
+        analyses: Further measurements that the method made.
         complete: Whether every task that was asked for is finished.
     """
 
@@ -56,7 +64,7 @@ class Results:
     split: str = "test"
     task_identity_given: bool = False
     task_names: list[str] = dataclasses.field(default_factory=list)
-    accuracy_matrix: list[list[float]] = dataclasses.field(default_factory=list)
+    accuracy_matrix: list[list[Any]] = dataclasses.field(default_factory=list)
     train_seconds: list[float] = dataclasses.field(default_factory=list)
     memory_seconds: list[float] = dataclasses.field(default_factory=list)
     epochs: list[int] = dataclasses.field(default_factory=list)
@@ -64,6 +72,8 @@ class Results:
     footprint: dict[str, int] = dataclasses.field(default_factory=dict)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     complete: bool = False
+    ceiling: int | None = None
+    analyses: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def acc(self) -> float | None:
@@ -73,6 +83,12 @@ class Results:
     def bwt(self) -> float | None:
         return backward_transfer(self.accuracy_matrix)
 
+    @property
+    def capacity(self) -> float | None:
+        """The weights that inference needs, in percent of the base network's."""
+        base = self.footprint.get("weights")
+        return 100 * (1 + self.footprint.get("added_weights", 0) / base) if base else None
+
     def to_json(self) -> dict[str, Any]:
         tasks = len(self.accuracy_matrix)
         return {
@@ -80,6 +96,7 @@ class Results:
             "acc": self.acc,
             "bwt": self.bwt,
             "forgetting": forgetting(self.accuracy_matrix),
+            "capacity": self.capacity,
             **dataclasses.asdict(self),
             "accuracy_matrix": [row + [None] * (tasks - len(row)) for row in self.accuracy_matrix],
         }
@@ -102,5 +119,5 @@ class Results:
         path = path / "results.json" if path.is_dir() else path
         try:
             return cls.from_json(json.loads(path.read_text(encoding="utf-8-sig")))
-        except (KeyError, TypeError, json.JSONDecodeError) as error:
+        except (KeyError, TypeError, json.JSONDecodeError, UnicodeError) as error:
             raise ValueError(f"'{path}' is not a gpm_tf results file ({error!r}).") from error

@@ -67,7 +67,7 @@ class Parts:
 
 
 @functools.cache
-def _register() -> None:
+def _register() -> list[type]:
     """Offers gin every benchmark, architecture, method, schedule and Keras optimizer."""
     found: dict[type, str] = {Experiment: "launch", training.Trainer: "training"}
     for package, base in _KINDS.items():
@@ -82,18 +82,21 @@ def _register() -> None:
     for kind in vars(keras.optimizers).values():
         if inspect.isclass(kind) and issubclass(kind, keras.optimizers.Optimizer):
             found[kind] = "keras.optimizers"
-    for kind, module in found.items():
-        if not kind.__name__.startswith("_"):
-            gin.register(module=module)(kind)
+    kinds = [kind for kind in found if not kind.__name__.startswith("_")]
+    for kind in kinds:
+        gin.register(module=found[kind])(kind)
+    return kinds
 
 
 def configure(files: Sequence[str], bindings: Sequence[str], flags: dict[str, Any]) -> None:
     """Parses `files`, then `bindings`, then sets each parameter in `flags` that is not `None`."""
-    _register()
+    names = {
+        getattr(kind, "name", "") for kind in _register() if issubclass(kind, benchmarks.Benchmark)
+    }
     gin.clear_config()
     try:
         for name in files:
-            gin_files.parse(name)
+            gin_files.parse(name, names)
         for binding in bindings:
             gin.parse_config(binding)
     except (SyntaxError, tokenize.TokenError) as error:
@@ -148,9 +151,23 @@ def _part(experiment: Experiment, name: str, kind: type, arguments: dict[str, An
             f"--gin_file=gin_configs/quickstart.gin, or bind Experiment.{name}."
         )
     if callable(value):
-        value = value(**arguments)
+        value = value(**{**_inherited(value), **arguments})
     elif arguments:
         raise ValueError(f"Bind Experiment.{name} without parentheses, so that flags can reach it.")
     if not isinstance(value, kind):
         raise ValueError(f"Experiment.{name} must refer to a {kind.__name__}. Received: {value!r}")
     return value
+
+
+def _inherited(kind: Any) -> dict[str, Any]:
+    """Returns the bindings of a class's parents that it takes and has no binding of its own for."""
+    if not inspect.isclass(kind):
+        return {}
+    found: dict[str, Any] = {}
+    for parent in reversed(kind.__mro__):
+        if parent in _register():
+            found.update(gin.get_bindings(parent))
+    parameters = inspect.signature(inspect.unwrap(kind.__init__)).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    own = gin.get_bindings(kind)
+    return {k: v for k, v in found.items() if k not in own and (takes_any or k in parameters)}

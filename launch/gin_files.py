@@ -2,6 +2,9 @@
 
 gin itself reads in the locale's encoding, rejects a byte-order mark, looks for an `include` in
 the working directory first, and recurses for ever on a cycle. So includes are followed here.
+
+So is one addition: a binding in a benchmark's scope, such as `pmnist/Trainer.epochs = 1`, becomes
+a plain binding if that benchmark is the chosen one, and is dropped if not.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import importlib.util  # noqa: F401 - gin's dynamic imports use it without impor
 import io
 import pathlib
 import re
+from collections.abc import Collection
 
 import gin
 
@@ -22,6 +26,7 @@ SHIPPED = (
     _HERE / "gin_configs" if (_HERE / "gin_configs").is_dir() else _HERE.parent / "gin_configs"
 )
 _INCLUDE = re.compile(r"""\s*include\s+(["'])(.+?)\1\s*(#.*)?""")
+_SCOPED = re.compile(r"(\w+)/(?=[\w.]+\s*=)")
 
 
 def find(name: str, beside: pathlib.Path | None = None) -> pathlib.Path:
@@ -58,8 +63,8 @@ def read(path: pathlib.Path) -> str:
         return data.decode("cp1252", errors="replace")
 
 
-def parse(name: str, within: tuple[pathlib.Path, ...] = ()) -> None:
-    """Parses a file, and the files that it includes."""
+def parse(name: str, benchmarks: Collection[str], within: tuple[pathlib.Path, ...] = ()) -> None:
+    """Parses a file, and the files that it includes. `benchmarks` has the names of all."""
     path = find(name, within[-1].parent if within else None)
     if path in within:
         chain = " includes ".join(file.name for file in (*within, path))
@@ -69,9 +74,37 @@ def parse(name: str, within: tuple[pathlib.Path, ...] = ()) -> None:
     for number, line in enumerate(lines):
         if include := _INCLUDE.fullmatch(line):
             _parse_part(path, lines, start, number)
-            parse(include[2], (*within, path))
+            parse(include[2], benchmarks, (*within, path))
             start = number + 1
+        elif (scoped := _SCOPED.match(line)) and scoped[1] in benchmarks:
+            _parse_part(path, lines, start, number)
+            if scoped[1] == _chosen_benchmark(path):
+                lines[number], start = line[scoped.end() :], number
+            else:
+                start = _end_of_binding(lines, number)
     _parse_part(path, lines, start, len(lines))
+
+
+def _chosen_benchmark(path: pathlib.Path) -> str | None:
+    try:
+        reference = gin.query_parameter("Experiment.benchmark")
+    except ValueError:
+        raise ValueError(
+            f"'{path.name}' has settings for each benchmark, so it must come after a benchmark's "
+            "file, such as --gin_file=gin_configs/pmnist.gin."
+        ) from None
+    kind = getattr(getattr(reference, "configurable", None), "wrapped", None)
+    return getattr(kind, "name", None)
+
+
+def _end_of_binding(lines: list[str], start: int) -> int:
+    depth = 0
+    for number in range(start, len(lines)):
+        code = re.sub(r"""(["']).*?\1|#.*""", "", lines[number])
+        depth += len(re.findall(r"[\[({]", code)) - len(re.findall(r"[\])}]", code))
+        if depth <= 0:
+            return number + 1
+    return len(lines)
 
 
 def _parse_part(path: pathlib.Path, lines: list[str], start: int, stop: int) -> None:

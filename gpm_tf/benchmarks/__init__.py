@@ -1,6 +1,6 @@
 """Task sequences: the paper's five benchmarks, a quickstart, and the user's own data."""
 
-from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Task, TaskSpec
+from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Task, TaskSpec, shares_head
 from gpm_tf.benchmarks.cifar import CIFAR100Superclass, SplitCIFAR100
 from gpm_tf.benchmarks.examples import ArrayExamples
 from gpm_tf.benchmarks.five_datasets import FiveDatasets
@@ -24,4 +24,5 @@ __all__ = [
     "Task",
     "TaskSequence",
     "TaskSpec",
+    "shares_head",
 ]

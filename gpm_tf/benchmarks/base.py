@@ -8,6 +8,7 @@ import hashlib
 import numbers
 import os
 import pathlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -38,6 +39,11 @@ class TaskSpec:
     head: str
     classes: int
     input_shape: tuple[int, ...]
+
+
+def shares_head(specs: Sequence[TaskSpec]) -> bool:
+    """Whether test examples come without their task: a head is repeated, or named `shared`."""
+    return specs[0].head == "shared" or len({spec.head for spec in specs}) < len(specs)
 
 
 class Examples(abc.ABC):

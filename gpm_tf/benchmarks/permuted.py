@@ -29,6 +29,7 @@ class PermutedMNIST(Benchmark):
     Args:
         dataset: "mnist" or "fashion_mnist".
         validation_share: The share at the start of the training set that validates.
+        shared_head: False gives each task a head of its own, and so its identity at test time.
     """
 
     name = "pmnist"
@@ -41,18 +42,18 @@ class PermutedMNIST(Benchmark):
         tasks: int | None = None,
         dataset: str = "mnist",
         validation_share: float = 0.1,
+        shared_head: bool = True,
     ) -> None:
         super().__init__(data_dir, seed, tasks)
         if dataset not in _DATASETS:
             raise DataError(f"`dataset` must be one of {list(_DATASETS)}; got {dataset!r}.")
-        self.dataset = dataset
+        self.dataset, self.shared_head = dataset, shared_head
         self.validation_share = splits.checked_share("validation_share", validation_share)
 
     def specs(self) -> list[TaskSpec]:
-        return [
-            TaskSpec(index, f"permutation_{index}", "shared", 10, (_PIXELS,))
-            for index in range(self.tasks or self._default_tasks)
-        ]
+        indices = range(self.tasks or self._default_tasks)
+        heads = ["shared" if self.shared_head else f"task_{index}" for index in indices]
+        return [TaskSpec(i, f"permutation_{i}", heads[i], 10, (_PIXELS,)) for i in indices]
 
     def prepare(self) -> None:
         self._unpermuted  # noqa: B018
@@ -101,8 +102,9 @@ class Quickstart(PermutedMNIST):
         seed: int = 0,
         tasks: int | None = None,
         validation_share: float = 0.1,
+        shared_head: bool = True,
     ) -> None:
-        super().__init__(data_dir, seed, tasks, "fashion_mnist", validation_share)
+        super().__init__(data_dir, seed, tasks, "fashion_mnist", validation_share, shared_head)
 
     def _read(self) -> cache.Dataset:
         with np.load(_SAMPLE) as file:

@@ -15,9 +15,15 @@ from gpm_tf.training import Trainer
 
 
 class Method(abc.ABC):
-    """A continual-learning algorithm. Its constructor's arguments are its settings."""
+    """A continual-learning algorithm. Its constructor's arguments are its settings.
+
+    Attributes:
+        name: As in the results.
+        needs_identity: Whether testing needs an example's task even where tasks share a head.
+    """
 
     name: str
+    needs_identity = False
 
     @abc.abstractmethod
     def build(self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int) -> None:
@@ -35,8 +41,8 @@ class Method(abc.ABC):
         """Records what later tasks need of this one. Its time counts as `memory_seconds`."""
 
     @abc.abstractmethod
-    def model_for(self, index: int) -> keras.Model:
-        """Returns today's model, from inputs to logits, for a task that was learned."""
+    def model_for(self, index: int) -> keras.Model | None:
+        """Returns today's model, from inputs to logits, for a task so far, if there is one."""
 
     @abc.abstractmethod
     def get_state(self) -> dict[str, Any]:
@@ -48,7 +54,18 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def footprint(self) -> dict[str, int]:
-        """Counts the numbers that the method stores, by kind."""
+        """Counts the numbers that the method stores, by kind.
+
+        `weights` is the base network, and `added_weights` what inference needs beyond it.
+        """
+
+    def ceiling(self) -> int | None:
+        """Returns the most that GPM's bases could hold on the base network, to compare with."""
+        return None
+
+    def analyses(self) -> dict[str, Any]:
+        """Returns further measurements for the results, as JSON values."""
+        return {}
 
     def ranks(self) -> dict[str, int]:
         """Returns the rank of each layer's memory, for a method that has one."""

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-import gpm_tf
-from gpm_tf.architectures import Architecture, batch_statistics
+from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
 from gpm_tf.methods.base import Method
 from gpm_tf.methods.network import STATISTICS, Network
+from gpm_tf.methods.parts import serving
 from gpm_tf.training import Step, Trainer
 
 
@@ -37,15 +35,20 @@ class Finetune(Method):
 
     def step(self, task: Task) -> Step:
         """Returns the task's training step. Most methods override only this."""
-        validating = functools.partial(batch_statistics, self.network.body)
-        return Step(self.network.model(task.spec.index), validating=validating)
+        return Step(self.network.model(task.spec.index), validating=self.network.validating)
 
     def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
         trainer.fit(self.step(task), task)
+        self.measure_statistics(task, trainer)
+
+    def measure_statistics(self, task: Task, trainer: Trainer) -> None:
         self.network.measure_statistics(task, trainer.evaluation_batch_size)
 
-    def model_for(self, index: int) -> keras.Model:
+    def model_for(self, index: int) -> keras.Model | None:
         return self.network.for_testing(index)
+
+    def for_serving(self) -> keras.Model | dict[str, keras.Model]:
+        return self.network.for_serving()
 
     def get_state(self) -> dict[str, Any]:
         return {"network": self.network.get_state()}
@@ -56,13 +59,8 @@ class Finetune(Method):
     def footprint(self) -> dict[str, int]:
         return self.network.footprint()
 
-    def export(self, path: pathlib.Path, memory: gpm_tf.ProjectionMemory | None = None) -> None:
-        gpm_tf.export(
-            self.network.for_serving(),
-            path,
-            memory=memory,
-            include_memory=memory is not None,
-            input_signature=[
-                tf.TensorSpec([None, *self.network.specs[0].input_shape], name="inputs")
-            ],
-        )
+    def ceiling(self) -> int:
+        return self.network.ceiling()
+
+    def export(self, path: pathlib.Path) -> None:
+        serving.export(self.for_serving(), self.network.specs[0].input_shape, path)

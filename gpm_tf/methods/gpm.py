@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pathlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +15,8 @@ from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
 from gpm_tf.memory.recording import Recording, Request
 from gpm_tf.methods.finetune import Finetune
+from gpm_tf.methods.parts import kernels, serving
+from gpm_tf.methods.parts.interference import EXAMPLES, interference
 from gpm_tf.training import Step, Trainer
 
 # A rising threshold stops here: at 1 the memory would fill with the faintest directions.
@@ -35,6 +37,8 @@ class GPM(Finetune):
         max_rank: The most directions to protect in a layer: a count, or a share of all.
         keep_statistics: Whether the memory keeps what `drift` and `set_threshold` need.
         statistics: What batch norm uses at test time: `per_task` or `test_batch`.
+        interference: Whether the results record how later tasks disturb each layer's response to
+            the first task. That reads the first task's examples again, but never trains on them.
     """
 
     name = "gpm"
@@ -47,6 +51,7 @@ class GPM(Finetune):
         max_rank: int | float | None = None,
         keep_statistics: bool = False,
         statistics: str = "per_task",
+        interference: bool = False,
     ) -> None:
         super().__init__(statistics)
         if not isinstance(threshold_step, int | float) or threshold_step < 0:
@@ -55,6 +60,7 @@ class GPM(Finetune):
             raise ValueError(f"`examples` must be whole numbers above 0. Received: {examples!r}")
         self.threshold, self.threshold_step, self.examples = threshold, threshold_step, examples
         self.max_rank, self.keep_statistics = max_rank, keep_statistics
+        self.interference = interference
 
     def build(self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int) -> None:
         super().build(architecture, specs, seed)
@@ -62,6 +68,9 @@ class GPM(Finetune):
         # Finds a wrong threshold or count now, rather than after the first task.
         request = Request(self.threshold, (), self.max_rank, None, self.examples)
         Recording(self._protected(0), request)
+        self._study: dict[str, Any] = {}
+        if self.interference:
+            kernels.kernel_layers(self._protected(0), "The interference study")
 
     def _protected(self, index: int) -> keras.Model:
         return self.network.model(index) if self.network.shares_head else self.network.body
@@ -73,6 +82,18 @@ class GPM(Finetune):
         step = super().step(task)
         step.wrap = lambda inner: GPMOptimizer(inner, memory=self.memory)
         return step
+
+    def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
+        super().learn(task, past, trainer)
+        if self.interference:
+            model, first = self._protected(0), past(0)
+            layers = kernels.kernel_layers(model, "The interference study")
+            before = self._study.setdefault("kernels", [layer.kernel.numpy() for layer in layers])
+            chosen = trainer.random(first, 2).permutation(len(first.train))[:EXAMPLES]
+            self._study["found"] = interference(model, before, first.train.take(chosen)[0])
+
+    def analyses(self) -> dict[str, Any]:
+        return {"interference": self._study["found"]} if self._study else {}
 
     def threshold_for(self, index: int) -> Any:
         first = np.asarray(self.threshold, np.float64)
@@ -99,10 +120,11 @@ class GPM(Finetune):
             )
 
     def get_state(self) -> dict[str, Any]:
-        return {**super().get_state(), "memory": self.memory._dump()}
+        return {**super().get_state(), "memory": self.memory._dump(), "study": self._study}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
+        self._study = dict(state.get("study", {}))
         self.memory._restore(state["memory"].tobytes())
         self.memory.attach(self._protected(self.memory.tasks - 1))
 
@@ -113,5 +135,5 @@ class GPM(Finetune):
         bases = sum(variable.shape.num_elements() for variable in self.memory.variables)
         return {**super().footprint(), "bases": bases}
 
-    def export(self, path: pathlib.Path, memory: ProjectionMemory | None = None) -> None:
-        super().export(path, self.memory)
+    def export(self, path: pathlib.Path) -> None:
+        serving.export(self.for_serving(), self.network.specs[0].input_shape, path, self.memory)

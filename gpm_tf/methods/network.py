@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,8 +12,8 @@ import keras
 import numpy as np
 
 from gpm_tf import architectures
-from gpm_tf.architectures import Architecture, TaskModel
-from gpm_tf.benchmarks import Task, TaskSpec
+from gpm_tf.architectures import Architecture, Tap, TaskModel
+from gpm_tf.benchmarks import Task, TaskSpec, shares_head
 from gpm_tf.training.scoring import mixed_batches
 
 STATISTICS = ("per_task", "test_batch")
@@ -29,17 +30,24 @@ class Network:
         seed: For weights and dropout.
         statistics: What batch norm uses at test time: `per_task` statistics, measured on a task's
             training data just after learning it, or each `test_batch`'s own, as in the paper.
+        widths: In place of the architecture's.
+        tap: See `Architecture.body`.
 
     Attributes:
         shares_head: Whether tasks are told apart by nothing, not even batch-norm statistics.
     """
 
     def __init__(
-        self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int, statistics: str
+        self,
+        architecture: Architecture,
+        specs: Sequence[TaskSpec],
+        seed: int,
+        statistics: str = "per_task",
+        widths: Sequence[int] | None = None,
+        tap: Tap | None = None,
     ) -> None:
-        self.specs = list(specs)
-        self.shares_head = specs[0].head == "shared" or len({s.head for s in specs}) < len(specs)
-        self.body = architecture.body(specs[0].input_shape, seed=seed)
+        self.specs, self.shares_head = list(specs), shares_head(specs)
+        self.body = architecture.body(specs[0].input_shape, seed=seed, widths=widths, tap=tap)
         self.norms = architectures.norm_layers(self.body)
         self._architecture, self._seed = architecture, seed
         self._by_test_batch = statistics == "test_batch" and bool(self.norms)
@@ -52,7 +60,7 @@ class Network:
         """Returns the body with a task's head, for training."""
         spec = self.specs[index]
         if spec.head not in self._models:
-            seed = int(np.random.SeedSequence([self._seed, index]).generate_state(1)[0] >> 1)
+            seed = self.seed_for(index)
             head = self._architecture.head(
                 self.body.output.shape[-1], spec.classes, name=f"head_{spec.head}", seed=seed
             )
@@ -60,15 +68,39 @@ class Network:
             self._models[spec.head] = keras.Model(self.body.input, head(self.body.output))
         return self._models[spec.head]
 
-    def measure_statistics(self, task: Task, batch_size: int) -> None:
+    def seed_for(self, index: int) -> int:
+        """Returns a seed for what is created in one task."""
+        return int(np.random.SeedSequence([self._seed, index]).generate_state(1)[0] >> 1)
+
+    def shared(self) -> keras.Model:
+        """Returns the part that all tasks train: the body, and the head if there is just one."""
+        return self.model(0) if self.shares_head else self.body
+
+    def offset(self, index: int) -> int:
+        """Returns the number of classes in the heads that come before a task's."""
+        classes = {spec.head: spec.classes for spec in self.specs}
+        return sum(list(classes.values())[: list(classes).index(self.specs[index].head)])
+
+    def name_of(self, index: int) -> str:
+        """Names a task's own model in an export."""
+        return f"task_{index}" if self.shares_head else self.specs[index].head
+
+    def validating(self) -> contextlib.AbstractContextManager[None]:
+        return architectures.batch_statistics(self.body)
+
+    def measure_statistics(
+        self, task: Task, batch_size: int, substitutes: Sequence[tuple[Any, Any]] = ()
+    ) -> None:
+        """Measures batch norm's statistics on a task, with any values in place of weights."""
         if not self.norms:
             return
         batch_size = max(batch_size, 64)
         batches = (x for x, _ in mixed_batches(task.train, batch_size))
         batches_wanted = math.ceil(STATISTICS_EXAMPLES / batch_size)
-        found = architectures.measure_statistics(
-            self.body, itertools.islice(batches, batches_wanted)
-        )
+        with keras.StatelessScope(substitutes) if substitutes else contextlib.nullcontext():
+            found = architectures.measure_statistics(
+                self.body, itertools.islice(batches, batches_wanted)
+            )
         architectures.assign_statistics(self.body, found)
         if not self.shares_head:
             self._statistics[task.spec.head] = found
@@ -76,6 +108,10 @@ class Network:
     def for_testing(self, index: int) -> keras.Model:
         if self._by_test_batch:
             return _ByBatch(self.model(index))
+        return self.stored(index)
+
+    def stored(self, index: int) -> keras.Model:
+        """Returns a task's model with stored statistics, which can be served."""
         return self._view(self.specs[index].head)
 
     def for_serving(self) -> keras.Model | dict[str, keras.Model]:
@@ -96,6 +132,11 @@ class Network:
             "weights": sum(math.prod(weight.shape) for weight in weights),
             "task_statistics": sum(x.size for found in self._statistics.values() for x in found),
         }
+
+    def ceiling(self) -> int:
+        """Returns the sum of d² over the shared kernels, each with d inputs."""
+        shapes = [weight.shape for weight in self.shared().weights if len(weight.shape) > 1]
+        return sum(math.prod(shape[:-1]) ** 2 for shape in shapes)
 
     def get_state(self) -> dict[str, Any]:
         return {

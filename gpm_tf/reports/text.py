@@ -18,10 +18,14 @@ def describe(results: Results) -> str:
     ]
     for after in shown:
         row = results.accuracy_matrix[after]
-        lines.append(f"{after + 1:>5}" + "".join(f"{row[i]:6.1f}" for i in shown if i <= after))
-    bwt = "undefined for one task" if results.bwt is None else f"{results.bwt:+.2f} points"
+        cells = ["     -" if row[i] is None else f"{row[i]:6.1f}" for i in shown if i <= after]
+        lines.append(f"{after + 1:>5}" + "".join(cells))
+    undefined = "undefined for one task" if count == 1 else "undefined"
+    bwt = undefined if results.bwt is None else f"{results.bwt:+.2f} points"
     identity = "given" if results.task_identity_given else "not given"
     lines += ["", f"ACC {results.acc:.2f}%   BWT {bwt}   (task identity {identity} at test time)"]
+    if results.capacity not in (None, 100):
+        lines.append(f"Capacity: {results.capacity:.0f}% of the base network's weights")
     if results.ranks[-1]:
         lines.append(
             "Rank per layer: " + ", ".join(f"{n} {k}" for n, k in results.ranks[-1].items())

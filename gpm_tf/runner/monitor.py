@@ -67,10 +67,8 @@ class Monitor:
         row = results.accuracy_matrix[-1]
         values = {f"accuracy/task_{i + 1:02}": accuracy for i, accuracy in enumerate(row)}
         values.update((f"rank/{name}", rank) for name, rank in results.ranks[-1].items())
-        values.update(
-            (k, v) for k, v in (("ACC", results.acc), ("BWT", results.bwt)) if v is not None
-        )
-        self._write(len(row), values)
+        values.update(ACC=results.acc, BWT=results.bwt)
+        self._write(len(row), {name: value for name, value in values.items() if value is not None})
 
     def _write(self, step: int, values: dict[str, float]) -> None:
         if self._writer is not None:

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpm_tf.architectures import Architecture
-from gpm_tf.benchmarks import Benchmark, Examples
+from gpm_tf.benchmarks import Benchmark, Examples, shares_head
 from gpm_tf.methods.base import Method
 from gpm_tf.results import Results
 from gpm_tf.runner import folder
@@ -131,7 +131,7 @@ class _Run:
         self.unfinished = self.checkpoints.last_epochs(len(self.results.accuracy_matrix) + 1)
         for state in self.unfinished.values():
             self._check(state["settings"], state["fingerprints"])
-        self.results.task_identity_given = self.specs[0].head != "shared"
+        self.results.task_identity_given = self.method.needs_identity or not shares_head(self.specs)
         if len(np.unique(self.cluster.gather([self.position()]))) > 1:
             raise RunError(
                 f"The workers see different checkpoints in '{self.path}'. To resume, give them one "
@@ -175,6 +175,7 @@ class _Run:
         results.epochs.append(journal.epochs)
         results.ranks.append(self.method.ranks())
         results.footprint, results.complete = self.method.footprint(), False
+        results.ceiling, results.analyses = self.method.ceiling(), self.method.analyses()
         self.unfinished = {}
         if self.cluster.is_chief:
             state = {
@@ -188,13 +189,15 @@ class _Run:
             self.monitor.progress(index, 1.0)
         gc.collect()  # A task's graphs refer to each other, and would pile up until a rare pass.
 
-    def _accuracy(self, index: int) -> float:
+    def _accuracy(self, index: int) -> float | None:
+        model, size = self.method.model_for(index), self.trainer.evaluation_batch_size
+        if model is None:
+            return None
         examples: Examples
         if self.results.split == "test":
             examples = self.benchmark.test_set(index)
         else:
             examples = self.benchmark.load(index).validation
-        model, size = self.method.model_for(index), self.trainer.evaluation_batch_size
         return score(lambda x: model(x, training=False), examples, size).accuracy
 
     def finish(self) -> None:
