@@ -1,4 +1,4 @@
-"""Figures from saved results."""
+"""The accuracy matrix as a picture."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from matplotlib.ticker import MaxNLocator
 from gpm_tf.results import Results
 
 
-def accuracy_matrix(results: Results) -> Figure:
-    """Draws the accuracy on each task after each task, as a heat map."""
-    count = len(results.accuracy_matrix)
-    values = np.array(results.to_json()["accuracy_matrix"], dtype=float)
+def accuracy_matrix(results: Results, *others: Results) -> Figure:
+    """Draws the accuracy on each task after each task as a heat map, averaged with `others`."""
+    count, runs = len(results.accuracy_matrix), (results, *others)
+    values = np.array([run.to_json()["accuracy_matrix"] for run in runs], float).mean(axis=0)
     side = min(9.0, max(4.5, 1.5 + 0.42 * count))
     figure = Figure(figsize=(side + 1, side), layout="constrained")
     axes = figure.subplots()
@@ -26,8 +26,9 @@ def accuracy_matrix(results: Results) -> Figure:
             axes.text(
                 column + 1, row + 1, f"{value:.1f}", ha="center", va="center", c=color, size=8
             )
-    bwt = "" if results.bwt is None else f", BWT {results.bwt:+.2f}"
-    title = f"{results.method} on {results.benchmark}: ACC {results.acc:.2f}{bwt}"
+    acc, bwt = np.array([(run.acc, run.bwt) for run in runs], float).mean(axis=0)
+    title = f"{results.method} on {results.benchmark}: ACC {acc:.2f}"
+    title += "" if np.isnan(bwt) else f", BWT {bwt:+.2f}"
     axes.set_title(title, parse_math=False)
     axes.set(xlabel="Task scored", ylabel="After learning task")
     for axis in (axes.xaxis, axes.yaxis):
