@@ -67,8 +67,8 @@ class Parts:
 
 
 @functools.cache
-def _register() -> list[type]:
-    """Offers gin every benchmark, architecture, method, schedule and Keras optimizer."""
+def _register() -> dict[type, str]:
+    """Offers gin every benchmark, architecture, method, schedule and Keras optimizer, by name."""
     found: dict[type, str] = {Experiment: "launch", training.Trainer: "training"}
     for package, base in _KINDS.items():
         for info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
@@ -82,10 +82,10 @@ def _register() -> list[type]:
     for kind in vars(keras.optimizers).values():
         if inspect.isclass(kind) and issubclass(kind, keras.optimizers.Optimizer):
             found[kind] = "keras.optimizers"
-    kinds = [kind for kind in found if not kind.__name__.startswith("_")]
-    for kind in kinds:
-        gin.register(module=found[kind])(kind)
-    return kinds
+    found = {kind: module for kind, module in found.items() if not kind.__name__.startswith("_")}
+    for kind, module in found.items():
+        gin.register(module=module)(kind)
+    return {kind: f"{module}.{kind.__name__}" for kind, module in found.items()}
 
 
 def configure(files: Sequence[str], bindings: Sequence[str], flags: dict[str, Any]) -> None:
@@ -151,7 +151,7 @@ def _part(experiment: Experiment, name: str, kind: type, arguments: dict[str, An
             f"--gin_file=gin_configs/quickstart.gin, or bind Experiment.{name}."
         )
     if callable(value):
-        value = value(**{**_inherited(value), **arguments})
+        value = value(**{**_inherited(name), **arguments})
     elif arguments:
         raise ValueError(f"Bind Experiment.{name} without parentheses, so that flags can reach it.")
     if not isinstance(value, kind):
@@ -159,15 +159,16 @@ def _part(experiment: Experiment, name: str, kind: type, arguments: dict[str, An
     return value
 
 
-def _inherited(kind: Any) -> dict[str, Any]:
-    """Returns the bindings of a class's parents that it takes and has no binding of its own for."""
-    if not inspect.isclass(kind):
+def _inherited(part: str) -> dict[str, Any]:
+    """Returns the bindings of a part's parent classes that it takes and has none of its own for."""
+    chosen = getattr(gin.query_parameter(f"Experiment.{part}"), "configurable", None)
+    if chosen is None or not inspect.isclass(chosen.wrapped):
         return {}
     found: dict[str, Any] = {}
-    for parent in reversed(kind.__mro__):
+    for parent in reversed(chosen.wrapped.__mro__[1:]):
         if parent in _register():
-            found.update(gin.get_bindings(parent))
-    parameters = inspect.signature(inspect.unwrap(kind.__init__)).parameters
+            found.update(gin.get_bindings(_register()[parent]))
+    parameters = inspect.signature(chosen.wrapped.__init__).parameters
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    own = gin.get_bindings(kind)
+    own = gin.get_bindings(chosen.selector)
     return {k: v for k, v in found.items() if k not in own and (takes_any or k in parameters)}

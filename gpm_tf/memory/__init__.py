@@ -7,11 +7,14 @@ from gpm_tf.memory.plan import Plan
 from gpm_tf.memory.records import ProtectionWarning
 from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.memory.saved_model import export
+from gpm_tf.subspace import CovarianceRule, ScaledRule
 
 __all__ = [
+    "CovarianceRule",
     "Plan",
     "ProjectionMemory",
     "ProtectionWarning",
+    "ScaledRule",
     "UpdateReport",
     "export",
     "memory_of",

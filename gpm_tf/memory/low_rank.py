@@ -34,7 +34,7 @@ def make_room(entry: Entry, only_new: bool) -> Entry:
     if any(key.startswith("lora_") for key in entry.record.free):
         return entry
     subspace = states[base.name].subspace.restricted(slice(0, down.dim))
-    free_part = Projector(subspace, np.asarray).columns(down.matrix())
+    free_part = Projector(subspace.root(), np.asarray).columns(down.matrix())
     down.kernel.variable.assign(down.kernel.from_matrix(free_part))
     nothing = Subspace.empty(1, up.dim, False, subspace.basis.dtype.name)
     return entry.with_states({DOWN: SiteState(subspace), UP: SiteState(nothing)})

@@ -17,7 +17,7 @@ from gpm_tf.memory import binding, low_rank, reports, selection, storage, tracin
 from gpm_tf.memory.recording import Recording, Request
 from gpm_tf.memory.records import Entry, Record, SiteState, layer_paths, weighted_layers
 from gpm_tf.memory.state import State, place
-from gpm_tf.subspace import Subspace
+from gpm_tf.subspace import Rule, Subspace, rules
 
 POLICIES = ("freeze", "free", "error")
 
@@ -31,22 +31,35 @@ class ProjectionMemory(tf.train.experimental.PythonState):
             them as they are, `"free"` lets them train unprotected, `"error"` raises.
         keep_statistics: Whether to keep what `drift` and `set_threshold` need. For a matrix
             `[d, out]` that takes at most 8 d² + 8 d out bytes.
+        rule: How an update grows the memory: see `GPMOptimizer`.
     """
 
-    def __init__(self, unprojectable: str = "freeze", keep_statistics: bool = True) -> None:
-        self._configure(unprojectable, keep_statistics)
+    def __init__(
+        self, unprojectable: str = "freeze", keep_statistics: bool = True, rule: Any = "gpm"
+    ) -> None:
+        self._configure(unprojectable, keep_statistics, rule)
         self._state = State()
         self._input_specs: dict[int, Any] = {}
 
-    def _configure(self, unprojectable: str, keep_statistics: bool) -> None:
+    def _configure(self, unprojectable: str, keep_statistics: bool, rule: Any = "gpm") -> None:
         if unprojectable not in POLICIES:
             raise ValueError(
                 f"`unprojectable` must be one of {POLICIES}. Received: {unprojectable!r}"
             )
         self._settings = {"unprojectable": unprojectable, "keep_statistics": bool(keep_statistics)}
+        self.rule = rule
 
     def get_config(self) -> dict[str, Any]:
-        return dict(self._settings)
+        return {**self._settings, "rule": self._rule.get_config()}
+
+    @property
+    def rule(self) -> Rule:
+        """The rule of the next update. Setting it changes nothing before that."""
+        return self._rule
+
+    @rule.setter
+    def rule(self, rule: Any) -> None:
+        self._rule = rules.get(rule)
 
     @property
     def tasks(self) -> int:
@@ -60,9 +73,9 @@ class ProjectionMemory(tf.train.experimental.PythonState):
 
     @property
     def nbytes(self) -> int:
-        """The size of the bases and statistics."""
+        """The size of the bases, importances and statistics."""
         return sum(
-            state.subspace.basis.nbytes + (state.history.nbytes if state.history else 0)
+            state.subspace.nbytes + (state.history.nbytes if state.history else 0)
             for state in self._states().values()
         )
 
@@ -76,17 +89,30 @@ class ProjectionMemory(tf.train.experimental.PythonState):
         The rows follow the kernel flattened to `[d, out]`, then one for the bias, if any. A
         grouped or depthwise kernel gives `[groups, d, k]`, padded with zero columns.
         """
+        columns = self._subspace_of(kernel).columns()
+        return tf.constant(columns[0] if len(columns) == 1 else columns)
+
+    def importance(self, kernel: keras.Variable) -> tf.Tensor:
+        """Returns the share of an update that is taken away along each column of `basis`.
+
+        Under hard protection that is 1 for all.
+        """
+        subspace = self._subspace_of(kernel)
+        values = subspace.importances()
+        values = values[:, subspace.basis[0] > 0] if subspace.lookup else values
+        return tf.constant(values[0] if len(values) == 1 else values, subspace.basis.dtype)
+
+    def _subspace_of(self, kernel: keras.Variable) -> Subspace:
         if not isinstance(kernel, keras.Variable | tf.Variable):
             raise TypeError(
-                "`basis` takes a weight, such as `layer.kernel` or, under LoRA, "
+                "Pass a weight, such as `layer.kernel` or, under LoRA, "
                 f"`layer.lora_kernel_a`. Received: {type(kernel).__name__}"
             )
         key = internals.variable_key(kernel)
         for entry in self._state.entries().values():
             for site, state in entry.sites():
                 if key in [internals.variable_key(part.variable) for part in site.parts]:
-                    columns = state.subspace.columns()
-                    return tf.constant(columns[0] if len(columns) == 1 else columns)
+                    return state.subspace
         why = "`summary()` shows its treatment" if self.tasks else "call `update_memory` first"
         raise ValueError(f"'{getattr(kernel, 'path', kernel.name)}' has no basis: {why}.")
 
@@ -118,7 +144,7 @@ class ProjectionMemory(tf.train.experimental.PythonState):
         }
 
     def set_threshold(self, threshold: Any, max_rank: Any = None) -> reports.UpdateReport:
-        """Rebuilds every basis at another threshold, from the statistics alone.
+        """Rebuilds every basis at another threshold, under today's rule, from the statistics.
 
         After one task this equals `update_memory` with that threshold. After several, their
         inputs are pooled with equal weight, and the threshold applies to the pool. It governs
@@ -133,14 +159,14 @@ class ProjectionMemory(tf.train.experimental.PythonState):
             threshold, layers, roots, "threshold", selection.check_threshold
         )
         caps = selection.per_layer(max_rank, layers, roots, "max_rank", selection.check_max_rank)
-        rows = []
+        rule_of, rows = selection.rule_per_layer(self._rule, layers, roots), []
         for key in map(id, layers):
             entry = entries[key]
             for name, state in entry.record.states.items():
                 old, moment = state.subspace, self._history(entry, state).moment
                 cap = selection.rank_cap(caps[key], old.dim)
                 empty = Subspace.empty(len(old.ranks), old.dim, old.lookup, old.basis.dtype.name)
-                new = empty.grown(moment, shares[key], cap)
+                new = rule_of[key].grown(empty, moment, shares[key], cap, self.tasks)
                 entries[key] = entries[key].with_states({name: SiteState(new, state.history)})
                 path = f"{entry.record.name}/{name}"
                 rows.append(reports.SiteReport.of(path, old, new, moment, shares[key], cap))
@@ -200,7 +226,7 @@ class ProjectionMemory(tf.train.experimental.PythonState):
 
     def _update(self, model: keras.Layer, data: Any, request: Request) -> reports.UpdateReport:
         old = self._state.entries(model)
-        recording = Recording(model, request)
+        recording = Recording(model, request, self._rule)
         recording.read(data)
         policy, statistics = self._settings["unprojectable"], self._settings["keep_statistics"]
         entries, report = recording.result(old, str(policy), bool(statistics))

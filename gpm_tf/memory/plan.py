@@ -70,10 +70,15 @@ class Plan:
         shared = {key for block in needed for key in block.keys}
         self._blocks = [block for block in blocks if shared.intersection(block.keys)]
 
-    def project(self, values: Values) -> Values:
-        """Returns, for each key in `projected`, the part of its value outside the memory."""
+    def project(self, values: Values, twice: bool = False) -> Values:
+        """Returns, for each key in `projected`, the part of its value outside the memory.
+
+        A step that projects `twice` takes the square root of a soft projector each time.
+        """
         result: Values = {}
         for block in self._blocks:
+            if twice:
+                block = dataclasses.replace(block, projector=block.projector.root)
             for key, piece in zip(block.keys, _project(block, values), strict=True):
                 result[key] = result[key] + piece if key in result else piece
         return {key: result[key] for key in self.projected}

@@ -30,7 +30,7 @@ from gpm_tf.memory.records import (
 )
 from gpm_tf.memory.reports import SiteReport, UpdateReport, warn_of_limits
 from gpm_tf.memory.workers import Workers
-from gpm_tf.subspace import Accumulator, History, Subspace, TooLargeError
+from gpm_tf.subspace import Accumulator, History, Rule, Subspace, TooLargeError
 
 NORMALISATION = "normalisation"
 NOT_TRAINED = "not trainable"
@@ -42,7 +42,7 @@ UNSAMPLED_ROWS = 50_000
 class Request:
     """The arguments of `GPMOptimizer.update_memory`."""
 
-    threshold: Any = 0.97
+    threshold: Any = None
     exclude: Any = ()
     max_rank: Any = None
     batch_size: int | None = None
@@ -54,7 +54,9 @@ class Request:
 class Recording:
     """One update. Constructing it checks the arguments; `read` then `result` do the work."""
 
-    def __init__(self, model: keras.Layer, request: Request) -> None:
+    def __init__(self, model: keras.Layer, request: Request, rule: Rule) -> None:
+        if request.threshold is None:
+            request = dataclasses.replace(request, threshold=rule.threshold)
         self.input_spec: Any = None
         self._model, self._request = model, request
         self._layers = weighted_layers(model)
@@ -75,6 +77,7 @@ class Recording:
             return selection.per_layer(value, projected, [model], argument, check)
 
         self._thresholds = spread("threshold", selection.check_threshold)
+        self._rules = selection.rule_per_layer(rule, projected, [model])
         self._caps = spread("max_rank", selection.check_max_rank)
         self._limits = spread("first_examples", selection.check_count)
         self._sums = {
@@ -135,10 +138,11 @@ class Recording:
             raise _Refusal(self._too_large(layer, error)) from None
 
     def _sampler(self, layer: keras.Layer) -> Sampler | None:
-        """At a threshold of 1 nothing is sampled: a single patch could add a direction."""
+        """Hard protection at a threshold of 1 samples nothing: one patch could add a direction."""
         count, key = self._request.patches_per_image, id(layer)
         seen = min(self._sums[key, site.name].count for site in self._sites[key])
-        sampling = count is not None and seen >= UNSAMPLED_ROWS and self._thresholds[key] < 1
+        exact = self._thresholds[key] == 1 and not selection.is_soft(self._rules[key])
+        sampling = count is not None and seen >= UNSAMPLED_ROWS and not exact
         return Sampler(count or 0, self._rng) if sampling else None
 
     def _too_large(self, layer: keras.Layer, error: TooLargeError) -> str:
@@ -254,8 +258,9 @@ class Recording:
         empty = Subspace.empty(site.kernel.groups, site.dim, site.lookup, weights.dtype.name)
         old = entry.record.states.get(site.name, SiteState(empty))
         cap = selection.rank_cap(self._caps[key], site.dim)
-        subspace = old.subspace.grown(moment, self._thresholds[key], cap)
-        subspace = Subspace(self._workers.from_chief(subspace.basis))
+        grown = self._rules[key].grown(old.subspace, moment, self._thresholds[key], cap)
+        arrays = [array for array in (grown.basis, grown.importance) if array is not None]
+        subspace = Subspace(*map(self._workers.from_chief, arrays))
         history = None
         # Statistics that miss an earlier task would understate the drift.
         if statistics and (old.history is not None or not old.subspace.ranks.any()):

@@ -24,8 +24,11 @@ class SiteReport:
         rank: Protected directions.
         added: Those among them that this update added.
         dim: Directions in all.
-        protected: The share of the inputs' energy that is inside the memory.
+        protected: The share of the inputs' energy that is inside the memory, weighted by any
+            importances.
         capped: Whether `max_rank` kept that share below the threshold.
+        filled: The sum of the importances. Under hard protection it is the rank.
+        filled_before: The same before this update.
     """
 
     name: str
@@ -34,6 +37,8 @@ class SiteReport:
     dim: int
     protected: float
     capped: bool
+    filled: float
+    filled_before: float
 
     @classmethod
     def of(
@@ -46,9 +51,11 @@ class SiteReport:
         cap: int | None,
     ) -> SiteReport:
         ranks, share = new.ranks, new.share(moment)
-        capped = cap is not None and bool(ranks.max() >= cap) and share < threshold - 1e-6
-        rank = int(ranks.sum())
-        return cls(name, rank, rank - int(old.ranks.sum()), len(ranks) * new.dim, share, capped)
+        capped = cap is not None and bool(ranks.max() >= cap)
+        capped = capped and Subspace(new.basis).share(moment) < threshold - 1e-6
+        rank, filled = int(ranks.sum()), (float(one.importances().sum()) for one in (new, old))
+        added, dim = rank - int(old.ranks.sum()), len(ranks) * new.dim
+        return cls(name, rank, added, dim, share, capped, *filled)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,15 +79,15 @@ class UpdateReport:
 
 def warn_of_limits(rows: Sequence[SiteReport]) -> None:
     full = [
-        f"{row.name} ({row.rank} of {row.dim})"
+        f"{row.name} ({row.filled:.0f} of {row.dim})"
         for row in rows
-        if row.rank >= SATURATED * row.dim > row.rank - row.added
-        or row.rank == row.dim > row.rank - row.added
+        if row.filled >= SATURATED * row.dim > row.filled_before
+        or row.filled == row.dim > row.filled_before
     ]
     if full:
         warn(
             f"The memory is saturated, and little or no room is left to learn, in: {some(full)}. "
-            "Use a lower threshold or `max_rank`, or call `memory.release(layer)`."
+            "Use a lower threshold, `max_rank` or a softer `rule`, or call `memory.release(layer)`."
         )
     capped = [f"{row.name} ({row.protected:.1%})" for row in rows if row.capped]
     if capped:
@@ -100,7 +107,7 @@ def summary(entries: Entries, others: Iterable[tuple[str, keras.Variable]], task
             listed.add(internals.variable_key(weight))
             rows.append((name, "free", "new since the last update" if tasks else "no memory yet"))
     states = [state for entry in entries.values() for state in entry.record.states.values()]
-    bases = sum(state.subspace.basis.nbytes for state in states)
+    bases = sum(state.subspace.nbytes for state in states)
     statistics = sum(state.history.nbytes for state in states if state.history)
     return (
         _table(("Weight", "Treatment", "Why"), rows)
@@ -119,8 +126,10 @@ def _rows(entry: Entry) -> Iterable[tuple[str, str, str]]:
             ]
             rank = sum(int(space.ranks.sum()) for space in spaces)
             dim = sum(len(space.ranks) * space.dim for space in spaces)
+            filled = sum(float(space.importances().sum()) for space in spaces) / dim
             treatment = f"projected ({rank} of {dim})"
-            reason = f"{rank / dim:.0%} full" + (", saturated" if rank >= SATURATED * dim else "")
+            reason = f"{filled:.0%} full" + (", saturated" if filled >= SATURATED else "")
+            reason += ", soft" if any(space.importance is not None for space in spaces) else ""
         yield f"{entry.record.name}/{key}", treatment, reason
 
 

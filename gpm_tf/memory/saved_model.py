@@ -30,7 +30,8 @@ def export(
 ) -> None:
     """Writes a SavedModel, which `tf.saved_model.load` reads without gpm_tf.
 
-    `serve(inputs)` gives predictions, and `gpm_bases()` a dict of bases by matrix name.
+    `serve(inputs)` gives predictions, and `gpm_bases()` a dict of bases by matrix name. Under a
+    soft rule, `gpm_importances()` gives the importance of each of their columns.
     `ProjectionMemory.load(path, model)` puts the memory back on the Keras model.
 
     Args:
@@ -102,17 +103,25 @@ def _archive(models: dict[str, keras.Model], signature: list[Any]) -> Any:
     return archive
 
 
-def _write_with_memory(archive: Any, snapshot: storage.Snapshot, folder: pathlib.Path) -> None:
-    bases = {}
-    for record in snapshot.records:
-        for name, state in record.states.items():
-            basis = state.subspace.basis
-            bases[f"{record.name}/{name}"] = basis[0] if len(basis) == 1 else basis
-    variables = {name: tf.Variable(basis, trainable=False) for name, basis in bases.items()}
-    archive.add_variable_collection("gpm_variables", list(variables.values()))
+def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, Any]) -> None:
+    variables = {name: tf.Variable(array, trainable=False) for name, array in arrays.items()}
+    archive.add_variable_collection(collection, list(variables.values()))
     read = tf.function(lambda: {name: tf.identity(value) for name, value in variables.items()})
     read.get_concrete_function()
-    archive.add_endpoint("gpm_bases", read)
+    archive.add_endpoint(endpoint, read)
+
+
+def _write_with_memory(archive: Any, snapshot: storage.Snapshot, folder: pathlib.Path) -> None:
+    bases, importances = {}, {}
+    for record in snapshot.records:
+        for name, state in record.states.items():
+            path, single = f"{record.name}/{name}", len(state.subspace.basis) == 1
+            bases[path] = state.subspace.basis[0] if single else state.subspace.basis
+            if (importance := state.subspace.importance) is not None:
+                importances[path] = importance[0] if single else importance
+    _add_arrays(archive, "gpm_bases", "gpm_variables", bases)
+    if importances:
+        _add_arrays(archive, "gpm_importances", "gpm_importance_variables", importances)
     archive.write_out(str(folder), verbose=False)
 
     # The manifest points at the variables, so that the bases are stored once and can be read

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import numpy as np
 
 from gpm_tf.adapters import internals
 from gpm_tf.memory.records import layer_paths, some
+from gpm_tf.subspace.rules import Rule, SoftRule, check_alpha
 
 T = TypeVar("T")
 
@@ -98,8 +100,10 @@ def per_layer(
             for layer in select(roots, key, argument)
         }
         missing = [layer.name for layer in layers if id(layer) not in given]
-        if missing and argument == "threshold":
-            raise ValueError(f"`threshold` has no value for: {some(missing)}. Add or exclude them.")
+        if missing and argument in ("threshold", "alpha"):
+            raise ValueError(
+                f"`{argument}` has no value for: {some(missing)}. Add or exclude them."
+            )
         return {
             id(layer): given[id(layer)] if id(layer) in given else check(None) for layer in layers
         }
@@ -112,3 +116,17 @@ def per_layer(
             )
         return {id(layer): item for layer, item in zip(layers, values, strict=True)}
     return dict.fromkeys(map(id, layers), check(value))
+
+
+def is_soft(rule: Rule) -> bool:
+    return isinstance(rule, SoftRule)
+
+
+def rule_per_layer(
+    rule: Rule, layers: list[keras.Layer], roots: list[keras.Layer]
+) -> dict[int, Rule]:
+    """Gives each layer the rule with its own `alpha`."""
+    if not isinstance(rule, SoftRule):
+        return dict.fromkeys(map(id, layers), rule)
+    alphas = per_layer(rule.alpha, layers, roots, "alpha", check_alpha)
+    return {key: dataclasses.replace(rule, alpha=alpha) for key, alpha in alphas.items()}

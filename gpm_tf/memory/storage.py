@@ -24,7 +24,8 @@ from gpm_tf.memory.records import Record, SiteState
 from gpm_tf.subspace import History, Moment, Subspace
 
 FORMAT = "gpm_tf.memory"
-FORMAT_VERSION = 1
+# Version 2 added the rule and the importances. A file without them is hard GPM.
+FORMAT_VERSION = 2
 STORE_KEY = "gpm_memory"
 EXPORT_FILE = "assets.extra/gpm_memory.npz"
 
@@ -56,6 +57,9 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
                 site["shape"] = state.subspace.basis.shape
             else:
                 arrays[f"{prefix}.basis"] = state.subspace.basis
+            if state.subspace.importance is not None:
+                arrays[f"{prefix}.importance"] = state.subspace.importance
+                site["soft"] = True
             if history := state.history:
                 arrays[f"{prefix}.moment"] = history.moment.values
                 arrays[f"{prefix}.anchor"] = history.anchor
@@ -130,9 +134,15 @@ def _state(site: Any, arrays: Any, variables: Any) -> SiteState:
         raise ValueError("its bases are in a SavedModel; pass the SavedModel's folder")
     else:
         basis = variables.get_tensor(site["variable"]).reshape(site["shape"])
-    subspace = Subspace(basis)
+    importance = arrays[f"{prefix}.importance"] if site.get("soft") else None
+    subspace = Subspace(basis, importance)
     if basis.ndim not in (2, 3) or basis.dtype.kind != "f" or not subspace.is_orthonormal():
         raise ValueError("a basis is not orthonormal")
+    if importance is not None and not (
+        importance.shape == (len(basis), basis.shape[-1])
+        and ((importance >= 0) & (importance <= 1)).all()
+    ):
+        raise ValueError("its importances do not fit their basis")
     if "form" not in site:
         return SiteState(subspace)
     moment = Moment(site["form"], arrays[f"{prefix}.moment"])

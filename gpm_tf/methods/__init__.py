@@ -3,6 +3,7 @@
 from gpm_tf.methods.agem import AGEM
 from gpm_tf.methods.apd import APD
 from gpm_tf.methods.base import Method
+from gpm_tf.methods.covariance import Covariance
 from gpm_tf.methods.den import DEN
 from gpm_tf.methods.er_res import ERRes
 from gpm_tf.methods.ewc import EWC
@@ -15,7 +16,9 @@ from gpm_tf.methods.ogd import OGD
 from gpm_tf.methods.owm import OWM
 from gpm_tf.methods.pgn import PGN
 from gpm_tf.methods.rcl import RCL
+from gpm_tf.methods.sgp import SGP
 from gpm_tf.methods.stl import STL
+from gpm_tf.methods.trgp import TRGP
 
 __all__ = [
     "AGEM",
@@ -29,7 +32,10 @@ __all__ = [
     "OWM",
     "PGN",
     "RCL",
+    "SGP",
     "STL",
+    "TRGP",
+    "Covariance",
     "ERRes",
     "Finetune",
     "Method",

@@ -14,9 +14,11 @@ from gpm_tf import GPMOptimizer, ProjectionMemory
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
 from gpm_tf.memory.recording import Recording, Request
+from gpm_tf.memory.selection import is_soft
 from gpm_tf.methods.finetune import Finetune
 from gpm_tf.methods.parts import kernels, serving
 from gpm_tf.methods.parts.interference import EXAMPLES, interference
+from gpm_tf.subspace import Rule
 from gpm_tf.training import Step, Trainer
 
 # A rising threshold stops here: at 1 the memory would fill with the faintest directions.
@@ -42,6 +44,7 @@ class GPM(Finetune):
     """
 
     name = "gpm"
+    rule = Rule()
 
     def __init__(
         self,
@@ -64,10 +67,10 @@ class GPM(Finetune):
 
     def build(self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int) -> None:
         super().build(architecture, specs, seed)
-        self.memory = ProjectionMemory(keep_statistics=self.keep_statistics)
+        self.memory = ProjectionMemory(keep_statistics=self.keep_statistics, rule=self.rule)
         # Finds a wrong threshold or count now, rather than after the first task.
         request = Request(self.threshold, (), self.max_rank, None, self.examples)
-        Recording(self._protected(0), request)
+        Recording(self._protected(0), request, self.rule)
         self._study: dict[str, Any] = {}
         if self.interference:
             kernels.kernel_layers(self._protected(0), "The interference study")
@@ -133,7 +136,8 @@ class GPM(Finetune):
 
     def footprint(self) -> dict[str, int]:
         bases = sum(variable.shape.num_elements() for variable in self.memory.variables)
-        return {**super().footprint(), "bases": bases}
+        importances = sum(self.memory.ranks().values()) if is_soft(self.rule) else 0
+        return {**super().footprint(), "bases": bases + importances}
 
     def export(self, path: pathlib.Path) -> None:
         serving.export(self.for_serving(), self.network.specs[0].input_shape, path, self.memory)

@@ -23,7 +23,7 @@ class UpdateMemory(keras.callbacks.Callback):
         report: The result of the last update.
     """
 
-    def __init__(self, data: Any, threshold: Any = 0.97, **options: Any) -> None:
+    def __init__(self, data: Any, threshold: Any = None, **options: Any) -> None:
         super().__init__()
         inspect.signature(Request).bind(threshold, **options)
         self.report: UpdateReport | None = None
@@ -32,9 +32,9 @@ class UpdateMemory(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Finds mistakes now, rather than after the training."""
-        self._optimizer()
+        rule = self._optimizer().memory.rule
         if self.model.built:
-            Recording(self.model, Request(**self._options))
+            Recording(self.model, Request(**self._options), rule)
 
     def on_train_end(self, logs: Any = None) -> None:
         for caller in callers("keras.src.callbacks"):

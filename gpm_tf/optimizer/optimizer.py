@@ -42,6 +42,10 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             clipping and weight decay belong to it.
         memory: A memory to go on with, such as `old_optimizer.memory`. By default a new one.
         name: The optimizer's name.
+        rule: `"gpm"` protects in full. `ScaledRule(alpha)` and `CovarianceRule(alpha)`, or `"sgp"`
+            and `"covariance"`, protect softly: an update keeps a share of its part along each
+            direction, so old responses move a little and layers keep learning. The rule is kept
+            in the memory, and by default stays what it is there: `"gpm"` in a new one.
 
     Example:
 
@@ -80,6 +84,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         inner_optimizer: keras.optimizers.Optimizer | str,
         memory: ProjectionMemory | None = None,
         name: str | None = None,
+        *,
+        rule: Any = None,
     ) -> None:
         inner_optimizer = _checked(inner_optimizer)
         if memory is not None and not isinstance(memory, ProjectionMemory):
@@ -90,13 +96,15 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         super().__init__(learning_rate=0.0, name=name or "gpm_optimizer")
         self.inner_optimizer = inner_optimizer
         self.memory = ProjectionMemory() if memory is None else memory
+        if rule is not None:
+            self.memory.rule = rule
         self._checked_memory = 0
 
     def update_memory(
         self,
         model: keras.Layer,
         data: Any,
-        threshold: Any = 0.97,
+        threshold: Any = None,
         *,
         exclude: Any = (),
         max_rank: Any = None,
@@ -117,13 +125,14 @@ class GPMOptimizer(keras.optimizers.Optimizer):
                 All of it is read, in batches. With several workers, each passes its own shard.
             threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
                 outputs on `data` no longer move; lower values leave more room for new tasks.
+                By default 0.97, and 1 under `CovarianceRule`.
             exclude: Layers, their names, or weights, for which nothing is recorded.
             max_rank: The most directions to protect in a matrix: a count, or a share of all.
             batch_size: For arrays. By default chosen from the size of an example.
             first_examples: Lets a layer see only this many examples, as the paper's code does.
             patches_per_image: Once a convolution has seen 50,000 patches, it takes this many at
-                random from each further image, weighted to stand for all. `None`, or a threshold
-                of 1, takes every patch.
+                random from each further image, weighted to stand for all. `None`, or hard
+                protection at a threshold of 1, takes every patch.
             seed: For that sampling.
 
         Returns:

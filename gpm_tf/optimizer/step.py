@@ -2,7 +2,8 @@
 
 Projecting the gradient is enough for plain SGD alone: momentum, Adam's scaling, weight decay and
 clipping all turn it back into the memory. Projecting only the change of the weights need not go
-downhill. So both are projected.
+downhill. So both are projected. Each side takes the square root of a soft projector, which would
+otherwise act twice.
 """
 
 from __future__ import annotations
@@ -46,7 +47,8 @@ def protected_apply(
 
     keys = [variable_key(variable) for variable in variables]
     by_key = dict(zip(keys, grads, strict=True))
-    by_key.update(plan.project(by_key))
+    once = _scales_the_gradient(optimizer, moving)
+    by_key.update(plan.project(by_key, twice=not once))
     # Frozen weights are left out of the step, unless Keras would refuse what remains.
     drop = _members(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
     pairs = [
@@ -59,7 +61,7 @@ def protected_apply(
     def step() -> None:
         optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
 
-    if _scales_the_gradient(optimizer, stepped):
+    if once:
         step()
         return
     # An average may overwrite any weight, with or without a gradient.
@@ -91,7 +93,7 @@ def _pull_back(targets: dict[int, Any], origins: dict[int, tf.Tensor], plan: Pla
     changes = {
         key: tf.convert_to_tensor(targets[key]) - origins[key] for key in bound & set(targets)
     }
-    allowed = plan.project(changes)
+    allowed = plan.project(changes, twice=True)
     for key, target in targets.items():
         if key in bound:
             target.assign(origins[key] + allowed[key] if key in allowed else origins[key])

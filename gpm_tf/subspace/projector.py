@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,10 +29,10 @@ def rounds_to_tf32() -> bool:
 
 
 class Projector:
-    """Multiplies by P = I - M Mᵀ.
+    """Multiplies by P = I - M diag(importance) Mᵀ.
 
     Args:
-        subspace: Gives M.
+        subspace: Gives M and the importances.
         hold: Puts an array where TensorFlow can read it.
 
     Attributes:
@@ -41,31 +42,34 @@ class Projector:
     """
 
     def __init__(self, subspace: Subspace, hold: Callable[[np.ndarray], Any]) -> None:
-        ranks, dim = subspace.ranks, subspace.dim
-        self.basis = self._factor = hold(subspace.basis)
-        if not ranks.any():
-            self.route = "nothing"
-        elif (ranks == dim).all():
-            self.route = "full"
-        elif subspace.lookup:
-            self.route = "rows"
-        elif dim <= DENSE_MAX_DIM or (
-            dim <= DENSE_MAX_CACHED_DIM and DENSE_SHARES[0] <= ranks.mean() / dim <= DENSE_SHARES[1]
-        ):
-            self.route = "dense"
-            basis = subspace.basis.astype(np.float64)
-            free = (np.eye(dim) - basis @ basis.mT) * (ranks < dim)[:, None, None]
-            self._factor = hold(free.astype(subspace.basis.dtype))
-        elif ranks.min() == ranks.max() > 0.55 * dim:
-            self.route = "complement"
+        self.subspace, self.basis = subspace, hold(subspace.basis)
+        self._factor, self.route = self.basis, _route(subspace)
+        dtype, soft = subspace.basis.dtype, subspace.importance is not None
+        if self.route == "rows":
+            self._factor = hold((1 - subspace.importances()).astype(dtype))
+        elif self.route == "complement":
             self._factor = hold(subspace.complement())
-        else:
-            self.route = "basis"
+        elif self.route == "basis" and soft:
+            scaled = subspace.basis * np.sqrt(subspace.importances())[:, None, :]
+            self._factor = hold(scaled.astype(dtype))
+        elif self.route == "dense":
+            basis = subspace.polished()
+            free = np.eye(subspace.dim) - (basis * subspace.importances()[:, None, :]) @ basis.mT
+            has_room = soft | (subspace.ranks < subspace.dim)
+            self._factor = hold((free * has_room[:, None, None]).astype(dtype))
+
+    @functools.cached_property
+    def root(self) -> Projector:
+        """The projector that gives this one if applied twice. A hard one is its own."""
+        if self.subspace.importance is None:
+            return self
+        with tf.init_scope():
+            return Projector(self.subspace.root(), tf.constant)
 
     def columns(self, matrix: tf.Tensor) -> tf.Tensor:
         """Returns P @ matrix, for a matrix `[groups, d, out]`."""
         if self.route == "rows":
-            return tf.where(self._factor[:, :, None] > 0, tf.zeros_like(matrix), matrix)
+            return _scaled(matrix, self._factor[:, :, None])
         return self._apply(matrix, left=True)
 
     def rows(self, matrix: tf.Tensor) -> tf.Tensor:
@@ -73,9 +77,8 @@ class Projector:
         return self._apply(matrix, left=False)
 
     def slices(self, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-        """Zeroes the protected rows of a lookup table's sparse gradient."""
-        protected = tf.gather(self.basis[0], gradient.indices)[:, None] > 0
-        values = tf.where(protected, tf.zeros_like(gradient.values), gradient.values)
+        """Projects a lookup table's sparse gradient."""
+        values = _scaled(gradient.values, tf.gather(self._factor[0], gradient.indices)[:, None])
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
 
     def _apply(self, matrix: tf.Tensor, left: bool) -> tf.Tensor:
@@ -95,3 +98,23 @@ class Projector:
         if self.route == "basis":
             result = x - result
         return tf.cast(tf.expand_dims(result, 0) if single else result, matrix.dtype)
+
+
+def _route(subspace: Subspace) -> str:
+    ranks, dim, soft = subspace.ranks, subspace.dim, subspace.importance is not None
+    if not ranks.any():
+        return "nothing"
+    if (ranks == dim).all() and (subspace.importances() == 1).all():
+        return "full"
+    if subspace.lookup:
+        return "rows"
+    share = ranks.mean() / dim
+    cached = dim <= DENSE_MAX_CACHED_DIM and DENSE_SHARES[0] <= share <= DENSE_SHARES[1]
+    if dim <= DENSE_MAX_DIM or cached or (soft and share > 0.5):
+        return "dense"
+    return "complement" if ranks.min() == ranks.max() and share > 0.55 else "basis"
+
+
+def _scaled(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    """A factor of 0 gives 0 even for a value that is not finite."""
+    return tf.math.multiply_no_nan(values, tf.cast(factors, values.dtype))

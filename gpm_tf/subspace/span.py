@@ -11,6 +11,8 @@ from gpm_tf.subspace.spectrum import spectrum
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12
+# What an importance of 1 counts as where importances are summed as odds.
+MAX_ODDS = 1e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +22,12 @@ class Subspace:
     Attributes:
         basis: `[groups, d, k]`; a group of lower rank ends in zero columns. For one-hot inputs
             it is `[1, d]` instead, with 1 for each protected row and 0 elsewhere.
+        importance: `[groups, k]`, or `[1, d]` for one-hot inputs: the share of an update along each
+            direction that is taken away. `None` stands for 1 in all.
     """
 
     basis: np.ndarray
+    importance: np.ndarray | None = None
 
     @classmethod
     def empty(cls, groups: int, dim: int, lookup: bool, dtype: str = "float32") -> Subspace:
@@ -37,10 +42,43 @@ class Subspace:
         return self.basis.shape[1]
 
     @property
+    def _used(self) -> np.ndarray:
+        return self.basis != 0 if self.lookup else np.asarray(self.basis.any(axis=1))
+
+    @property
     def ranks(self) -> np.ndarray:
         """The rank of each group."""
-        used = self.basis != 0 if self.lookup else self.basis.any(axis=1)
-        return used.sum(axis=1)
+        return self._used.sum(axis=1)
+
+    @property
+    def nbytes(self) -> int:
+        return self.basis.nbytes + (0 if self.importance is None else self.importance.nbytes)
+
+    def importances(self, length: int = 0) -> np.ndarray:
+        """Returns `importance` also where it is `None`, with zeros up to `length`."""
+        found = self._used.astype(np.float64) if self.importance is None else self.importance
+        return np.pad(found, [(0, 0), (0, max(0, length - found.shape[1]))])
+
+    def odds(self, length: int = 0) -> np.ndarray:
+        """Returns i / (1 - i) for each importance i. Projecting is dividing by 1 + odds."""
+        importances = self.importances(length)
+        return importances / np.maximum(1 - importances, 1 / MAX_ODDS)
+
+    def along(self, odds: np.ndarray) -> Subspace:
+        """Turns the basis onto the axes of `odds`, a symmetric `[groups, k, k]` within it."""
+        basis, importance = self.polished(), np.zeros(odds.shape[:2])
+        for group, rank in enumerate(self.ranks):
+            values, axes = np.linalg.eigh(odds[group, :rank, :rank])
+            values = np.maximum(values[::-1], 0)
+            basis[group, :, :rank] = basis[group, :, :rank] @ axes[:, ::-1]
+            importance[group, :rank] = values / (1 + values)
+        return Subspace(basis.astype(self.basis.dtype), importance)
+
+    def root(self) -> Subspace:
+        """Returns the subspace that, projected with twice, does what this one does once."""
+        if self.importance is None:
+            return self
+        return Subspace(self.basis, 1 - np.sqrt(1 - self.importance))
 
     def columns(self) -> np.ndarray:
         """Returns the basis as `[groups, d, k]`, also for one-hot inputs."""
@@ -59,13 +97,13 @@ class Subspace:
         return bool(np.allclose(self.basis.mT @ self.basis, identity, atol=1e-4))
 
     def share(self, moment: Moment) -> float:
-        """Returns the share of `moment`'s energy that lies inside."""
+        """Returns the share of `moment`'s energy that lies inside, weighted by importance."""
         total = float(moment.energy().sum())
         if self.lookup:
-            inside = (moment.values * self.basis).sum()
+            inside = (moment.values * self.importances()).sum()
         else:
             basis = self.basis.astype(np.float64)
-            inside = (basis * moment.times(basis)).sum()
+            inside = ((basis * moment.times(basis)).sum(axis=1) * self.importances()).sum()
         return min(1.0, float(inside) / total) if total > 0 else 1.0
 
     def grown(self, moment: Moment, threshold: float, max_rank: int | None = None) -> Subspace:
@@ -87,7 +125,7 @@ class Subspace:
             rows[0, order[:count]] = 1
             return Subspace(rows)
 
-        old = self._polished()
+        old = self.polished()
         energies, directions = spectrum(_outside(old, moment))
         counts = np.minimum(_needed(energies, total, threshold, NOISE), room)
         basis = np.zeros((len(ranks), self.dim, (ranks + counts).max()), self.basis.dtype)
@@ -104,14 +142,18 @@ class Subspace:
             return self
         part = self.basis[:, rows].astype(np.float64)
         empty = Subspace.empty(len(part), part.shape[1], False, self.basis.dtype.name)
-        return empty.grown(Moment("gram", part @ part.mT), 1.0)
+        span = empty.grown(Moment("gram", part @ part.mT), 1.0)
+        if self.importance is None:
+            return span
+        within = span.polished().mT @ part
+        return span.along((within * self.odds()[:, None, :]) @ within.mT)
 
     def complement(self) -> np.ndarray:
         """Returns a basis of the directions left free. All groups must have the same rank."""
         complete = np.linalg.qr(self.basis.astype(np.float64), mode="complete").Q
         return complete[:, :, self.basis.shape[2] :].astype(self.basis.dtype)
 
-    def _polished(self) -> np.ndarray:
+    def polished(self) -> np.ndarray:
         """Returns the basis in float64, with its float32 rounding taken out by a Newton step."""
         basis = self.basis.astype(np.float64)
         return 1.5 * basis - 0.5 * basis @ (basis.mT @ basis)
