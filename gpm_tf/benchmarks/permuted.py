@@ -30,6 +30,8 @@ class PermutedMNIST(Benchmark):
         dataset: "mnist" or "fashion_mnist".
         validation_share: The share at the start of the training set that validates.
         shared_head: False gives each task a head of its own, and so its identity at test time.
+        standardise: False leaves pixels in [0, 1], as the code of GEM and A-GEM does. A learning
+            rate then acts about ten times less on the first layer.
     """
 
     name = "pmnist"
@@ -43,11 +45,12 @@ class PermutedMNIST(Benchmark):
         dataset: str = "mnist",
         validation_share: float = 0.1,
         shared_head: bool = True,
+        standardise: bool = True,
     ) -> None:
         super().__init__(data_dir, seed, tasks)
         if dataset not in _DATASETS:
             raise DataError(f"`dataset` must be one of {list(_DATASETS)}; got {dataset!r}.")
-        self.dataset, self.shared_head = dataset, shared_head
+        self.dataset, self.shared_head, self.standardise = dataset, shared_head, standardise
         self.validation_share = splits.checked_share("validation_share", validation_share)
 
     def specs(self) -> list[TaskSpec]:
@@ -80,7 +83,7 @@ class PermutedMNIST(Benchmark):
 
     def _permuted(self, split: str, index: int) -> RowExamples:
         """All tasks share the images, rows and labels: each adds only its permutation."""
-        _, mean, std = _DATASETS[self.dataset]
+        mean, std = _DATASETS[self.dataset][1:] if self.standardise else (0.0, 1.0)
         permutation = splits.generator(self.seed, "pixels", index).permutation(_PIXELS)
         pixels = Pixels(self._spec(index).input_shape, mean, std, permutation)
         shared = self._unpermuted[split]
