@@ -163,7 +163,11 @@ class _Run:
         task, results = self.benchmark.load(index), self.results
         journal = _TaskJournal(self, index)
         trainer = self.trainer.for_task(
-            self.cluster, self.benchmark.seed, journal, self.architecture.prefers_xla
+            self.cluster,
+            self.benchmark.seed,
+            journal,
+            self.architecture.prefers_xla,
+            len(self.specs),
         )
         self.method.learn(task, self.benchmark.load, trainer)
         results.train_seconds.append(journal.seconds())

@@ -1,4 +1,4 @@
-"""Runs the steps of an epoch: many per call under XLA, or one per call on any devices."""
+"""Runs the steps of an epoch: many per call on one device, or one per call on any devices."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gpm_tf.benchmarks import Examples
 from gpm_tf.training.cluster import Cluster
 from gpm_tf.training.step import Batch, Gradients, Step
 
-# A call under XLA takes at most this many steps, and this many input values.
+# A call of many steps takes at most this many steps, and this many input values.
 MAX_STEPS_PER_CALL = 256
 MAX_VALUES_PER_CALL = 2**22
 
@@ -29,20 +29,28 @@ class Loop:
         cluster: Where. With several replicas each takes a part of the batch.
         input_shape: Of one example.
         xla: Whether to compile many steps into one XLA program. Needs a single replica.
+        many: Whether a call takes many steps even without XLA, as pays for a small network.
     """
 
     def __init__(
-        self, step: Step, optimizer: Any, cluster: Cluster, input_shape: tuple[int, ...], xla: bool
+        self,
+        step: Step,
+        optimizer: Any,
+        cluster: Cluster,
+        input_shape: tuple[int, ...],
+        xla: bool,
+        many: bool = False,
     ) -> None:
-        self._step, self._optimizer, self._cluster, self._xla = step, optimizer, cluster, xla
+        self._step, self._optimizer, self._cluster = step, optimizer, cluster
+        self._stacked = xla or (many and not cluster.distributed)
         self._example_size = math.prod(input_shape)
         batch = [tf.TensorSpec([None, *input_shape]), tf.TensorSpec([None], tf.int32)]
         clock = tf.TensorSpec([3], tf.int32)  # Steps so far, steps in an epoch, and epochs.
         self._update = self._apply
-        if xla:
+        if self._stacked:
             stacked = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in batch]
             self._call = tf.function(
-                self._many, [clock, *stacked], jit_compile=True, autograph=False
+                self._many, [clock, *stacked], jit_compile=xla, autograph=False
             )
         elif cluster.distributed:
             self._call = tf.function(self._replicated, reduce_retracing=True, autograph=False)
@@ -82,6 +90,7 @@ class Loop:
             lambda i, _: i < steps,
             lambda i, total: (i + 1, total + self._one(clock + i * (1, 0, 0), xs[i], ys[i])),
             (0, 0.0),
+            parallel_iterations=1,
         )
         return total / tf.cast(steps, total.dtype)
 
@@ -118,7 +127,7 @@ class Loop:
         """Yields the indices of each call, as `[steps, batch]`. The last batch may be short."""
         steps = len(order) // batch_size
         whole = order[: steps * batch_size].reshape(steps, batch_size)
-        most = MAX_VALUES_PER_CALL // (batch_size * self._example_size) if self._xla else 1
+        most = MAX_VALUES_PER_CALL // (batch_size * self._example_size) if self._stacked else 1
         most = max(1, min(most, MAX_STEPS_PER_CALL, steps // 8))
         # XLA compiles again for each new shape, so prefer calls of one size.
         size = next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
@@ -132,7 +141,7 @@ class Loop:
             return
 
         def load(indices: np.ndarray) -> list[tf.Tensor]:
-            shape = indices.shape if self._xla else indices.shape[1:]
+            shape = indices.shape if self._stacked else indices.shape[1:]
             arrays = examples.take(indices.ravel())
             return [tf.constant(array.reshape(shape + array.shape[1:])) for array in arrays]
 

@@ -19,6 +19,9 @@ from gpm_tf.training.schedules import Constant, Schedule
 from gpm_tf.training.scoring import Score
 from gpm_tf.training.step import Step
 
+# TensorFlow keeps each program that XLA compiled, about 4 MB a task, until the process ends.
+MAX_XLA_TASKS = 25
+
 
 class DivergedError(RuntimeError):
     """The loss is no longer a number."""
@@ -56,8 +59,8 @@ class Trainer:
         schedule: How the rate changes within a task.
         evaluation_batch_size: Examples per batch when scoring.
         mixed_precision: Whether to compute in float16, with float32 weights and projection.
-        xla: Whether to compile steps with XLA; by default as the architecture prefers. Several
-            replicas never do.
+        xla: Whether to compile steps with XLA; by default as the architecture prefers, in a run of
+            up to `MAX_XLA_TASKS` tasks. Several replicas never do.
     """
 
     epochs: int = 5
@@ -89,13 +92,16 @@ class Trainer:
                 f"as each task needs a new one. Received: {self.optimizer!r}"
             )
         self.cluster, self.seed = Cluster(), 0
-        self._journal, self._fits = Journal(), 0
+        self._journal, self._fits, self._small = Journal(), 0, False
 
-    def for_task(self, cluster: Cluster, seed: int, journal: Journal, prefers_xla: bool) -> Trainer:
-        """Returns a copy that is tied to one task of a run."""
+    def for_task(
+        self, cluster: Cluster, seed: int, journal: Journal, prefers_xla: bool, tasks: int = 1
+    ) -> Trainer:
+        """Returns a copy that is tied to one task of a run of `tasks`."""
         bound = copy.copy(self)
         bound.cluster, bound.seed, bound._journal, bound._fits = cluster, seed, journal, 0
-        bound.xla = prefers_xla if self.xla is None else self.xla
+        bound.xla = prefers_xla and tasks <= MAX_XLA_TASKS if self.xla is None else self.xla
+        bound._small = prefers_xla
         return bound
 
     def new_optimizer(self) -> keras.optimizers.Optimizer:
@@ -144,7 +150,7 @@ class Trainer:
             _assign(variables, state["variables"])
 
         xla = bool(self.xla) and step.allows_xla and not self.cluster.distributed
-        loop = Loop(step, optimizer, self.cluster, task.spec.input_shape, xla)
+        loop = Loop(step, optimizer, self.cluster, task.spec.input_shape, xla, self._small)
         rate = math.nan
 
         def before(share: float) -> None:

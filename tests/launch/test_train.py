@@ -60,6 +60,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):
         "SGD.momentum=0.5",
         "Trainer.optimizer=@SGD",
         "Trainer.batch_size=50",
+        "Trainer.xla=True",  # The default would change with the number of tasks.
     ]
     command = [*QUICKSTART, *(f"--gin_param={setting}" for setting in settings)]
     moments = random.Random(0)

@@ -30,6 +30,7 @@ def test_replicas_and_workers_match_one_device_also_after_a_worker_is_killed(tmp
         wait_until(lambda: any(tmp_path.glob("broken/checkpoints/task-0002*")), processes)
         processes[1].kill()
         assert processes[0].wait(200) != 0
+    assert "Restart every worker" in (tmp_path / "0.log").read_text()
     assert "Resuming" in finish([*SHORT, "--output_dir=broken"], tmp_path, workers=2)[0]
     np.testing.assert_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "workers"))
 

@@ -58,3 +58,32 @@ def test_score_matches_a_worked_example():
     logits = np.log([[0.5, 0.25, 0.25]])
     score = training.score(lambda x: logits.repeat(len(x), 0), Blobs().test_set(0), 7)
     assert score == pytest.approx(((np.log(2) + 2 * np.log(4)) / 3, 100 / 3))
+
+
+@pytest.mark.parametrize(
+    ("xla", "tasks", "compiles"), [(None, 25, True), (None, 26, False), (True, 99, True)]
+)
+def test_a_long_run_goes_without_xla_whose_programs_would_pile_up(xla, tasks, compiles):
+    assert Trainer(xla=xla).for_task(Cluster(), 0, Journal(), True, tasks).xla == compiles
+
+
+@pytest.mark.parametrize(("xla", "many"), [(False, False), (False, True), (True, True)])
+def test_each_step_knows_its_place_in_the_fit(xla, many):
+    seen = keras.Variable(np.zeros(3), dtype="float32")
+
+    class Counting(Step):
+        def gradients(self, batch):
+            seen.assign_add(
+                keras.ops.cast([batch.step, batch.epoch_steps, batch.epochs], "float32")
+            )
+            return super().gradients(batch)
+
+    step = Counting(keras.Sequential([keras.Input((20,)), keras.layers.Dense(3)]))
+    Trainer(2, 2, xla=xla).for_task(Cluster(), 0, Journal(), many).fit(step, Blobs().load(0))
+    assert seen.numpy().tolist() == [sum(range(66)), 66 * 33, 66 * 2]
+
+
+def test_exponential_decay_keeps_the_best_of_its_last_epochs():
+    schedule, losses = training.ExponentialDecay(0.5, last=2), [1, 5, 4, 6]
+    assert [schedule.is_best(losses[:n], 4) for n in (1, 2, 3, 4)] == [False, False, True, False]
+    assert schedule.rate(8.0, 0.5, losses[:2]) == 2
