@@ -10,6 +10,7 @@ from gpm_tf.benchmarks import SplitCIFAR100
 from gpm_tf.optimizer import optimizer
 from tests.benchmarks import fakes
 from tests.helpers import ROOT, python
+from tests.methods import small
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")
 
@@ -53,3 +54,16 @@ def test_the_pretrained_comparison_with_a_small_stand_in_for_its_backbone(tmp_pa
     )
     assert matrices["heads only"][1][0] == matrices["heads only"][0][0]
     assert all(np.mean(matrix[-1]) > 50 for matrix in matrices.values())
+
+
+def test_the_method_in_the_docs_holds_the_weights_back():
+    page, names = (ROOT / "docs/methods.md").read_text("utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    moves = []
+    for strength in (0, 3):
+        method = names["Anchored"](strength)
+        first, second = (
+            small.flat(method.network.body.get_weights()) for _ in small.learning(method)
+        )
+        moves.append(np.linalg.norm(second - first))
+    assert moves[1] < 0.5 * moves[0]

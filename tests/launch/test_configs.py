@@ -157,3 +157,24 @@ def test_faults_end_in_one_message(capsys, monkeypatch, error, message):
     with pytest.raises(SystemExit) as stop, console.plain_errors(verbose=False):
         raise error
     assert stop.value.code and re.search(message, f"{stop.value}{capsys.readouterr().err}")
+
+
+def test_a_method_takes_its_settings_for_the_chosen_benchmark(tmp_path):
+    ewc = "gin_configs/methods/ewc.gin"
+    permuted, cifar = parts("gin_configs/pmnist.gin", ewc), parts("gin_configs/cifar100.gin", ewc)
+    assert (permuted.trainer.learning_rate, permuted.method.strength) == (0.03, 1000)
+    assert (cifar.trainer.learning_rate, cifar.method.strength) == (0.05, 5000)
+    assert parts("gin_configs/pmnist.gin", ewc, bindings=["EWC.strength=7"]).method.strength == 7
+    (tmp_path / "mine.gin").write_text(
+        "pmnist/MLP.widths = [  # (\n  1,\n]\nquickstart/MLP.widths = [\n  2,\n]\nTrainer.epochs=3"
+    )
+    built = parts(QUICK, tmp_path / "mine.gin")
+    assert (built.architecture.widths, built.trainer.epochs) == ((2,), 3)
+    with pytest.raises(ValueError, match="must come after a benchmark's file"):
+        parts(ewc, QUICK)
+
+
+def test_a_method_takes_its_parents_bindings_unless_it_has_its_own():
+    files = "gin_configs/cifar100.gin", "gin_configs/methods/sgp.gin"
+    method = parts(*files, bindings=["SGP.threshold=0.5"]).method
+    assert (method.threshold, method.threshold_step) == (0.5, 0.003)

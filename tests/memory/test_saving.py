@@ -327,32 +327,36 @@ np.testing.assert_allclose(model(data["x"]), data["y"], atol=2e-5)
     python("-c", script, cwd=tmp_path)
 
 
-STORED = ROOT / "tests" / "stored" / "v1"
-
-
+@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
 @pytest.mark.parametrize(
     "name", ["model.keras", "model.weights.h5", "checkpoint", "memory.gpm", "export"]
 )
-def test_files_of_format_version_1_still_open(name):
+def test_files_of_every_format_version_open(name, version):
     from tests.stored.make import build
 
-    expected, model = np.load(STORED / "expected.npz"), build()
+    stored = ROOT / "tests" / "stored" / f"v{version}"
+    expected, model = np.load(stored / "expected.npz"), build()
     if name == "model.keras":
-        model = keras.saving.load_model(STORED / name)
+        model = keras.saving.load_model(stored / name)
     elif name == "model.weights.h5":
-        model.load_weights(STORED / name)
+        model.load_weights(stored / name)
     elif name == "checkpoint":
-        tf.train.Checkpoint(model=model).read(str(STORED / name)).expect_partial()
+        tf.train.Checkpoint(model=model).read(str(stored / name)).expect_partial()
     else:
         model.set_weights(
-            keras.saving.load_model(STORED / "model.keras", compile=False).get_weights()
+            keras.saving.load_model(stored / "model.keras", compile=False).get_weights()
         )
-        compiled(model, memory=ProjectionMemory.load(STORED / name, model))
+        compiled(model, memory=ProjectionMemory.load(stored / name, model))
     memory = model.optimizer.memory
     for layer, weight in [("embedding", "embeddings"), ("depthwise", "kernel"), ("out", "kernel")]:
         np.testing.assert_array_equal(
             memory.basis(getattr(model.get_layer(layer), weight)), expected[layer]
         )
     np.testing.assert_allclose(list(memory.drift().values()), expected["drift"], rtol=1e-4)
+    assert memory.rule.name == ("gpm" if version == 1 else "sgp")
+    importance = memory.importance(model.get_layer("out").kernel)
+    np.testing.assert_array_equal(importance, expected.get("importance", 1))
     train(model, model.optimizer, np.arange(20).reshape(5, 4) % 9)
-    np.testing.assert_allclose(model(expected["x"]), expected["y"], atol=1e-5)
+    np.testing.assert_allclose(
+        model(expected["x"]), expected["y"], atol=1e-5 if version == 1 else 0.01
+    )

@@ -129,8 +129,9 @@ def test_a_diverged_run_names_its_place_and_keeps_its_checkpoint(tmp_path, monke
     assert len(seen) == 10
 
 
-def test_a_run_of_format_version_1_still_resumes(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "tests/stored/v1/run", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_that_an_earlier_release_stored_resumes(tmp_path, monkeypatch, version):
+    shutil.copytree(ROOT / f"tests/stored/v{version}/run", tmp_path, dirs_exist_ok=True)
     stored, seen = Results.load(tmp_path), count_epochs(monkeypatch)
     results, _ = tiny.run(tmp_path)
     assert results.accuracy_matrix[0] == stored.accuracy_matrix[0] and len(seen) == 6

@@ -39,6 +39,7 @@ def build():
 def write_library_files(folder):
     keras.utils.set_random_seed(0)
     model, first, x = build(), np.array([[1, 2, 3, 4], [4, 4, 1, 0]]), np.array([[5, 1, 2, 2]])
+    model.optimizer.memory.rule = gpm_tf.ScaledRule(1000)
     model.optimizer.update_memory(model, first, 0.5)
     model.fit(x, np.ones((1, 2)), epochs=3, verbose=0)
     model.optimizer.update_memory(model, x, 1.0)
@@ -51,6 +52,7 @@ def write_library_files(folder):
     bases = {
         layer.name: memory.basis(layer.weights[0]) for layer in model.layers[:2] + model.layers[-1:]
     }
+    bases["importance"] = memory.importance(model.layers[-1].kernel)
     np.savez(folder / "expected.npz", x=x, y=model(x), drift=list(memory.drift().values()), **bases)
 
 

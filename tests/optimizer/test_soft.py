@@ -1,0 +1,137 @@
+"""Soft protection has every layer type, optimizer and stored form that hard protection has."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import optimizers as O
+
+import gpm_tf
+from gpm_tf import CovarianceRule, GPMOptimizer, ScaledRule
+from tests.adapters import test_promise as promise
+from tests.helpers import low_rank, matrix, mlp, normal, train
+from tests.memory import test_saving as saving
+from tests.optimizer.test_inner_optimizers import OPTIONS, PLAIN
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading"
+)
+
+
+@pytest.mark.parametrize("name", [name for name, case in promise.CASES.items() if case[2]])
+@pytest.mark.parametrize("rule", [CovarianceRule(1e-7), ScaledRule(1e8)], ids=lambda r: r.name)
+def test_a_firm_soft_rule_keeps_the_promise_in_every_layer(name, rule):
+    model, old, new = promise.build(name)
+    optimizer = GPMOptimizer(O.AdamW(0.02, weight_decay=0.5), rule=rule)
+    optimizer.update_memory(model, old, threshold=1.0)
+    before = [promise.outputs(model, x) for x in (old, new)]
+    train(model, optimizer, new, steps=2)
+    kept, moved = (
+        np.abs(promise.outputs(model, x) - y).max() for x, y in zip((old, new), before, strict=True)
+    )
+    assert moved > 1e-3 and kept < 0.02 * moved
+
+
+def free_part(memory, kernel):
+    basis = np.array(memory.basis(kernel), "f8")
+    return np.eye(len(basis)) - basis * np.array(memory.importance(kernel)) @ basis.T
+
+
+@pytest.mark.parametrize("rule", ["sgp", "covariance"])
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"clipnorm": 1e6}], ids=str)
+@pytest.mark.parametrize("xla", [False, True])
+def test_an_sgd_step_is_projected_once_on_either_path(rng, rule, options, xla):
+    x, y, changes = normal(rng, 8, 12), normal(rng, 8, 3), []
+    for protect in (False, True):
+        keras.utils.set_random_seed(0)
+        model, optimizer = mlp(hidden=40), GPMOptimizer(O.SGD(0.5, **options), rule=rule)
+        model.compile(optimizer, "mse", jit_compile=xla)
+        if protect:
+            optimizer.update_memory(model, normal(rng, 30, 12) * np.linspace(0.1, 2, 12), 1.0)
+        before = matrix(model.layers[0])
+        model.train_on_batch(x, y)
+        changes.append(matrix(model.layers[0]) - before)
+    expected = free_part(optimizer.memory, model.layers[0].kernel) @ changes[0]
+    assert np.abs(expected).max() > 1e-3
+    np.testing.assert_allclose(changes[1], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda n=n: getattr(O, n)(5.0 if n == "Adadelta" else 0.03) for n in PLAIN]
+    + [lambda o=o: O.SGD(0.2, **o) for o in OPTIONS],
+    ids=[*PLAIN, *map(str, OPTIONS)],
+)
+def test_a_lower_alpha_protects_more_under_every_optimizer(rng, make):
+    old, new, drifts = low_rank(rng, 4, 12, 3), normal(rng, 16, 12), []
+    for alpha in (1e-4, 10):
+        keras.utils.set_random_seed(0)
+        model, optimizer = mlp(), GPMOptimizer(make(), rule=CovarianceRule(alpha))
+        optimizer.update_memory(model, old)
+        train(model, optimizer, new, steps=3)
+        optimizer.finalize_variable_values(model.trainable_variables)
+        drifts.append(max(optimizer.memory.drift().values()))
+    assert drifts[0] < 0.05 * drifts[1]
+
+
+def test_a_layer_that_hard_protection_fills_goes_on_learning(rng):
+    old, moved = normal(rng, 99, 12), {}
+    for rule in ("gpm", "covariance"):
+        model, optimizer = mlp(), GPMOptimizer(O.SGD(0.1), rule=rule)
+        optimizer.update_memory(model, old, 1.0)
+        before = matrix(model.layers[0])
+        train(model, optimizer, old)
+        moved[rule] = np.abs(matrix(model.layers[0]) - before).max()
+    assert moved["gpm"] == 0 and moved["covariance"] > 1e-3
+    assert "soft" in optimizer.memory.summary()
+
+
+@pytest.mark.parametrize("route", saving.ROUTES)
+def test_the_rule_and_the_importances_come_back(tmp_path, route):
+    model, rule = saving.fresh(saving.functional), CovarianceRule([0.1, 0.2, 0.3])
+    model.optimizer.memory.rule = rule
+    model.optimizer.update_memory(model, saving.OLD)
+    restored = saving.ROUTES[route](model, model.optimizer.memory, saving.functional, tmp_path)
+    assert restored.optimizer.memory.rule == rule
+    ours, theirs = (free_part(m.optimizer.memory, m.layers[1].kernel) for m in (model, restored))
+    np.testing.assert_array_equal(ours, theirs)
+    assert 1e-3 < np.linalg.eigvalsh(ours).min() < 0.5
+
+
+def test_an_export_serves_the_importances_and_their_bytes_are_counted(tmp_path, rng):
+    model = mlp()
+    memory = gpm_tf.ProjectionMemory(keep_statistics=False, rule="sgp")
+    GPMOptimizer("sgd", memory).update_memory(model, normal(rng, 5, 12), 1.0)
+    gpm_tf.export(model, tmp_path / "export", memory=memory)
+    served = tf.saved_model.load(str(tmp_path / "export"))
+    found = served.gpm_importances()
+    layer = model.layers[0]
+    np.testing.assert_allclose(found[f"{layer.name}/kernel"], memory.importance(layer.kernel), 1e-6)
+    assert memory.nbytes == 4 * 5 * (13 + 17) + 8 * 5 * 2
+
+
+def test_another_alpha_can_be_tried_after_the_data_is_gone(rng):
+    model, old = mlp(), normal(rng, 30, 12)
+    direct = GPMOptimizer("sgd", rule=CovarianceRule(0.5))
+    direct.update_memory(model, old)
+    later = GPMOptimizer("sgd")
+    later.update_memory(model, old)
+    later.memory.rule = CovarianceRule(0.5)
+    later.memory.set_threshold(1.0)
+    kernel = model.layers[0].kernel
+    np.testing.assert_allclose(
+        free_part(later.memory, kernel), free_part(direct.memory, kernel), atol=1e-5
+    )
+
+
+def test_two_replicas_match_one_device(rng, mirrored):
+    x, y, weights = normal(rng, 16, 12), normal(rng, 16, 3), []
+    for strategy in (tf.distribute.get_strategy(), mirrored):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            model = mlp()
+            model.compile(GPMOptimizer(O.Adam(0.01), rule="covariance"), "mse")
+        model.optimizer.update_memory(model, x[:5])
+        model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
+        weights.append(matrix(model.layers[0]))
+    np.testing.assert_allclose(*weights, atol=1e-5)
