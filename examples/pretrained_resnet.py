@@ -47,12 +47,15 @@ def learn(body: keras.Model, benchmark: Benchmark, way: str, examples: int) -> l
         features = body.predict(x, verbose=0)
         heads.append(keras.Sequential([keras.layers.Dense(spec.classes)]))
         heads[-1].compile(keras.optimizers.Adam(0.002), loss)
-        heads[-1].fit(features, y, epochs=30 if way == "heads only" else 5, verbose=0)
+        heads[-1].fit(features, y, epochs=20, verbose=0)
         if way != "heads only":
             model = keras.Model(body.input, heads[-1](body.output))
-            optimizer = GPMOptimizer(keras.optimizers.SGD(0.01, global_clipnorm=5.0), memory=memory)
+            rate = keras.optimizers.schedules.CosineDecay(
+                0.0, max(1, len(x) // 50 - 3), warmup_target=1e-4, warmup_steps=3
+            )
+            optimizer = GPMOptimizer(keras.optimizers.Adam(rate), memory=memory)
             model.compile(optimizer, loss)
-            model.fit(x, y, batch_size=50, epochs=2, verbose=0)
+            model.fit(x, y, batch_size=50, verbose=0)
             if way == "GPM":
                 optimizer.update_memory(body, x[:200], threshold=0.97)
         matrix.append([accuracy(body, head, benchmark, index) for index, head in enumerate(heads)])
@@ -66,14 +69,15 @@ def accuracy(body: keras.Model, head: keras.Model, benchmark: Benchmark, index: 
 
 
 def main(
-    benchmark: Benchmark, new_body: Callable[[], keras.Model] = resnet18, examples: int = 500
+    benchmark: Benchmark, new_body: Callable[[], keras.Model] = resnet18, examples: int = 1000
 ) -> dict[str, list[list[float]]]:
     benchmark.prepare()
     matrices = {}
     for way in WAYS:
         keras.utils.set_random_seed(0)
         matrix = matrices[way] = learn(new_body(), benchmark, way, examples)
-        print(f"{way}: ACC {average_accuracy(matrix):.1f}, BWT {backward_transfer(matrix):+.1f}")
+        acc, bwt = average_accuracy(matrix), backward_transfer(matrix)
+        print(f"{way}: ACC {acc:.1f}, BWT {bwt:+.1f}", flush=True)
     return matrices
 
 

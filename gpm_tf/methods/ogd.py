@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
+from gpm_tf.memory.plan import outer_factors
 from gpm_tf.methods.finetune import Finetune
 from gpm_tf.methods.parts import checks, kernels
 from gpm_tf.training import Batch, Step, Trainer
@@ -93,9 +94,19 @@ class _Step(Step):
     def gradients(self, batch: Batch) -> tuple[tf.Tensor, Gradients]:
         loss, gradients = super().gradients(batch)
         layers = list(zip(self._places, self._factors, strict=True))
-        products = tf.add_n([tf.reduce_sum(x @ gradients[i] * d, 1) for i, (x, d) in layers])
+        products = tf.add_n([_products(x, d, gradients[i]) for i, (x, d) in layers])
         inside = products[None] @ self._to_basis
         weights = tf.matmul(self._to_basis, inside, transpose_b=True)
         for i, (x, d) in layers:
             gradients[i] -= tf.matmul(x, weights * d, transpose_a=True)
         return loss, gradients
+
+
+def _products(inputs: tf.Tensor, errors: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    """Returns the inner product of `gradient` with each stored x δᵀ."""
+    if factors := outer_factors(gradient):
+        left, right = (
+            tf.matmul(a, b, False, True) for a, b in zip((inputs, errors), factors, strict=True)
+        )
+        return tf.reduce_sum(left * right, 1)
+    return tf.reduce_sum(inputs @ gradient * errors, 1)

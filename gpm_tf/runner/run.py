@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Benchmark, Examples, shares_head
@@ -192,6 +193,8 @@ class _Run:
             self.monitor.task(results)
             self.monitor.progress(index, 1.0)
         gc.collect()  # A task's graphs refer to each other, and would pile up until a rare pass.
+        if not self.cluster.distributed:
+            context.context().clear_kernel_cache()  # It grows with each new rank's shapes.
 
     def _accuracy(self, index: int) -> float | None:
         model, size = self.method.model_for(index), self.trainer.evaluation_batch_size
