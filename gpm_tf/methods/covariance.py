@@ -1,24 +1,124 @@
-"""Soft projection by the inverse of the old inputs' covariance."""
+"""Soft projection by the inverse covariance of the old inputs, and of the old tasks' errors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from gpm_tf import CovarianceRule
+from gpm_tf.architectures import Architecture
+from gpm_tf.benchmarks import Task, TaskSpec
+from gpm_tf.memory.plan import outer_factors
 from gpm_tf.methods.gpm import GPM
+from gpm_tf.methods.parts import checks, kernels
+from gpm_tf.methods.parts.substitution import call_with
+from gpm_tf.training import Batch, Step, Trainer
+from gpm_tf.training.step import Gradients, cross_entropy
 
 
 class Covariance(GPM):
-    """GPM with `gpm_tf.CovarianceRule`.
+    """GPM with `gpm_tf.CovarianceRule`, and optionally the same idea on each layer's outputs.
+
+    The rule makes a change small where old inputs would feel it. `output_weight` also steers it
+    to the outputs that old predictions depend on least: a hidden layer's gradient is multiplied
+    from the right by (I + output_weight E)⁻¹. E is the mean over tasks of the second moment of the
+    layer's errors, for labels drawn from the network's own predictions. E and that inverse are
+    each scaled to a mean eigenvalue of 1.
 
     Args:
-        alpha: See that rule.
+        alpha: See the rule.
+        output_weight: Above 0, it stores a further out² numbers for each layer.
         options: Those of `GPM`.
+
+    Attributes:
+        errors: Each hidden layer's E.
     """
 
     name = "covariance"
 
-    def __init__(self, alpha: float | Sequence[float] = 0.1, **options: Any) -> None:
+    def __init__(
+        self, alpha: float | Sequence[float] = 0.1, output_weight: float = 0, **options: Any
+    ) -> None:
         super().__init__(**{"threshold": 1.0, **options})
         self.alpha, self.rule = alpha, CovarianceRule(alpha)
+        self.output_weight = checks.amount("output_weight", output_weight)
+
+    def build(self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int) -> None:
+        super().build(architecture, specs, seed)
+        body = self.network.body
+        layers = kernels.kernel_layers(body, "`output_weight`") if self.output_weight else []
+        self.kernels = [layer.kernel for layer in layers]
+        self.errors = [np.zeros((kernel.shape[-1],) * 2, np.float32) for kernel in self.kernels]
+
+    def step(self, task: Task) -> Step:
+        if not (self.kernels and task.spec.index):
+            return super().step(task)
+        inverses = [np.linalg.inv(np.eye(len(e)) + self.output_weight * e) for e in self.errors]
+        return _Step(super().step(task), self.kernels, list(map(_scaled, inverses)))
+
+    def consolidate(self, task: Task, trainer: Trainer) -> None:
+        super().consolidate(task, trainer)
+        if self.kernels:
+            done, pairs = (
+                task.spec.index,
+                zip(self.errors, self._moments(task, trainer), strict=True),
+            )
+            self.errors = [(done * old + _scaled(new)) / (done + 1) for old, new in pairs]
+
+    def _moments(self, task: Task, trainer: Trainer) -> list[np.ndarray]:
+        model, random = self.network.model(task.spec.index), trainer.random(task, 3)
+
+        @tf.function(reduce_retracing=True, autograph=False)
+        def add(sums: list[tf.Tensor], x: tf.Tensor, noise: tf.Tensor) -> list[tf.Tensor]:
+            values = [tf.convert_to_tensor(kernel) for kernel in self.kernels]
+            with tf.GradientTape() as tape, self.network.validating():
+                tape.watch(values)
+                logits = call_with(model, list(zip(self.kernels, values, strict=True)), x, False)
+                loss = cross_entropy(tf.argmax(logits + noise, 1), logits)
+                loss *= tf.cast(tf.shape(x)[0], loss.dtype)
+            # A convolution's gradient stands for its errors: it sums them, weighted by inputs.
+            found = [(outer_factors(g) or (None, g))[1] for g in tape.gradient(loss, values)]
+            pairs = zip(sums, map(kernels.matrix, found), strict=True)
+            return [total + tf.matmul(e, e, transpose_a=True) for total, e in pairs]
+
+        chosen = random.permutation(len(task.train))[: np.max(self.examples)]
+        sums = [tf.zeros_like(old) for old in self.errors]
+        for batch in np.array_split(chosen, -(-len(chosen) // 64)):
+            noise = random.gumbel(size=(len(batch), task.spec.classes)).astype(np.float32)
+            sums = add(sums, task.train.take(batch)[0], noise)
+        return [total.numpy() for total in sums]
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "errors": self.errors}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self.errors = list(state["errors"])
+
+    def footprint(self) -> dict[str, int]:
+        return {**super().footprint(), "error_moments": sum(one.size for one in self.errors)}
+
+
+def _scaled(matrix: np.ndarray) -> np.ndarray:
+    """Returns it with a mean eigenvalue of 1, unless it is all zeros."""
+    return (matrix / (np.trace(matrix) or 1) * len(matrix)).astype(np.float32)
+
+
+class _Step(Step):
+    def __init__(self, protected: Step, weights: list[Any], factors: list[np.ndarray]) -> None:
+        super().__init__(protected.model, protected.wrap, protected.validating)
+        places = [kernels.position(weight, self.trainable_variables) for weight in weights]
+        self._factors = dict(zip(places, map(tf.constant, factors), strict=True))
+
+    def gradients(self, batch: Batch) -> tuple[tf.Tensor, Gradients]:
+        loss, gradients = super().gradients(batch)
+        for place, factor in self._factors.items():
+            if outer := outer_factors(gradients[place]):  # This keeps the optimizer's fast path.
+                gradients[place] = tf.matmul(outer[0], outer[1] @ factor, transpose_a=True)
+            else:
+                product = kernels.matrix(gradients[place]) @ factor
+                gradients[place] = tf.reshape(product, self.trainable_variables[place].shape)
+        return loss, gradients

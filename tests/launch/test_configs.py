@@ -178,3 +178,12 @@ def test_a_method_takes_its_parents_bindings_unless_it_has_its_own():
     files = "gin_configs/cifar100.gin", "gin_configs/methods/sgp.gin"
     method = parts(*files, bindings=["SGP.threshold=0.5"]).method
     assert (method.threshold, method.threshold_step) == (0.5, 0.003)
+
+
+@pytest.mark.parametrize("path", sorted(gin_files.SHIPPED.glob("best/*.gin")), ids=lambda p: p.stem)
+def test_a_best_recipe_keeps_the_papers_network_data_and_most_epochs(path):
+    best, paper = parts(f"gin_configs/best/{path.name}"), parts(f"gin_configs/{path.name}")
+    best.method.build(best.architecture, best.benchmark.specs(), 0)
+    assert best.trainer.epochs <= paper.trainer.epochs and not best.method.needs_identity
+    for part in ("benchmark", "architecture"):
+        assert settings_of(it=getattr(best, part)) == settings_of(it=getattr(paper, part))

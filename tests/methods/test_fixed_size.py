@@ -17,7 +17,7 @@ from tests.runner.tiny import Blobs
 
 def change_of_one_step(step, x, y):
     """Returns minus the change of the weights under SGD at rate 1, and undoes it."""
-    weights, optimizer = step.trainable_variables, keras.optimizers.SGD(1.0)
+    weights, optimizer = step.trainable_variables, step.wrap(keras.optimizers.SGD(1.0))
     optimizer.build(weights)
     before = [w.numpy() for w in weights]
     loop = Loop(step, optimizer, training.Cluster(), x.shape[1:], False)
