@@ -28,6 +28,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _train() -> None:
     import gin
+    import tensorflow as tf
 
     from gpm_tf import runner
     from gpm_tf.reports import text
@@ -36,6 +37,8 @@ def _train() -> None:
 
     experiment.configure(options.FILES.value, options.PARAMS.value, options.overrides(_SEED.value))
     strategy, devices = runner.choose_strategy(options.STRATEGY.value, options.CPU_REPLICAS.value)
+    if strategy is None and not tf.config.get_visible_devices("GPU"):
+        tuning.tune_for_one_cpu_device()
     parts = experiment.build()
     output = options.OUTPUT.value
     folder = pathlib.Path(output).expanduser() if output else parts.default_folder()

@@ -1,4 +1,4 @@
-"""Process-wide settings that make CPU training faster. They must precede TensorFlow's import."""
+"""Process-wide settings that make CPU training faster. They must precede TensorFlow's start."""
 
 from __future__ import annotations
 
@@ -21,3 +21,9 @@ def tune_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
+
+
+def tune_for_one_cpu_device() -> None:
+    """On two cores, one operation at a time on both beats two that compete. Replicas need more."""
+    if (os.cpu_count() or 1) <= 2:
+        os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")

@@ -18,7 +18,7 @@ from typing import Any
 from launch import console, tuning
 
 # Each layer's rank halfway through a run of the paper's benchmark for that network. ResNet18's are
-# 60% of each layer's inputs instead.
+# 60% of each layer's inputs, as the paper's runs end at 76 to 78%.
 RANKS = {
     "mlp": [340, 98, 77],
     "alexnet": [12, 253, 330, 348, 443],
@@ -139,6 +139,7 @@ def main(networks: list[str]) -> None:
     if unknown := set(networks) - set(RANKS):
         sys.exit(f"Unknown network {sorted(unknown)}. Choose from {list(RANKS)}.")
     tuning.tune_process()
+    tuning.tune_for_one_cpu_device()
     console.import_tensorflow(verbose=False)
     warnings.simplefilter("ignore")
     print(
