@@ -74,7 +74,8 @@ class Network:
 
     def shared(self) -> keras.Model:
         """Returns the part that all tasks train: the body, and the head if there is just one."""
-        return self.model(0) if self.shares_head else self.body
+        one_head = self.shares_head and len({spec.head for spec in self.specs}) == 1
+        return self.model(0) if one_head else self.body
 
     def offset(self, index: int) -> int:
         """Returns the number of classes in the heads that come before a task's."""

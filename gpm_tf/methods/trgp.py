@@ -114,7 +114,7 @@ class TRGP(GPM, PerTask):
         self.memory.rule = rule = _SharingRule()
         super().consolidate(task, trainer)
         self.memory.rule = Rule()
-        self._keep_basis(rule.found)
+        self._keep_basis(rule.found[: len(self.kernels)])  # A head comes last.
 
     def get_state(self) -> dict[str, Any]:
         scales = keras.tree.map_structure(lambda q: q.numpy(), self.scales)
