@@ -56,7 +56,7 @@ def jobs(
     """Returns a job for each method, setting and seed, but for those that repeat another."""
     found: dict[str, Job] = {}
     settings = itertools.product(*map(choices, vary))
-    for setting, method, seed in itertools.product(settings, methods or [None], seeds):
+    for setting, method, seed in itertools.product(settings, methods or [""], seeds):
         own_files, own_bindings = [*files, *_method_file(method)], [*bindings, *setting]
         experiment.configure(own_files, own_bindings, {**flags, "Experiment.seed": seed})
         parts = experiment.build()
@@ -75,8 +75,8 @@ def jobs(
     return list(found.values())
 
 
-def _method_file(method: str | None) -> list[str]:
-    if method is None:
+def _method_file(method: str) -> list[str]:
+    if not method:
         return []
     return [method if method.endswith(".gin") else f"gin_configs/methods/{method}.gin"]
 

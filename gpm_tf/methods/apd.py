@@ -108,7 +108,7 @@ class APD(PerTask):
                     agreed, group = high - low <= self.cluster_range, len(self.groups[layer])
                     self.groups[layer].append(variable(agreed * (low + high) / 2, trainable=False))
                     parts[members] *= ~agreed
-                for index in members:
+                for index in members.tolist():
                     self.group_of[index][layer] = group
                     self.own[index][layer].assign(parts[index])
 

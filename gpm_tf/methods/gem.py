@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class _Step(JointStep):
         flat = _flat(new)
         problem = [tf.matmul(old, old, transpose_b=True), tf.linalg.matvec(old, flat)]
         v = tf.numpy_function(
-            lambda *arrays: multipliers(*arrays, self._margin), problem, tf.float32, stateful=False
+            functools.partial(multipliers, margin=self._margin), problem, tf.float32, stateful=False
         )
         flat += (tf.reshape(v, [1, -1]) @ old)[0]
         shapes = [weight.shape for weight in self.trainable_variables]
