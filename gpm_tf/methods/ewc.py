@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -21,7 +22,9 @@ from gpm_tf.training.scoring import mixed_batches
 class EWC(Finetune):
     """Adds `strength / 2 * Σ F (θ - θ*)²` to the loss, where θ* ended the previous task.
 
-    F is the mean over tasks of the squared gradient, taken per batch of training examples.
+    F is the mean over tasks of the squared gradient, taken per batch of training examples. Under
+    SGD, `strength * F` is capped at 1 / rate, where one step takes a weight all the way back: from
+    twice that on, training would diverge.
 
     Args:
         strength: λ. It goes with `fisher_batch_size`: batches of 1 make F about 20 times larger.
@@ -43,8 +46,13 @@ class EWC(Finetune):
     def _weights(self) -> list[keras.Variable]:
         return self.network.shared().trainable_variables
 
-    def step(self, task: Task) -> Step:
-        stiffness = [self.strength * fisher for fisher in self.fisher]
+    def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
+        plain = isinstance(trainer.new_optimizer(), keras.optimizers.SGD)
+        trainer.fit(self.step(task, 1 / trainer.learning_rate if plain else math.inf), task)
+        self.measure_statistics(task, trainer)
+
+    def step(self, task: Task, most: float = math.inf) -> Step:
+        stiffness = [np.minimum(self.strength * fisher, most) for fisher in self.fisher]
         return _Step(super().step(task), self._weights(), stiffness)
 
     def consolidate(self, task: Task, trainer: Trainer) -> None:

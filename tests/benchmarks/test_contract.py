@@ -32,6 +32,7 @@ def build(name, data_dir, **settings):
 
 def test_every_benchmark_is_covered():
     classes = {name: getattr(benchmarks, name) for name in benchmarks.__all__}
+    classes = {name: value for name, value in classes.items() if isinstance(value, type)}
     found = {name for name, value in classes.items() if issubclass(value, benchmarks.Benchmark)}
     assert found - {"Benchmark"} == set(CASES)
 

@@ -24,6 +24,7 @@ SETTINGS = {
     "sgp": {"threshold": 0.9, "alpha": 1},
     "trgp": {"threshold": 0.5, "trust": 0.1},
     "covariance": {"alpha": 1, "output_weight": 1},
+    "hat": {"max_sharpness": 10, "sparsity": 0.05},
     "ogd": {"gradients_per_task": 12},
     "pgn": {"column": [3, 2]},
     "rcl": {"trials": 2, "max_units": 3},

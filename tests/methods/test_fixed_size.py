@@ -131,6 +131,17 @@ def test_ewcs_penalty_is_the_mean_squared_gradient_times_the_squared_move():
     assert float(step.penalty()) == pytest.approx(3 * np.mean(squares, axis=0).sum() / 4, rel=1e-4)
 
 
+def test_ewc_holds_stiff_weights_without_diverging():
+    moves = []
+    for strength in (0, 1e12):
+        method = small.new("ewc", strength=strength)
+        first, second = (
+            small.flat(method.network.body.get_weights()) for _ in small.learning(method)
+        )
+        moves.append(np.linalg.norm(second - first))
+    assert moves[1] < 0.5 * moves[0]
+
+
 def test_the_reservoir_is_a_uniform_sample_and_replays_only_what_came_before():
     kept = np.zeros(100)
     for seed in range(300):
