@@ -24,7 +24,7 @@ SETTINGS = {
     "sgp": {"threshold": 0.9, "alpha": 1},
     "trgp": {"threshold": 0.5, "trust": 0.1},
     "covariance": {"alpha": 1, "output_weight": 1},
-    "hat": {"max_sharpness": 10, "sparsity": 0.05},
+    "hat": {"sparsity": 0.01},  # Among 28 units, the usual penalty closes all.
     "ogd": {"gradients_per_task": 12},
     "pgn": {"column": [3, 2]},
     "rcl": {"trials": 2, "max_units": 3},
@@ -42,6 +42,8 @@ def trainer(**options):
 
 def run(method, folder, tasks=3, architecture=None, strategy=None, **options):
     architecture = architecture or architectures.MLP((16, 12))
+    if method.name == "hat":  # Its gates start half closed.
+        options = {"epochs": 8, **options}
     parts = Blobs(tasks), architecture, method, trainer(**options)
     return runner.run(*parts, folder, progress=False, strategy=strategy)
 
