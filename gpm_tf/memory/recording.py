@@ -141,7 +141,7 @@ class Recording:
         """Hard protection at a threshold of 1 samples nothing: one patch could add a direction."""
         count, key = self._request.patches_per_image, id(layer)
         seen = min(self._sums[key, site.name].count for site in self._sites[key])
-        exact = self._thresholds[key] == 1 and not selection.is_soft(self._rules[key])
+        exact = self._thresholds[key] == 1 and not self._rules[key].soft
         sampling = count is not None and seen >= UNSAMPLED_ROWS and not exact
         return Sampler(count or 0, self._rng) if sampling else None
 

@@ -118,10 +118,6 @@ def per_layer(
     return dict.fromkeys(map(id, layers), check(value))
 
 
-def is_soft(rule: Rule) -> bool:
-    return isinstance(rule, SoftRule)
-
-
 def rule_per_layer(
     rule: Rule, layers: list[keras.Layer], roots: list[keras.Layer]
 ) -> dict[int, Rule]:

@@ -147,7 +147,7 @@ class _Step(Step):
         super().__init__(method.network.model(index), validating=method.network.validating)
         self._method, self._index = method, index
         self._further = [*method.masks[index], *keras.tree.flatten(method.own)]
-        self._frozen = {id(w) for norm in method.network.norms for w in norm.weights if index}
+        self._learning = method.network.learning(index)
         self._targets = {
             (earlier, layer): method.kernel(earlier, layer, grouped=False)
             for earlier in range(index)
@@ -156,8 +156,7 @@ class _Step(Step):
 
     @property
     def trainable_variables(self) -> list[Any]:
-        weights = [w for w in super().trainable_variables if id(w) not in self._frozen]
-        return [*weights, *self._further]
+        return [*self._learning, *self._further]
 
     @property
     def variables(self) -> list[Any]:

@@ -14,7 +14,6 @@ from gpm_tf import GPMOptimizer, ProjectionMemory
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
 from gpm_tf.memory.recording import Recording, Request
-from gpm_tf.memory.selection import is_soft
 from gpm_tf.methods.finetune import Finetune
 from gpm_tf.methods.parts import kernels, serving
 from gpm_tf.methods.parts.interference import EXAMPLES, interference
@@ -76,6 +75,7 @@ class GPM(Finetune):
             kernels.kernel_layers(self._protected(0), "The interference study")
 
     def _protected(self, index: int) -> keras.Model:
+        """Unlike `Network.shared`, this has the head also where only some tasks share it."""
         return self.network.model(index) if self.network.shares_head else self.network.body
 
     def step(self, task: Task) -> Step:
@@ -136,7 +136,7 @@ class GPM(Finetune):
 
     def footprint(self) -> dict[str, int]:
         bases = sum(variable.shape.num_elements() for variable in self.memory.variables)
-        importances = sum(self.memory.ranks().values()) if is_soft(self.rule) else 0
+        importances = sum(self.memory.ranks().values()) if self.rule.soft else 0
         return {**super().footprint(), "bases": bases + importances}
 
     def export(self, path: pathlib.Path) -> None:

@@ -77,6 +77,11 @@ class Network:
         one_head = self.shares_head and len({spec.head for spec in self.specs}) == 1
         return self.model(0) if one_head else self.body
 
+    def learning(self, index: int) -> list[keras.Variable]:
+        """Returns a task's weights, without batch norm's scale and offset after the first task."""
+        frozen = {id(weight) for norm in self.norms for weight in norm.weights if index}
+        return [w for w in self.model(index).trainable_variables if id(w) not in frozen]
+
     def offset(self, index: int) -> int:
         """Returns the number of classes in the heads that come before a task's."""
         classes = {spec.head: spec.classes for spec in self.specs}

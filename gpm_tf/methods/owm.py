@@ -83,11 +83,11 @@ class _Step(Step):
     def __init__(self, method: OWM, index: int) -> None:
         super().__init__(method.network.model(index), validating=method.network.validating)
         self._method, self._watched = method, kernels.with_inputs(self.model, method.layers)
-        self._frozen = {id(w) for norm in method.network.norms for w in norm.weights if index}
+        self._learning = method.network.learning(index)
 
     @property
     def trainable_variables(self) -> list[Any]:
-        return [weight for weight in super().trainable_variables if id(weight) not in self._frozen]
+        return self._learning
 
     @property
     def variables(self) -> list[Any]:

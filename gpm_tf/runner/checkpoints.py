@@ -6,6 +6,7 @@ Each is a zip of NumPy arrays with a JSON manifest, and no pickle. Zip's checksu
 from __future__ import annotations
 
 import json
+import math
 import pathlib
 import re
 import warnings
@@ -81,22 +82,28 @@ class Checkpoints:
         return next((state for state in map(read, paths) if state is not None), None)
 
     def save_epoch(self, task: int, fit: int, epoch: int, state: dict[str, Any]) -> None:
+        """Keeps, to fall back on, the epoch before and the last epochs of the task's other fits."""
         self._folder.mkdir(exist_ok=True)
         write(self._folder / f"task-{task:04}-fit-{fit:03}-epoch-{epoch:04}.npz", state)
-        newest: set[int] = set()
         for number, other, older, path in self._files():
-            if number == task and other is not None and other <= fit:
-                if older < epoch - 1 if other == fit else other in newest:
-                    path.unlink()
-                newest.add(other)
+            if (number, other) == (task, fit) and older < epoch - 1:
+                path.unlink()
+        self._keep_last_epochs(task, fits=fit)
 
     def save_task(self, task: int, state: dict[str, Any]) -> None:
         """Keeps, to fall back on, the task before and this task's last epochs."""
         self._folder.mkdir(exist_ok=True)
         write(self._folder / f"task-{task:04}.npz", state)
-        newest: set[int] = set()
         for number, fit, _, path in self._files():
-            if number < (task - 1 if fit is None else task) or (number == task and fit in newest):
+            if number < (task - 1 if fit is None else task):
                 path.unlink()
-            elif number == task and fit is not None:
-                newest.add(fit)
+        self._keep_last_epochs(task)
+
+    def _keep_last_epochs(self, task: int, fits: float = math.inf) -> None:
+        """Leaves each of the task's first `fits` with its newest file alone."""
+        seen: set[int] = set()
+        for number, fit, _, path in self._files():
+            if number == task and fit is not None and fit < fits:
+                if fit in seen:
+                    path.unlink()
+                seen.add(fit)

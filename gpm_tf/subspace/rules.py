@@ -21,10 +21,12 @@ class Rule:
     Attributes:
         name: Stands for the rule in arguments and files.
         threshold: The share of the inputs' energy that an update records by default.
+        soft: Whether directions have importances.
     """
 
     name: ClassVar[str] = "gpm"
     threshold: ClassVar[float] = 0.97
+    soft: ClassVar[bool] = False
 
     def grown(
         self, old: Subspace, moment: Moment, threshold: float, cap: int | None, tasks: int = 1
@@ -40,6 +42,7 @@ class Rule:
 class SoftRule(Rule):
     """Grows the basis as the paper does, and gives each direction an importance in [0, 1]."""
 
+    soft: ClassVar[bool] = True
     alpha: Any = 1.0
 
     def __post_init__(self) -> None:

@@ -169,12 +169,12 @@ class Trainer:
             loss = loop.epoch(task.train, order(epoch), batch_size, before, epoch, epochs)
             validation = self._validate(step, task, loss, epoch)
             losses.append(validation.loss)
+            values = _read(variables)
             if self.schedule.is_best(losses, epochs):
-                best = _read(step.variables)
+                best = values[: len(step.variables)]  # The same arrays, so they are stored once.
             self._journal.epoch(loss, validation, rate)
             if unfinished():
-                state = {"losses": losses, "best": best, "variables": _read(variables)}
-                self._journal.save(fit, state)
+                self._journal.save(fit, {"losses": losses, "best": best, "variables": values})
         optimizer.finalize_variable_values(step.trainable_variables)
         if best is not None:
             _assign(step.variables, best)

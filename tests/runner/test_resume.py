@@ -136,3 +136,19 @@ def test_a_run_that_an_earlier_release_stored_resumes(tmp_path, monkeypatch, ver
     results, _ = tiny.run(tmp_path)
     assert results.accuracy_matrix[0] == stored.accuracy_matrix[0] and len(seen) == 6
     assert results.acc > 90
+
+
+def test_checkpoints_are_pruned_to_what_a_fallback_needs(tmp_path):
+    store = checkpoints.Checkpoints(tmp_path)
+
+    def left():
+        return sorted(path.stem.replace("0", "") for path in tmp_path.iterdir())
+
+    for task in (1, 2, 3):
+        for fit in (1, 2):
+            for epoch in (1, 2, 3):
+                store.save_epoch(task, fit, epoch, {})
+        running = [name for name in left() if name.startswith(f"task-{task}")]
+        assert running == [f"task-{task}-fit-{f}-epoch-{e}" for f, e in ((1, 3), (2, 2), (2, 3))]
+        store.save_task(task, {})
+    assert left() == ["task-2", "task-3", "task-3-fit-1-epoch-3", "task-3-fit-2-epoch-3"]

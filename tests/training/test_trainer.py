@@ -87,3 +87,12 @@ def test_exponential_decay_keeps_the_best_of_its_last_epochs():
     schedule, losses = training.ExponentialDecay(0.5, last=2), [1, 5, 4, 6]
     assert [schedule.is_best(losses[:n], 4) for n in (1, 2, 3, 4)] == [False, False, True, False]
     assert schedule.rate(8.0, 0.5, losses[:2]) == 2
+
+
+def test_a_best_epochs_state_holds_its_weights_once():
+    journal, states = Journal(), []
+    journal.save = lambda fit, state: states.append(state)
+    step = Step(keras.Sequential([keras.Input((20,)), keras.layers.Dense(3)]))
+    trainer = Trainer(2, 16, 0.1, schedule=Plateau()).for_task(Cluster(), 0, journal, False)
+    trainer.fit(step, Blobs().load(0))
+    assert list(map(id, states[0]["best"])) == list(map(id, states[0]["variables"][:2]))
