@@ -9,13 +9,16 @@ from examples import several_workers
 from gpm_tf import ProjectionMemory
 from tests.benchmarks import fakes
 from tests.helpers import ROOT
+from tests.launch import smooth
 from tests.launch.processes import QUICKSTART, finish, outcome, started, wait_until
 
 # 49 divides neither the training set nor between two replicas.
-SHORT = [*QUICKSTART, "--tasks=3", "--epochs=2", "--gin_param=Trainer.batch_size=49"]
+BUDGET = ["--tasks=3", "--epochs=2", "--gin_param=Trainer.batch_size=49"]
+SHORT = [*QUICKSTART, "--gin_file=smooth.gin", *BUDGET]
 
 
 def test_replicas_and_workers_match_one_device_also_after_a_worker_is_killed(tmp_path):
+    (tmp_path / "smooth.gin").write_text(smooth.GIN)
     finish([*SHORT, "--output_dir=one"], tmp_path)
     (said,) = finish([*SHORT, "--output_dir=replicas", "--cpu_replicas=2"], tmp_path)
     assert "MirroredStrategy on 2 CPUs" in said
@@ -24,7 +27,7 @@ def test_replicas_and_workers_match_one_device_also_after_a_worker_is_killed(tmp
     _, ranks, weights = outcome(tmp_path / "one")
     for name in ("replicas", "workers"):
         assert outcome(tmp_path / name)[1] == ranks
-        np.testing.assert_allclose(outcome(tmp_path / name)[2], weights, atol=1e-4)
+        np.testing.assert_allclose(outcome(tmp_path / name)[2], weights, atol=1e-5)
 
     with started([*SHORT, "--output_dir=broken"], tmp_path, workers=2) as processes:
         wait_until(lambda: any(tmp_path.glob("broken/checkpoints/task-0002*")), processes)
