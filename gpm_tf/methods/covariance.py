@@ -14,9 +14,10 @@ from gpm_tf.benchmarks import Task, TaskSpec
 from gpm_tf.memory.plan import outer_factors
 from gpm_tf.methods.gpm import GPM
 from gpm_tf.methods.parts import checks, kernels
+from gpm_tf.methods.parts.scaling import scale_gradients
 from gpm_tf.methods.parts.substitution import call_with
-from gpm_tf.training import Batch, Step, Trainer
-from gpm_tf.training.step import Gradients, cross_entropy
+from gpm_tf.training import Step, Trainer
+from gpm_tf.training.step import cross_entropy
 
 
 class Covariance(GPM):
@@ -54,18 +55,18 @@ class Covariance(GPM):
         self.errors = [np.zeros((kernel.shape[-1],) * 2, np.float32) for kernel in self.kernels]
 
     def step(self, task: Task) -> Step:
-        if not (self.kernels and task.spec.index):
-            return super().step(task)
-        inverses = [np.linalg.inv(np.eye(len(e)) + self.output_weight * e) for e in self.errors]
-        return _Step(super().step(task), self.kernels, list(map(_scaled, inverses)))
+        step = super().step(task)
+        if task.spec.index:
+            damped = [np.eye(len(e)) + self.output_weight * e for e in self.errors]
+            inverses = [_scaled(np.linalg.inv(matrix)) for matrix in damped]
+            scale_gradients(step, list(zip(self.kernels, inverses, strict=True)))
+        return step
 
     def consolidate(self, task: Task, trainer: Trainer) -> None:
         super().consolidate(task, trainer)
         if self.kernels:
-            done, pairs = (
-                task.spec.index,
-                zip(self.errors, self._moments(task, trainer), strict=True),
-            )
+            done = task.spec.index
+            pairs = zip(self.errors, self._moments(task, trainer), strict=True)
             self.errors = [(done * old + _scaled(new)) / (done + 1) for old, new in pairs]
 
     def _moments(self, task: Task, trainer: Trainer) -> list[np.ndarray]:
@@ -105,20 +106,3 @@ class Covariance(GPM):
 def _scaled(matrix: np.ndarray) -> np.ndarray:
     """Returns it with a mean eigenvalue of 1, unless it is all zeros."""
     return (matrix / (np.trace(matrix) or 1) * len(matrix)).astype(np.float32)
-
-
-class _Step(Step):
-    def __init__(self, protected: Step, weights: list[Any], factors: list[np.ndarray]) -> None:
-        super().__init__(protected.model, protected.wrap, protected.validating)
-        places = [kernels.position(weight, self.trainable_variables) for weight in weights]
-        self._factors = dict(zip(places, map(tf.constant, factors), strict=True))
-
-    def gradients(self, batch: Batch) -> tuple[tf.Tensor, Gradients]:
-        loss, gradients = super().gradients(batch)
-        for place, factor in self._factors.items():
-            if outer := outer_factors(gradients[place]):  # This keeps the optimizer's fast path.
-                gradients[place] = tf.matmul(outer[0], outer[1] @ factor, transpose_a=True)
-            else:
-                product = kernels.matrix(gradients[place]) @ factor
-                gradients[place] = tf.reshape(product, self.trainable_variables[place].shape)
-        return loss, gradients

@@ -15,8 +15,9 @@ from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
 from gpm_tf.memory.recording import Recording, Request
 from gpm_tf.methods.finetune import Finetune
-from gpm_tf.methods.parts import kernels, serving
+from gpm_tf.methods.parts import checks, kernels, serving
 from gpm_tf.methods.parts.interference import EXAMPLES, interference
+from gpm_tf.methods.parts.scaling import scale_gradients
 from gpm_tf.subspace import Rule
 from gpm_tf.training import Step, Trainer
 
@@ -40,6 +41,10 @@ class GPM(Finetune):
         statistics: What batch norm uses at test time: `per_task` or `test_batch`.
         interference: Whether the results record how later tasks disturb each layer's response to
             the first task. That reads the first task's examples again, but never trains on them.
+        gain: From the second task on, the body's rate is this many times the head's. That makes up
+            for what the projection takes from each step; a head would not bear such a rate. It
+            scales gradients, and so needs SGD.
+        gain_step: What each further task adds to it.
     """
 
     name = "gpm"
@@ -54,10 +59,13 @@ class GPM(Finetune):
         keep_statistics: bool = False,
         statistics: str = "per_task",
         interference: bool = False,
+        gain: float = 1.0,
+        gain_step: float = 0.0,
     ) -> None:
         super().__init__(statistics)
-        if not isinstance(threshold_step, int | float) or threshold_step < 0:
-            raise ValueError(f"`threshold_step` must be at least 0. Received: {threshold_step!r}")
+        checks.amount("threshold_step", threshold_step)
+        self.gain = checks.amount("gain", gain, zero=False)
+        self.gain_step = checks.amount("gain_step", gain_step)
         if np.asarray(examples).dtype.kind != "i" or np.min(examples) < 1:
             raise ValueError(f"`examples` must be whole numbers above 0. Received: {examples!r}")
         self.threshold, self.threshold_step, self.examples = threshold, threshold_step, examples
@@ -82,11 +90,23 @@ class GPM(Finetune):
         if self.network.shares_head and self.memory.tasks:
             for norm in self.network.norms:  # The first task's statistics serve all tasks.
                 norm.trainable = False
-        step = super().step(task)
+        step = self._unprotected(task)
         step.wrap = lambda inner: GPMOptimizer(inner, memory=self.memory)
+        gain = self.gain + self.gain_step * (task.spec.index - 1)
+        if task.spec.index and gain != 1:
+            scale_gradients(step, [(w, gain) for w in self.network.body.trainable_variables])
         return step
 
+    def _unprotected(self, task: Task) -> Step:
+        return super().step(task)
+
     def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
+        gains = (self.gain, self.gain_step) != (1, 0)
+        if gains and not isinstance(trainer.new_optimizer(), keras.optimizers.SGD):
+            raise ValueError(
+                "`gain` scales gradients, which an adaptive optimizer would undo. "
+                "Use SGD, or set `gain` to 1 and `gain_step` to 0."
+            )
         super().learn(task, past, trainer)
         if self.interference:
             model, first = self._protected(0), past(0)

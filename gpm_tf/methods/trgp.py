@@ -107,8 +107,8 @@ class TRGP(GPM, PerTask):
     def reads(self, index: int) -> list[keras.Variable]:
         return keras.tree.flatten(self.scales[index])
 
-    def step(self, task: Task) -> Step:
-        return _Step(self, task.spec.index, super().step(task))
+    def _unprotected(self, task: Task) -> Step:
+        return _Step(self, task.spec.index)
 
     def consolidate(self, task: Task, trainer: Trainer) -> None:
         self.memory.rule = rule = _SharingRule()
@@ -174,8 +174,8 @@ class _Scaling(keras.layers.Layer):
 
 
 class _Step(Step):
-    def __init__(self, method: TRGP, index: int, protected: Step) -> None:
-        super().__init__(protected.model, protected.wrap, protected.validating)
+    def __init__(self, method: TRGP, index: int) -> None:
+        super().__init__(method.network.model(index), validating=method.network.validating)
         self._method, self._index = method, index
 
         def call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
