@@ -70,6 +70,12 @@ def test_an_undefined_value_is_left_empty():
     assert "pmnist_matrix_multitask.png" in document.files([joint])
 
 
+def test_the_curves_follow_the_first_task_and_the_mean_of_those_learned():
+    members = groups.by_benchmark([made(), made(seed=1, last=94.0)])["pmnist"]
+    assert list(comparisons.first_task(members).axes[0].lines[0].get_ydata()) == [95, 80]
+    assert list(comparisons.average(members).axes[0].lines[0].get_ydata()) == [95, 86]
+
+
 def test_the_threshold_figure_shows_each_threshold_in_order():
     runs = [made(last=last, **{"method.threshold": t}) for t, last in ((0.9, 70.0), (0.5, 90.0))]
     for run in runs:

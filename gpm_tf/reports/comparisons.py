@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
@@ -37,16 +37,26 @@ def _over_tasks(figure: Figure, axes: Any, ylabel: str) -> Figure:
 
 def first_task(groups: Sequence[Group]) -> Figure:
     """Draws the accuracy on the first task as further tasks are learned."""
+    return _accuracy(groups, "The first task", lambda row: row[0])
+
+
+def average(groups: Sequence[Group]) -> Figure:
+    """Draws the mean accuracy on all tasks that have been learned so far."""
+    return _accuracy(groups, "The mean over all learned tasks", np.mean)
+
+
+def _accuracy(groups: Sequence[Group], title: str, of_row: Callable[[np.ndarray], Any]) -> Figure:
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
     for number, group in enumerate(groups):
-        scores = np.array([[row[0] for row in run.accuracy_matrix] for run in group.runs], float)
+        matrices = [run.accuracy_matrix for run in group.runs]
+        scores = np.array([[of_row(np.array(row, float)) for row in one] for one in matrices])
         tasks, mean = np.arange(scores.shape[1]) + 1, scores.mean(axis=0)
         (line,) = axes.plot(tasks, mean, label=plain(group.label), **_style(number))
         if len(scores) > 1:
             spread = scores.std(axis=0, ddof=1)
             axes.fill_between(tasks, mean - spread, mean + spread, fc=line.get_color(), alpha=0.2)
-    axes.set_title(plain(f"The first task of {groups[0].first.benchmark}"))
+    axes.set_title(plain(f"{title} of {groups[0].first.benchmark}"))
     return _over_tasks(figure, axes, f"{groups[0].first.split.capitalize()} accuracy (%)")
 
 

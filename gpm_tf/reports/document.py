@@ -45,6 +45,7 @@ def files(runs: Sequence[Results]) -> dict[str, bytes]:
 
 
 def _figures(members: list[groups.Group]) -> Iterator[tuple[str, Figure | None]]:
+    yield "average", comparisons.average(members)
     yield "first task", comparisons.first_task(members)
     yield "memory", comparisons.memory(members)
     yield "thresholds", comparisons.thresholds(members)
