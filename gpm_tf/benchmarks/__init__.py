@@ -1,6 +1,15 @@
 """Task sequences: the paper's five benchmarks, a quickstart, and the user's own data."""
 
-from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Task, TaskSpec, shares_head
+from gpm_tf.benchmarks.base import (
+    Benchmark,
+    DataError,
+    Examples,
+    Scaling,
+    Task,
+    TaskSpec,
+    local_path,
+    shares_head,
+)
 from gpm_tf.benchmarks.cifar import CIFAR100Superclass, SplitCIFAR100
 from gpm_tf.benchmarks.examples import ArrayExamples
 from gpm_tf.benchmarks.five_datasets import FiveDatasets
@@ -20,9 +29,11 @@ __all__ = [
     "OwnData",
     "PermutedMNIST",
     "Quickstart",
+    "Scaling",
     "SplitCIFAR100",
     "Task",
     "TaskSequence",
     "TaskSpec",
+    "local_path",
     "shares_head",
 ]

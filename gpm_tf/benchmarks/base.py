@@ -8,6 +8,7 @@ import hashlib
 import numbers
 import os
 import pathlib
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,11 +28,39 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
     raise DataError(f"`{name}` must be a whole number {allowed}; got {value!r}.")
 
 
+def local_path(name: str, value: str | os.PathLike[str]) -> pathlib.Path:
+    """Returns the setting `value` as a path, and refuses an address such as `gs://bucket/run`."""
+    # `pathlib` has already made one slash of the two in a path object. `C:/` is a drive.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", os.fspath(value)):
+        raise DataError(
+            f"`{name}` must be a folder on this machine, but '{value}' is an address. Mount the "
+            "storage (with gcsfuse, say) and give the mounted folder, or use a local folder and "
+            "copy it."
+        )
+    return pathlib.Path(value).expanduser()
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """Turns a table's rows into a network's inputs: `(row - mean) / std`, column by column."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        mean, std = np.array([self.mean, self.std], np.float32)
+        return (rows.astype(np.float32) - mean) / std
+
+
 @dataclasses.dataclass(frozen=True)
 class TaskSpec:
     """What is known of a task before its examples are loaded.
 
     Tasks that name the same `head` share one output layer.
+
+    Attributes:
+        scaling: What the task's examples have been through, and so what an export must do first.
+        columns: The name of each input, for a table that names them.
     """
 
     index: int
@@ -39,6 +68,8 @@ class TaskSpec:
     head: str
     classes: int
     input_shape: tuple[int, ...]
+    scaling: Scaling | None = None
+    columns: tuple[str, ...] = ()
 
 
 def shares_head(specs: Sequence[TaskSpec]) -> bool:
@@ -75,7 +106,7 @@ class Benchmark(abc.ABC):
     Task `i` is the same whatever `tasks` is, so a finished run can go on with more tasks.
 
     Args:
-        data_dir: Where to look for data before TFDS is tried.
+        data_dir: Where to look for data before it is downloaded.
         seed: Decides everything random in the tasks, the same on any machine.
         tasks: How many tasks to run; `None` for the protocol's number.
     """
@@ -88,7 +119,7 @@ class Benchmark(abc.ABC):
         seed: int = 0,
         tasks: int | None = None,
     ) -> None:
-        self.data_dir = None if data_dir is None else pathlib.Path(data_dir).expanduser()
+        self.data_dir = None if data_dir is None else local_path("data_dir", data_dir)
         self.seed = whole_number("seed", seed, 0, 2**32 - 1)
         self.tasks = None if tasks is None else whole_number("tasks", tasks, 1)
 
@@ -108,6 +139,16 @@ class Benchmark(abc.ABC):
     def test_set(self, index: int) -> Examples:
         """Returns one task's test set. Only the runner calls this."""
 
+    def class_names(self, index: int) -> list[str]:
+        """Returns the class that each output of a task's head stands for; by default its number."""
+        return [str(output) for output in range(self._spec(index).classes)]
+
+    def follow(self, fingerprint: str) -> None:  # noqa: B027
+        """Takes the first task's fingerprint from the run that is being resumed.
+
+        A benchmark that chooses a setting by looking at its data can then choose as that run did.
+        """
+
     def fingerprint(self, index: int) -> str:
         """Identifies one task, so that a run is not resumed on other data. Cheap after `prepare`.
 
@@ -116,7 +157,10 @@ class Benchmark(abc.ABC):
         return self._digest(index)
 
     def _digest(self, index: int, *details: object) -> str:
-        facts = (self.name, self.seed, dataclasses.astuple(self._spec(index)), details)
+        spec = self._spec(index)
+        # Stored runs hold hashes of exactly these fields.
+        task = (spec.index, spec.name, spec.head, spec.classes, spec.input_shape)
+        facts = (self.name, self.seed, task, details)
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
     def _spec(self, index: int) -> TaskSpec:

@@ -40,6 +40,10 @@ class SplitCIFAR100(ClassSplits):
             for index, (name, labels) in enumerate(groups[: self._task_count(len(groups))])
         ]
 
+    def class_names(self, index: int) -> list[str]:
+        labels = self._groups()[self._spec(index).index][1]
+        return [catalog.CIFAR100.class_names[label] for label in labels]
+
     def _groups(self) -> list[tuple[str, Sequence[int]]]:
         """Returns each task's name and fine labels."""
         return [(f"classes_{at}-{at + 9}", range(at, at + 10)) for at in range(0, 100, 10)]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpm_tf.benchmarks.base import DataError, Examples
+from gpm_tf.benchmarks.base import DataError, Examples, Scaling
 
 # Values scaled at a time: few enough that a block stays in the CPU's cache between passes.
 _BLOCK_VALUES = 100_000
@@ -83,7 +83,7 @@ class RowExamples(Examples):
     x: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
-    pixels: Pixels | None = None
+    pixels: Pixels | Scaling | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

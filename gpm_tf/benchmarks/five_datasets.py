@@ -20,6 +20,11 @@ _DATASETS = {
     "fashion_mnist": (catalog.FASHION_MNIST, Pixels(SHAPE, 0.2190, 0.3318)),
     "notmnist": (public.NOTMNIST, Pixels(SHAPE, 0.4254, 0.4501)),
 }
+_CLASS_NAMES = {
+    "cifar10": catalog.CIFAR10_CLASSES,
+    "fashion_mnist": catalog.FASHION_MNIST_CLASSES,
+    "notmnist": tuple("ABCDEFGHIJ"),
+}
 _NOTMNIST_TEST_SHARE = 0.1
 
 
@@ -55,8 +60,11 @@ class FiveDatasets(ClassSplits):
         names = self.datasets[: self._task_count(len(self.datasets))]
         return [TaskSpec(i, name, f"task_{i}", 10, SHAPE) for i, name in enumerate(names)]
 
+    def class_names(self, index: int) -> list[str]:
+        return list(_CLASS_NAMES.get(self._spec(index).name) or super().class_names(index))
+
     def prepare(self) -> None:
-        # notMNIST cannot be downloaded: say that it is missing before fetching the others.
+        # notMNIST is small and the likeliest to fail: find that out before fetching the others.
         for spec in sorted(self.specs(), key=lambda spec: spec.name != "notmnist"):
             self._examples(spec.index)
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-import pathlib
 import warnings
 
 import numpy as np
 
 from gpm_tf.benchmarks import splits
-from gpm_tf.benchmarks.base import DataError, TaskSpec, whole_number
+from gpm_tf.benchmarks.base import DataError, TaskSpec, local_path, whole_number
 from gpm_tf.benchmarks.class_splits import ClassSplits
 from gpm_tf.benchmarks.examples import Pixels, RowExamples
 from gpm_tf.benchmarks.readers import cache, miniimagenet
@@ -42,7 +41,7 @@ class MiniImageNet(ClassSplits):
         validation_share: float = 0.05,
     ) -> None:
         super().__init__(data_dir, seed, tasks, validation_share)
-        self.imagenet_dir = pathlib.Path(imagenet_dir).expanduser() if imagenet_dir else None
+        self.imagenet_dir = local_path("imagenet_dir", imagenet_dir) if imagenet_dir else None
         self.class_seed = whole_number("class_seed", class_seed, 0, 2**32 - 1)
 
     def specs(self) -> list[TaskSpec]:
@@ -50,6 +49,9 @@ class MiniImageNet(ClassSplits):
             TaskSpec(index, f"miniimagenet_{index}", f"task_{index}", _WAYS, _PIXELS.shape)
             for index in range(self._task_count(_TASKS))
         ]
+
+    def class_names(self, index: int) -> list[str]:
+        return [self._data.classes[label] for label in self._labels(self._spec(index).index)]
 
     def fingerprint(self, index: int) -> str:
         # Copies of miniImageNet differ in their images and labels, so the content counts.
@@ -72,12 +74,13 @@ class MiniImageNet(ClassSplits):
             )
         return data
 
+    def _labels(self, index: int) -> list[int]:
+        labels = np.unique(self._data.splits["train"].y)
+        order = np.random.RandomState(self.class_seed).permutation(labels)
+        return order[index * _WAYS : (index + 1) * _WAYS].tolist()
+
     def _examples(self, index: int) -> tuple[RowExamples, RowExamples]:
-        data = self._data
-        order = np.random.RandomState(self.class_seed).permutation(
-            np.unique(data.splits["train"].y)
-        )
-        classes = order[index * _WAYS : (index + 1) * _WAYS].tolist()
+        data, classes = self._data, self._labels(index)
         train = select(self.name, data, "train", classes, _PIXELS)
         # By class, so that forms which store the classes in another order give the same task.
         train = train.subset(np.argsort(train.labels, kind="stable"))

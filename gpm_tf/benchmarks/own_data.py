@@ -1,31 +1,39 @@
-"""The user's tasks on disk: one folder of images or one `.npz` file each."""
+"""The user's tasks on disk: one folder of images, CSV file or `.npz` file each."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from gpm_tf.benchmarks import scaling
 from gpm_tf.benchmarks.base import DataError, whole_number
 from gpm_tf.benchmarks.examples import Pixels
-from gpm_tf.benchmarks.readers import arrays, cache, folders, images, listing, standard
+from gpm_tf.benchmarks.readers import arrays, cache, folders, images, listing, standard, tables
 from gpm_tf.benchmarks.readers.npz import NpzFile
 from gpm_tf.benchmarks.user_tasks import UserTasks
 
-_LAYOUTS = """With --data_dir=DIR, DIR holds one folder or one .npz file per task:
+_LAYOUTS = """With --data_dir=DIR, DIR holds one folder or one file per task:
   - DIR/TASK/train/CLASS/*, with DIR/TASK/test/CLASS/* or without
   - DIR/TASK/CLASS/*
-  - DIR/TASK.npz with x_train and y_train, with x_test and y_test or without"""
+  - DIR/TASK.npz with x_train and y_train, with x_test and y_test or without
+  - DIR/TASK.csv with a header and a column named label
+  - DIR/TASK/train.csv, with DIR/TASK/test.csv or without"""
+_NOTES = ("", ".gin", ".ini", ".json", ".log", ".md", ".pdf", ".py", ".txt", ".yaml", ".yml")
+# Images that are nowhere brighter than this use at most 14 of 16 bits.
+_DARK = 64
 
 
 class OwnData(UserTasks):
-    """Each folder or `.npz` file in `data_dir` is a task, in natural order of their names.
+    """Each folder, CSV file or `.npz` file in `data_dir` is a task, in natural order of name.
 
     Image files and uint8 arrays of images are resized, and become `(pixel / 255 - mean) / std`.
-    Other arrays are used as they are.
+    Tables are scaled as `standardise` says, and other arrays are used as they are.
 
     Args:
         image_size: The side of the square that images are stretched to; at most 1024.
@@ -35,6 +43,13 @@ class OwnData(UserTasks):
         shared_head: Whether all tasks use one head, with the first task's classes.
         test_share: The share of each class that tests, in a task without a test set.
         validation_share: The share of the rest that validates, in a task without such a set.
+        label_column: The column of a CSV file that holds the classes.
+        ignore_columns: The columns of a CSV file that are not inputs, such as an id.
+        csv_options: For unusual CSV files: `encoding`, `sep`, `skiprows`, `skipfooter`, `comment`,
+            `decimal` and `thousands`, as `pandas.read_csv` names them.
+        standardise: Whether each column of a table gets mean 0 and deviation 1 on the first task.
+            By default for a CSV file, and for an array whose values are far from 1 in size.
+        bit_depth: How many bits of 16-bit grey image files are in use, such as 12.
     """
 
     name = "own_data"
@@ -51,8 +66,19 @@ class OwnData(UserTasks):
         shared_head: bool = False,
         test_share: float = 0.2,
         validation_share: float = 0.1,
+        label_column: str = "label",
+        ignore_columns: Sequence[str] = (),
+        csv_options: Mapping[str, Any] | None = None,
+        standardise: bool | None = None,
+        bit_depth: int = 16,
     ) -> None:
-        super().__init__(data_dir, seed, tasks, shared_head, test_share, validation_share)
+        super().__init__(
+            data_dir, seed, tasks, shared_head, test_share, validation_share, standardise
+        )
+        self.label_column, self.ignore_columns = label_column, ignore_columns
+        self.csv_options = csv_options
+        self._table_format = tables.TableFormat(label_column, ignore_columns, csv_options or {})
+        self.bit_depth = whole_number("bit_depth", bit_depth, 1, 16)
         self.image_size = whole_number("image_size", image_size, 1, images.MAX_IMAGE_SIZE)
         if channels not in (1, 3):
             raise DataError(f"`channels` must be 3 for colour or 1 for grey; got {channels!r}.")
@@ -82,27 +108,52 @@ class OwnData(UserTasks):
         paths = self._task_paths()
         paths = paths[: self._task_count(len(paths))]
         # List every folder before converting any, so that a mistake in the last one shows at once.
-        listed = {path: folders.ImageFiles.from_folder(path) for path in paths if path.is_dir()}
-        return [
-            (
-                listing.display_name(_task_name(path)),
-                listed[path].load(self.name, self.image_size, self.channels)
-                if path in listed
-                else self._read_npz(path),
+        listed = {path: folders.ImageFiles.from_folder(path) for path in paths if _has_images(path)}
+        tasks: list[tuple[str, cache.Dataset]] = []
+        for path in paths:
+            if path in listed:
+                data = self._read_images(listed[path])
+            elif files := _table_files(path):
+                columns = next((earlier.columns for _, earlier in tasks if earlier.columns), ())
+                data = tables.read(files, self._table_format, columns)
+            else:
+                data = self._read_npz(path)
+            tasks.append((listing.display_name(_task_name(path)), data))
+        return tasks
+
+    def _read_images(self, files: folders.ImageFiles) -> cache.Dataset:
+        data = files.load(self.name, self.image_size, self.channels, self.bit_depth)
+        if (brightest := scaling.sample(data.splits["train"].x).max()) <= _DARK:
+            warnings.warn(
+                f"{files.root}: the images are very dark, with at most {brightest} of 255. If they "
+                "are 16-bit grey files that use fewer bits, say how many, as in "
+                "--gin_param=OwnData.bit_depth=12. Convert 16-bit colour files to 8 bits yourself.",
+                stacklevel=2,
             )
-            for path in paths
-        ]
+        return data
 
     def _task_paths(self) -> list[Path]:
         if self.data_dir is None:
             raise DataError(f"own_data needs a data folder. {_LAYOUTS}")
         (root,) = standard.homes(self.data_dir)
-        if "train" in folders.split_folders(root):
+        if "train" in folders.split_folders(root) or _table_files(root):
             raise DataError(
-                f"{root} has a train/ folder, so it is one task and not a folder of tasks. "
-                f"Give the folder above it. {_LAYOUTS}"
+                f"{root} has a train/ folder or a train.csv, so it is one task and not a folder of "
+                f"tasks. Give the folder above it. {_LAYOUTS}"
             )
-        paths = [p for p in listing.children(root) if p.is_dir() or p.suffix.lower() == ".npz"]
+        children = listing.children(root)
+        # Beside folders of images a table can only be a list of them: one network learns all tasks.
+        pictures = any(_has_images(path) and listing.subfolders(path) for path in children)
+        suffixes = (".npz",) if pictures else (".npz", *tables.SUFFIXES)
+        paths = [p for p in children if p.is_dir() or p.suffix.lower() in suffixes]
+        if unread := [
+            p.name for p in children if p not in paths and p.suffix.lower() not in _NOTES
+        ]:
+            warnings.warn(
+                f"{root}: these files are not read as tasks: {listing.some(unread)}. Save tables "
+                "as CSV and arrays as .npz, unpack archives, and keep tables apart from images.",
+                stacklevel=2,
+            )
         if not paths:
             raise DataError(f"{root} holds no tasks. {_LAYOUTS}")
         return sorted(paths, key=lambda path: listing.natural_key(_task_name(path)))
@@ -141,6 +192,23 @@ class OwnData(UserTasks):
         for at in range(0, len(batch), step):
             resized = images.resize_batch(batch[at : at + step], self.image_size, self.channels)
             writer.add(split, resized, y[at : at + step])
+
+
+def _table_files(path: Path) -> dict[str, Path]:
+    """Returns a task's CSV file for each split; none if the task is of another kind."""
+    if not path.is_dir():
+        return {"train": path} if path.suffix.lower() in tables.SUFFIXES else {}
+    if listing.subfolders(path):
+        return {}
+    found = {
+        split: listing.find(path, *(name + suffix for name in names for suffix in tables.SUFFIXES))
+        for split, names in folders.SPLIT_NAMES.items()
+    }
+    return {split: file for split, file in found.items() if file} if found["train"] else {}
+
+
+def _has_images(path: Path) -> bool:
+    return path.is_dir() and not _table_files(path)
 
 
 def _task_name(path: Path) -> str:

@@ -58,6 +58,10 @@ class PermutedMNIST(Benchmark):
         heads = ["shared" if self.shared_head else f"task_{index}" for index in indices]
         return [TaskSpec(i, f"permutation_{i}", heads[i], 10, (_PIXELS,)) for i in indices]
 
+    def class_names(self, index: int) -> list[str]:
+        numbers = super().class_names(index)
+        return list(catalog.FASHION_MNIST_CLASSES) if self.dataset == "fashion_mnist" else numbers
+
     def prepare(self) -> None:
         self._unpermuted  # noqa: B018
 

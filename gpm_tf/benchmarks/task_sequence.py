@@ -18,7 +18,7 @@ _SPLITS = ("train", "validation", "test")
 
 
 class TaskSequence(UserTasks):
-    """Tasks given in Python. Inputs become float32 and are not scaled; labels take any values.
+    """Tasks given in Python. Inputs become float32; labels take any values.
 
     ```python
     TaskSequence([(x_a, y_a), {"name": "night", "train": dataset_b, "test": (x_b, y_b)}])
@@ -32,6 +32,8 @@ class TaskSequence(UserTasks):
         shared_head: Whether all tasks use one head, with the first task's classes.
         test_share: The share of each class that tests, in a task without a test set.
         validation_share: The share of the rest that validates, in a task without such a set.
+        standardise: Whether each column of a table gets mean 0 and deviation 1 on the first task.
+            By default only if the values are far from 1 in size.
     """
 
     name = "task_sequence"
@@ -46,8 +48,11 @@ class TaskSequence(UserTasks):
         shared_head: bool = False,
         test_share: float = 0.2,
         validation_share: float = 0.1,
+        standardise: bool | None = None,
     ) -> None:
-        super().__init__(data_dir, seed, tasks, shared_head, test_share, validation_share)
+        super().__init__(
+            data_dir, seed, tasks, shared_head, test_share, validation_share, standardise
+        )
         if not isinstance(data, list | tuple) or not data:
             raise DataError(
                 "`data` must be a list with one entry per task, such as [(x_a, y_a), (x_b, y_b)]; "

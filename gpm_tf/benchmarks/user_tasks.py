@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
 import os
+import warnings
 
 import numpy as np
 
-from gpm_tf.benchmarks import splits
-from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Task, TaskSpec
+from gpm_tf.benchmarks import scaling, splits
+from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Scaling, Task, TaskSpec
 from gpm_tf.benchmarks.examples import Pixels, RowExamples
 from gpm_tf.benchmarks.readers import listing
 from gpm_tf.benchmarks.readers.cache import Dataset
@@ -26,11 +28,15 @@ class UserTasks(Benchmark):
         shared_head: bool,
         test_share: float,
         validation_share: float,
+        standardise: bool | None = None,
     ) -> None:
         super().__init__(data_dir, seed, tasks)
         self.shared_head = shared_head
         self.test_share = splits.checked_share("test_share", test_share)
         self.validation_share = splits.checked_share("validation_share", validation_share)
+        if standardise not in (None, True, False):
+            raise DataError(f"`standardise` must be True, False or None; got {standardise!r}.")
+        self.standardise = standardise
 
     @abc.abstractmethod
     def _read(self) -> list[tuple[str, Dataset]]:
@@ -41,6 +47,7 @@ class UserTasks(Benchmark):
         return None
 
     def specs(self) -> list[TaskSpec]:
+        columns = next((data.columns for _, data in self._tasks if data.columns), ())
         return [
             TaskSpec(
                 index,
@@ -48,6 +55,8 @@ class UserTasks(Benchmark):
                 "shared" if self.shared_head else f"task_{index}",
                 len(self.class_names(index)),
                 data.splits["train"].x.shape[1:],
+                self._scaling,
+                columns,
             )
             for index, (name, data) in enumerate(self._tasks)
         ]
@@ -59,6 +68,15 @@ class UserTasks(Benchmark):
     def prepare(self) -> None:
         for spec in self.specs():
             self._split(spec.index)
+        name, data = self._tasks[0]
+        scaled = self._pixels(data) or self._scaling or self.standardise is False
+        if not scaled and scaling.is_off_scale(data.splits["train"].x):
+            warnings.warn(
+                f"The inputs of task {name} are far from 1 in size, and are used as they are, so "
+                "training may fail. Scale them, or store images as uint8. If the network scales "
+                "them itself, set `standardise` to False.",
+                stacklevel=2,
+            )
 
     def load(self, index: int) -> Task:
         spec, parts = self._spec(index), self._split(index)
@@ -68,9 +86,33 @@ class UserTasks(Benchmark):
         return self._split(self._spec(index).index)["test"]
 
     def fingerprint(self, index: int) -> str:
+        return self._fingerprint(index, self._scaling is not None)
+
+    def follow(self, fingerprint: str) -> None:
+        # A run from before tables were standardised goes on with them as they are.
+        if self.standardise is None and fingerprint == self._fingerprint(0, standardised=False):
+            self._scaling = None
+
+    def _fingerprint(self, index: int, standardised: bool) -> str:
         data = self._tasks[index][1]
         settings = self.test_share, self.validation_share, self._pixels(data)
-        return self._digest(index, data.digest, data.classes, settings)
+        mark = ["standardised"] if standardised else []
+        return self._digest(index, data.digest, data.classes, settings, *mark)
+
+    @functools.cached_property
+    def _scaling(self) -> Scaling | None:
+        """Fitted on the first task's training rows alone, so later tasks cannot change it."""
+        name, data = self._tasks[0]
+        x = data.splits["train"].x
+        if self.standardise and x.ndim != 2:
+            raise DataError(
+                f"`standardise` is for tables, but task {name} has inputs of shape {x.shape[1:]}. "
+                "Leave it unset."
+            )
+        wanted = self.standardise
+        if wanted is None:
+            wanted = x.ndim == 2 and (bool(data.columns) or scaling.is_off_scale(x))
+        return scaling.fit(self._unscaled_split(0)["train"]) if wanted else None
 
     @functools.cached_property
     def _tasks(self) -> list[tuple[str, Dataset]]:
@@ -99,6 +141,12 @@ class UserTasks(Benchmark):
         return tasks
 
     def _split(self, index: int) -> dict[str, RowExamples]:
+        return {
+            split: dataclasses.replace(part, pixels=self._scaling or part.pixels)
+            for split, part in self._unscaled_split(index).items()
+        }
+
+    def _unscaled_split(self, index: int) -> dict[str, RowExamples]:
         name, data = self._tasks[index]
         outputs = {label: output for output, label in enumerate(self.class_names(index))}
         table = np.array([outputs[label] for label in data.classes], np.int32)

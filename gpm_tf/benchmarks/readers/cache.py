@@ -40,11 +40,15 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Splits by name (`train`, perhaps `validation` and `test`), and a hash of their content."""
+    """Splits by name (`train`, perhaps `validation` and `test`), and a hash of their content.
+
+    A table with a header also has the names of its input `columns`.
+    """
 
     splits: dict[str, Split]
     classes: list[str]
     digest: str
+    columns: tuple[str, ...] = ()
 
 
 class Writer:

@@ -7,10 +7,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import tqdm
-
 from gpm_tf.benchmarks.base import DataError
 from gpm_tf.benchmarks.readers import cache, images, listing
+from gpm_tf.benchmarks.readers.progress import ProgressBar
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -92,30 +91,30 @@ class ImageFiles:
             for files in classes.values():
                 yield from files
 
-    def load(self, name: str, size: int, channels: int) -> cache.Dataset:
+    def load(self, name: str, size: int, channels: int, bit_depth: int = 16) -> cache.Dataset:
         """Returns the images from the cache, with classes in natural order."""
         counts = [[(c, len(files)) for c, files in s.items()] for s in self.splits.values()]
         return cache.cached(
             name,
-            (str(self.root.resolve()), size, channels),
+            (str(self.root.resolve()), size, channels, *([bit_depth] if bit_depth != 16 else [])),
             listing.stamp(self.root, self.files()) + ascii(counts),
-            lambda writer: self._convert(writer, size, channels),
+            lambda writer: self._convert(writer, size, channels, bit_depth),
         )
 
-    def _convert(self, writer: cache.Writer, size: int, channels: int) -> list[str]:
+    def _convert(self, writer: cache.Writer, size: int, channels: int, bit_depth: int) -> list[str]:
         names = sorted(self.splits["train"], key=listing.natural_key)
         paths = list(self.files())
         for path in paths:
             images.check_size(path)
         unreadable = []
         title = f"Converting {listing.display_name(self.root.name)}"
-        with tqdm.tqdm(desc=title, total=len(paths), unit="image", disable=None, delay=1) as bar:
+        with ProgressBar(desc=title, total=len(paths), unit="image", delay=1) as bar:
             for split, classes in self.splits.items():
                 empty = []
                 for label, name in enumerate(names):
                     read = 0
                     for path in classes.get(name, []):
-                        if (image := images.read_image(path, size, channels)) is None:
+                        if (image := images.read_image(path, size, channels, bit_depth)) is None:
                             unreadable.append(path)
                         else:
                             writer.add(split, image[None], [label])

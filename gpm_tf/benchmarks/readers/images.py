@@ -44,15 +44,20 @@ def check_size(path: str) -> None:
         pass  # `read_image` reports unreadable files.
 
 
-def read_image(path: str, size: int, channels: int) -> np.ndarray | None:
-    """Returns the image upright and resized, or `None` if it cannot be read."""
+def read_image(path: str, size: int, channels: int, bit_depth: int = 16) -> np.ndarray | None:
+    """Returns the image upright and resized, or `None` if it cannot be read.
+
+    `bit_depth` says how many of the bits of a 16-bit grey image are in use.
+    """
     try:
         with _opened(path) as image:
             image.draft(None, (4 * size, 4 * size))  # Large JPEGs decode faster at a lower scale.
             image.load()
             with contextlib.suppress(Exception):  # Broken EXIF data does not spoil the pixels.
                 ImageOps.exif_transpose(image, in_place=True)
-            return _standardise(image, size, channels)
+            if bit_depth < 16 and image.mode.startswith("I"):
+                _check_depth(path, int(np.asarray(image).max()), bit_depth)
+            return _standardise(image, size, channels, bit_depth)
     except (DataError, MemoryError):
         raise
     except Exception:  # Pillow's decoders raise many kinds on damaged files.
@@ -103,11 +108,21 @@ def _opened(path: str) -> Iterator[Image.Image]:
             ) from None
 
 
-def _standardise(image: Image.Image, size: int, channels: int) -> np.ndarray:
+def _check_depth(path: str, brightest: int, bit_depth: int) -> None:
+    if brightest.bit_length() > bit_depth:
+        raise DataError(
+            f"{path} holds the value {brightest}, which {bit_depth} bits cannot. Raise "
+            f"`bit_depth` to at least {brightest.bit_length()}."
+        )
+
+
+def _standardise(image: Image.Image, size: int, channels: int, bit_depth: int = 16) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a 16-bit image white.
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
+        white = 2**bit_depth - 1
+        if image.mode == "F":
+            white = 1 if values.max() <= 1 else max(255, values.max())
         image = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -3,32 +3,53 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
-from gpm_tf.benchmarks.readers import arrays, cache, folders, images, listing, split_files, standard
+from gpm_tf.benchmarks.readers import (
+    arrays,
+    cache,
+    download,
+    folders,
+    images,
+    listing,
+    split_files,
+    standard,
+)
 from gpm_tf.benchmarks.readers.catalog import Source
 from gpm_tf.benchmarks.readers.pickles import read_pickle
 
 SOURCE = Source("miniimagenet", size=84, channels=3, classes=100)
 _PARTS = ("train", "val", "test")
+DOWNLOAD = download.Download(
+    SOURCE.name,
+    url="https://zenodo.org/record/7978538/files",
+    files=tuple(f"mini-imagenet-cache-{part}.pkl" for part in ("train", "validation", "test")),
+    terms=(
+        "miniImageNet (Vinyals et al., 2016) is part of ImageNet, whose terms of access apply: use "
+        "it for non-commercial research and education only. See https://image-net.org/download.php"
+    ),
+)
+_DOWNLOADED_CLASSES = dict(zip(DOWNLOAD.files, (64, 16, 20), strict=True))
+_IMAGES_PER_CLASS = 600
 _ACCEPTED = [
     "images/ with train.csv, val.csv and test.csv (columns filename,label)",
     "those three files with ImageNet's training set in imagenet/ (or MiniImageNet.imagenet_dir)",
     "a folder per class, perhaps under train/, val/ and test/",
-    "mini-imagenet-cache-train.pkl, mini-imagenet-cache-val.pkl and mini-imagenet-cache-test.pkl",
+    "mini-imagenet-cache-train.pkl, mini-imagenet-cache-val.pkl (or -validation.pkl) and "
+    "mini-imagenet-cache-test.pkl",
     "train.pkl and test.pkl, with images and labels",
     "miniimagenet.npz with x_train, y_train, x_test, y_test",
 ]
 _ADVICE = (
-    "Each may lie in DIR or in DIR/miniimagenet/. miniImageNet is part of ImageNet, so it cannot "
-    "be downloaded for you. Get ImageNet from https://image-net.org and the split files from "
-    "https://github.com/twitter-research/meta-learning-lstm/tree/master/data/miniImagenet, or see "
-    "https://github.com/yaoyao-liu/mini-imagenet-tools"
+    "Each may lie in DIR or in DIR/miniimagenet/. On another machine, you can fetch the three "
+    "pickles from https://zenodo.org/record/7978538. Or get ImageNet from https://image-net.org "
+    "and the split files from "
+    "https://github.com/twitter-research/meta-learning-lstm/tree/master/data/miniImagenet"
 )
 
 
@@ -47,7 +68,34 @@ def read(data_dir: Path | None, imagenet_dir: Path | None) -> cache.Dataset:
         )
         if dataset:
             return dataset
-    raise standard.not_found("miniImageNet", data_dir, _ACCEPTED, _ADVICE)
+    if imagenet_dir is not None:  # Its owner means to build from it, and lacks the split files.
+        raise standard.not_found("miniImageNet", data_dir, _ACCEPTED, _ADVICE)
+    try:
+        return _downloaded()
+    except download.DownloadError as error:
+        advice = f"{_ADVICE}\n{error}"
+        raise standard.not_found("miniImageNet", data_dir, _ACCEPTED, advice) from error
+
+
+def _downloaded() -> cache.Dataset:
+    """The server's checksums are not recorded here, so the content of each file is checked."""
+    names: list[str] = []
+
+    def convert(writer: cache.Writer, path: Path) -> list[str]:
+        before, counts = len(names), _add_cache_pickle(writer, path, names)
+        if not len(names) - before == len(counts) == _DOWNLOADED_CLASSES[path.name]:
+            raise DataError(
+                f"It should hold {_DOWNLOADED_CLASSES[path.name]} classes that no other part has, "
+                f"but holds {len(counts)} classes, of which {len(names) - before} are new."
+            )
+        if set(counts) != {_IMAGES_PER_CLASS}:
+            writer.warn(
+                f"The downloaded {path.name} does not have {_IMAGES_PER_CLASS} images in each "
+                "class, so results cannot be compared with published ones."
+            )
+        return names
+
+    return _in_natural_order(download.read(DOWNLOAD, convert))
 
 
 def _file_set(home: Path, names: Iterable[str]) -> list[Path]:
@@ -112,30 +160,39 @@ def _from_files(home: Path, parts: dict[str, folders.ClassFiles]) -> cache.Datas
 
 
 def _from_cache_pickles(home: Path) -> cache.Dataset | None:
-    paths = _file_set(home, (f"mini-imagenet-cache-{part}.pkl" for part in _PARTS))
+    short = [f"mini-imagenet-cache-{part}.pkl" for part in _PARTS]
+    paths = _file_set(home, DOWNLOAD.files if listing.find(home, DOWNLOAD.files[1]) else short)
     if not paths:
         return None
 
     def convert(writer: cache.Writer) -> list[str]:
         names: list[str] = []
         for path in paths:
-            pictures, class_dict = read_pickle(path, "image_data", "class_dict")
-            try:
-                groups = {str(name): [pictures[i] for i in at] for name, at in class_dict.items()}
-            except (AttributeError, LookupError, TypeError) as error:
-                raise DataError(
-                    f"{path}: class_dict must map each class to positions in image_data "
-                    f"({error}). Download it again."
-                ) from error
-            for name, group in groups.items():
-                if name not in names:
-                    names.append(name)
-                _add(writer, path, "train", group, [names.index(name)] * len(group))
+            _add_cache_pickle(writer, path, names)
         return names
 
-    dataset = cache.cached(
-        SOURCE.name, str(paths[0].resolve()), listing.stamp(home, paths), convert
-    )
+    stamp = listing.stamp(home, paths)
+    return _in_natural_order(cache.cached(SOURCE.name, str(paths[0].resolve()), stamp, convert))
+
+
+def _add_cache_pickle(writer: cache.Writer, path: Path, names: list[str]) -> Sequence[int]:
+    """Adds a part's images, and its new classes to `names`. Returns the size of each class."""
+    pictures, class_dict = read_pickle(path, "image_data", "class_dict")
+    try:
+        groups = {str(name): [pictures[i] for i in at] for name, at in class_dict.items()}
+    except (AttributeError, LookupError, TypeError) as error:
+        raise DataError(
+            f"{path}: class_dict must map each class to positions in image_data ({error}). "
+            "Download it again."
+        ) from error
+    for name, group in groups.items():
+        if name not in names:
+            names.append(name)
+        _add(writer, path, "train", group, [names.index(name)] * len(group))
+    return [len(group) for group in groups.values()]
+
+
+def _in_natural_order(dataset: cache.Dataset) -> cache.Dataset:
     names = sorted(dataset.classes, key=listing.natural_key)
     table = np.array([names.index(name) for name in dataset.classes], np.int32)
     splits = {name: cache.Split(s.x, table[s.y]) for name, s in dataset.splits.items()}

@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+import tempfile
+import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
-from gpm_tf.benchmarks.readers import arrays, cache, catalog, folders, listing, standard, tfds
+from gpm_tf.benchmarks.readers import (
+    arrays,
+    cache,
+    catalog,
+    download,
+    folders,
+    listing,
+    standard,
+    tfds,
+)
 from gpm_tf.benchmarks.readers.pickles import read_pickle
 
 NOTMNIST = catalog.Source("notmnist", size=32, channels=1, classes=10)
+NOTMNIST_DOWNLOAD = download.Download(
+    NOTMNIST.name,
+    url="https://raw.githubusercontent.com/nkundiushuti/notmnist_convert/"
+    "669f614cd2bb2fca61bb4683b03f44294a126bb4",
+    files=("notmnist.zip",),
+    terms=(
+        "notMNIST was made by Yaroslav Bulatov from publicly available fonts. This copy is from "
+        "https://github.com/nkundiushuti/notmnist_convert; see there for its terms."
+    ),
+)
 
 
 def read(source: catalog.Source, data_dir: Path | None) -> cache.Dataset:
@@ -49,34 +71,60 @@ def _notmnist(data_dir: Path | None) -> cache.Dataset:
             files = {c: paths for c, paths in folders.class_files(letters).items() if len(c) == 1}
             train_files = {letter: files.get(letter, []) for letter in "abcdefghij"}
             return folders.ImageFiles(letters, {"train": train_files}).load("notmnist", 32, 1)
-    raise standard.not_found(
-        "notMNIST",
-        data_dir,
-        [
-            "DIR/notMNIST_small/A/*.png to DIR/notMNIST_small/J/*.png",
+    for home in homes:
+        if archive := listing.find(home, "notmnist.zip"):
+            return _from_archive(archive)
+    try:
+        return download.read(NOTMNIST_DOWNLOAD, _add_archive)
+    except download.DownloadError as error:
+        accepted = [
+            "DIR/notmnist.zip, from https://github.com/nkundiushuti/notmnist_convert",
             "DIR/notmnist_train.pkl and DIR/notmnist_test.pkl, with features and labels",
+            "DIR/notMNIST_small/A/*.png to DIR/notMNIST_small/J/*.png",
             *standard.layouts("notmnist"),
-        ],
-        "TFDS does not have it. Unpack notmnist.zip from "
-        "https://github.com/nkundiushuti/notmnist_convert, or notMNIST_small.tar.gz from "
-        "http://yaroslavvb.com/upload/notMNIST/\nTo run without it, leave it out of "
-        "`FiveDatasets.datasets`.",
-    )
+        ]
+        advice = f"To run without it, leave it out of `FiveDatasets.datasets`.\n{error}"
+        raise standard.not_found("notMNIST", data_dir, accepted, advice) from error
+
+
+def _from_archive(path: Path) -> cache.Dataset:
+    stamp = listing.stamp(path.parent, [path])
+    return cache.cached("notmnist", str(path.resolve()), stamp, lambda w: _add_archive(w, path))
+
+
+def _add_archive(writer: cache.Writer, path: Path) -> list[str]:
+    """Converts `notmnist.zip`, whose own checksums expose damage."""
+    with tempfile.TemporaryDirectory() as folder:
+        pair = [Path(folder, f"notmnist_{split}.pkl") for split in ("train", "test")]
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = {Path(member).name: member for member in archive.namelist()}
+                for file in pair:
+                    file.write_bytes(archive.read(members[file.name]))
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
+            raise DataError(
+                f"{path} is not a whole zip file with {pair[0].name} and {pair[1].name} ({error}). "
+                "Download it again."
+            ) from error
+        return _add_pair(writer, NOTMNIST, *pair)
 
 
 def _from_pair(source: catalog.Source, train: Path, test: Path) -> cache.Dataset:
-    def convert(writer: cache.Writer) -> list[str]:
-        for split, path in (("train", train), ("test", test)):
-            where = str(path)
-            x, y = _read_mat(path) if source is catalog.SVHN else _read_features(path)
-            y = arrays.flat_labels(where, y)
-            arrays.check_inputs(where, x.shape, x.dtype, len(y))
-            x = standard.shaped(source, where, arrays.as_bytes(where, x, x.max()), resize=True)
-            writer.add(split, x, standard.checked_labels(source, where, y))
-        return standard.label_names(source)
-
     stamp = listing.stamp(train.parent, [train, test])
-    return cache.cached(source.name, str(train.resolve()), stamp, convert)
+    return cache.cached(
+        source.name, str(train.resolve()), stamp, lambda w: _add_pair(w, source, train, test)
+    )
+
+
+def _add_pair(writer: cache.Writer, source: catalog.Source, train: Path, test: Path) -> list[str]:
+    for split, path in (("train", train), ("test", test)):
+        where = str(path)
+        x, y = _read_mat(path) if source is catalog.SVHN else _read_features(path)
+        y = arrays.flat_labels(where, y)
+        arrays.check_inputs(where, x.shape, x.dtype, len(y))
+        x = standard.shaped(source, where, arrays.as_bytes(where, x, x.max()), resize=True)
+        writer.add(split, x, standard.checked_labels(source, where, y))
+    return standard.label_names(source)
 
 
 def _read_features(path: Path) -> tuple[np.ndarray, np.ndarray]:

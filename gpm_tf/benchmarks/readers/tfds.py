@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import gzip
 import hashlib
-import http.client
 import os
-import threading
-import urllib.request
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,10 +13,8 @@ from typing import Any
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
-from gpm_tf.benchmarks.readers import cache, standard
+from gpm_tf.benchmarks.readers import cache, download, standard
 from gpm_tf.benchmarks.readers.catalog import Source
-
-_PROBE_SECONDS = 5.0
 
 
 def read(source: Source, data_dir: Path | None) -> cache.Dataset:
@@ -27,9 +22,9 @@ def read(source: Source, data_dir: Path | None) -> cache.Dataset:
 
     def convert(writer: cache.Writer) -> list[str]:
         originals = None
-        if not any(_tfds_dir().glob(f"{source.tfds_name}/[0-9]*/dataset_info.json")):
-            originals = _originals(source, data_dir)
-            if originals is None and (obstacle := _download_obstacle(source)):
+        if not _is_prepared(source):
+            originals, url = _originals(source, data_dir), source.url + next(iter(source.originals))
+            if originals is None and (obstacle := download.obstacle(url)):
                 raise _missing(source, data_dir, f"TFDS cannot download it: {obstacle}")
         for split, x, y in _batches(source, data_dir, originals):
             writer.add(split, x, y)
@@ -41,6 +36,16 @@ def read(source: Source, data_dir: Path | None) -> cache.Dataset:
 
 def _tfds_dir() -> Path:
     return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+
+
+def _is_prepared(source: Source) -> bool:
+    """Whether TFDS has the version that it would read. It downloads again in place of any other."""
+    versions = _tfds_dir().glob(f"{source.tfds_name}/*/dataset_info.json")
+    if not (found := {path.parent.name for path in versions}):
+        return False
+    import tensorflow_datasets as tfds
+
+    return str(tfds.builder_cls(source.tfds_name).VERSION) in found
 
 
 def _originals(source: Source, data_dir: Path | None) -> Path | None:
@@ -76,28 +81,6 @@ def _builder(source: Source, originals: Path | None) -> Any:
         with tfds.core.registered.skip_registration():
             builder_class = type(builder_class.__name__, (builder_class,), members)
     return builder_class(data_dir=str(_tfds_dir()))
-
-
-def _download_obstacle(source: Source) -> str | None:
-    """Says why a download would fail. TFDS itself retries for minutes, and has no timeout."""
-    if os.environ.get("GPM_TF_OFFLINE", "0") not in ("", "0"):
-        return "GPM_TF_OFFLINE is set"
-    url = source.url + next(iter(source.originals))
-    outcome: list[str | None] = [f"{url} did not answer within {_PROBE_SECONDS:g} seconds"]
-
-    def probe() -> None:
-        try:
-            urllib.request.urlopen(url, timeout=2 * _PROBE_SECONDS).close()
-            outcome.append(None)
-        except (OSError, http.client.HTTPException) as error:
-            # TFDS has certificates of its own, which may do where Python's are missing.
-            outcome.append(None if "CERTIFICATE_VERIFY" in str(error) else f"{url} gave {error}")
-
-    # In a thread, because no timeout applies to looking up a host's name.
-    thread = threading.Thread(target=probe, daemon=True)
-    thread.start()
-    thread.join(_PROBE_SECONDS)
-    return outcome[-1]
 
 
 def _batches(
