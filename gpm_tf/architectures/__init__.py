@@ -3,6 +3,7 @@
 from gpm_tf.architectures.alexnet import AlexNet
 from gpm_tf.architectures.backbone import Backbone
 from gpm_tf.architectures.base import Architecture, Tap
+from gpm_tf.architectures.dropout import dropout_before_norms
 from gpm_tf.architectures.lenet import LeNet
 from gpm_tf.architectures.mlp import MLP
 from gpm_tf.architectures.resnet import ResNet18
@@ -25,6 +26,7 @@ __all__ = [
     "TaskModel",
     "assign_statistics",
     "batch_statistics",
+    "dropout_before_norms",
     "measure_statistics",
     "norm_layers",
 ]

@@ -18,10 +18,16 @@ class Architecture(abc.ABC):
     Attributes:
         widths: Units or filters of each block.
         prefers_xla: Whether compiling the whole training step with XLA makes it faster on a CPU.
+        supports_xla: Whether XLA is known to compile all its layers. A GPU then uses it.
     """
 
     widths: tuple[int, ...]
     prefers_xla: bool = False
+    supports_xla: bool = False
+
+    def gains_from_xla(self, on_gpu: bool) -> bool:
+        """Whether to compile whole steps by default. On a GPU, Keras' own `fit` does so too."""
+        return self.prefers_xla or (on_gpu and self.supports_xla)
 
     @abc.abstractmethod
     def body(

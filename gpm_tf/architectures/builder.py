@@ -59,6 +59,7 @@ class PaperNetwork(Architecture):
     blocks: int | None = None
     smallest_image: int | None = None
     gain: float = TORCH_GAIN
+    supports_xla = True
 
     def __init__(self, widths: Sequence[int]) -> None:
         self.widths = self._checked_widths(widths)

@@ -94,3 +94,17 @@ def _unpool(dy: tf.Tensor, winners: tf.Tensor, *, rate: float, odd: tuple[int, i
     dx = tf.where(won, dy[:, :, None, :, None] * (1 / (1 - rate)), tf.zeros([], dy.dtype))
     dx = tf.reshape(dx, [batch, 2 * height, 2 * width, channels])
     return tf.pad(dx, [[0, 0], [0, odd[0]], [0, odd[1]], [0, 0]])
+
+
+def dropout_before_norms(body: keras.Layer) -> list[keras.Layer]:
+    """Returns the dropout layers that come before the body's last batch norm."""
+    layers = _in_order(body)
+    norms = [i for i, one in enumerate(layers) if isinstance(one, keras.layers.BatchNormalization)]
+    kinds = (keras.layers.Dropout, keras.layers.GaussianDropout)
+    return [layer for layer in layers[: max(norms, default=0)] if isinstance(layer, kinds)]
+
+
+def _in_order(layer: keras.Layer) -> list[keras.Layer]:
+    if not isinstance(layer, keras.Model):
+        return [layer]
+    return [inner for child in layer.layers for inner in _in_order(child)]

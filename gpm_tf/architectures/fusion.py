@@ -25,7 +25,12 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def fused_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles the backward half likewise. A second derivative raises instead of being wrong."""
-    return _compiled(function, lambda x: tf.raw_ops.PreventGradient(input=x, message=_ONLY_FIRST))
+    return _compiled(function, _without_second_derivative)
+
+
+def _without_second_derivative(x: tf.Tensor) -> tf.Tensor:
+    # Integers have no derivative anyway, and a GPU has no `PreventGradient` kernel for int32.
+    return tf.raw_ops.PreventGradient(input=x, message=_ONLY_FIRST) if x.dtype.is_floating else x
 
 
 def _compiled(function: Callable[..., Any], detach: Callable[[Any], Any]) -> Callable[..., Any]:

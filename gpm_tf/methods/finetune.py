@@ -63,4 +63,4 @@ class Finetune(Method):
         return self.network.ceiling()
 
     def export(self, path: pathlib.Path) -> None:
-        serving.export(self.for_serving(), self.network.specs[0].input_shape, path)
+        serving.export(self.for_serving(), self.network.specs[0], path)

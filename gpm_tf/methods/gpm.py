@@ -28,8 +28,8 @@ MAX_RISING_THRESHOLD = 0.999
 class GPM(Finetune):
     """Keeps each update orthogonal to the inputs that earlier tasks rely on.
 
-    A shared head is projected like any layer; a task's own head is not. Batch norm's scale and
-    offset learn on the first task only.
+    A shared head is projected like any layer; a task's own head is not. `Network` says what
+    happens to batch norm.
 
     Args:
         threshold: The share of input energy to protect: one number, or one per projected layer.
@@ -45,6 +45,9 @@ class GPM(Finetune):
             for what the projection takes from each step; a head would not bear such a rate. It
             scales gradients, and so needs SGD.
         gain_step: What each further task adds to it.
+        frozen_norm_gain: Multiplies the gain where a shared head fixes batch norm after the first
+            task. The statistics then cannot adapt to a new task, so the kernels have more to learn.
+            It has no effect under an adaptive optimizer.
     """
 
     name = "gpm"
@@ -61,11 +64,13 @@ class GPM(Finetune):
         interference: bool = False,
         gain: float = 1.0,
         gain_step: float = 0.0,
+        frozen_norm_gain: float = 1.0,
     ) -> None:
         super().__init__(statistics)
         checks.amount("threshold_step", threshold_step)
         self.gain = checks.amount("gain", gain, zero=False)
         self.gain_step = checks.amount("gain_step", gain_step)
+        self.frozen_norm_gain = checks.amount("frozen_norm_gain", frozen_norm_gain, zero=False)
         if np.asarray(examples).dtype.kind != "i" or np.min(examples) < 1:
             raise ValueError(f"`examples` must be whole numbers above 0. Received: {examples!r}")
         self.threshold, self.threshold_step, self.examples = threshold, threshold_step, examples
@@ -87,12 +92,11 @@ class GPM(Finetune):
         return self.network.model(index) if self.network.shares_head else self.network.body
 
     def step(self, task: Task) -> Step:
-        if self.network.shares_head and self.memory.tasks:
-            for norm in self.network.norms:  # The first task's statistics serve all tasks.
-                norm.trainable = False
+        frozen = self.memory.tasks > 0 and self.network.freeze_shared_norms()
         step = self._unprotected(task)
         step.wrap = lambda inner: GPMOptimizer(inner, memory=self.memory)
         gain = self.gain + self.gain_step * (task.spec.index - 1)
+        gain *= self.frozen_norm_gain if frozen else 1
         if task.spec.index and gain != 1:
             scale_gradients(step, [(w, gain) for w in self.network.body.trainable_variables])
         return step
@@ -130,14 +134,13 @@ class GPM(Finetune):
         own = chosen[worker::workers]
         counts = np.maximum(1, -((worker - np.asarray(self.examples)) // workers)).tolist()
         size = max(trainer.evaluation_batch_size, 64)
-        per_task = [] if self.network.shares_head else self.network.norms
         with warnings.catch_warnings():  # The results show the ranks, and the paper fills layers.
             warnings.filterwarnings("ignore", "The memory is saturated")
             GPMOptimizer("sgd", memory=self.memory).update_memory(
                 self._protected(task.spec.index),
                 (task.train.take(own[i : i + size])[0] for i in range(0, len(own), size)),
                 self.threshold_for(task.spec.index),
-                exclude=[w for norm in per_task for w in (norm.moving_mean, norm.moving_variance)],
+                exclude=self.network.task_statistics(),
                 max_rank=self.max_rank,
                 first_examples=counts,
             )
@@ -160,4 +163,4 @@ class GPM(Finetune):
         return {**super().footprint(), "bases": bases + importances}
 
     def export(self, path: pathlib.Path) -> None:
-        serving.export(self.for_serving(), self.network.specs[0].input_shape, path, self.memory)
+        serving.export(self.for_serving(), self.network.specs[0], path, self.memory)

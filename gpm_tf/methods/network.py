@@ -24,6 +24,11 @@ STATISTICS_EXAMPLES = 5000
 class Network:
     """The fixed-size network that most methods train.
 
+    Methods that protect old tasks share one policy for batch norm, and take it from here. Its scale
+    and offset learn on the first task only (`learning`). With a head per task, each task has its
+    own statistics (`task_statistics`). With a shared head, nothing says which task an example is
+    from, so the first task's statistics can be kept for all (`freeze_shared_norms`).
+
     Args:
         architecture: The recipe.
         specs: The tasks. Heads are created as their tasks come.
@@ -49,6 +54,7 @@ class Network:
         self.specs, self.shares_head = list(specs), shares_head(specs)
         self.body = architecture.body(specs[0].input_shape, seed=seed, widths=widths, tap=tap)
         self.norms = architectures.norm_layers(self.body)
+        self._learning_norms = [norm for norm in self.norms if norm.trainable]
         self._architecture, self._seed = architecture, seed
         self._by_test_batch = statistics == "test_batch" and bool(self.norms)
         self._heads: dict[str, keras.layers.Dense] = {}
@@ -81,6 +87,26 @@ class Network:
         """Returns a task's weights, without batch norm's scale and offset after the first task."""
         frozen = {id(weight) for norm in self.norms for weight in norm.weights if index}
         return [w for w in self.model(index).trainable_variables if id(w) not in frozen]
+
+    def task_statistics(self) -> list[keras.Variable]:
+        """Returns the batch-norm statistics that each task may overwrite with its own."""
+        norms = [] if self.shares_head else self.norms
+        return [weight for norm in norms for weight in (norm.moving_mean, norm.moving_variance)]
+
+    def freeze_shared_norms(self) -> bool:
+        """Under a shared head, fixes batch norm as it is now. Returns whether that changes any.
+
+        Dropout ahead of a fixed norm is turned off. The statistics were measured without it, and
+        no longer absorb its variance, which would grow from layer to layer: training would then
+        fit a network with far larger outputs than the one that is tested.
+        """
+        if not (self.shares_head and self._learning_norms):
+            return False
+        for norm in self._learning_norms:
+            norm.trainable = False
+        for dropout in architectures.dropout_before_norms(self.body):
+            dropout.rate = 0.0
+        return True
 
     def offset(self, index: int) -> int:
         """Returns the number of classes in the heads that come before a task's."""

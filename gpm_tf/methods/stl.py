@@ -60,4 +60,4 @@ class STL(Finetune):
 
     def export(self, path: pathlib.Path) -> None:
         models = {self.network.name_of(i): one.stored(0) for i, one in enumerate(self.networks)}
-        serving.export(models, self.network.specs[0].input_shape, path)
+        serving.export(models, self.network.specs[0], path)

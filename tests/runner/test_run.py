@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gpm_tf import ProjectionMemory, architectures, methods
+from tests.methods import small
 from tests.runner import tiny
 
 
@@ -53,6 +54,31 @@ def test_batch_norm_learns_on_the_first_task_only(tmp_path, shared):
     np.testing.assert_array_equal(norms[0][:2], norms[1][:2])
     # With one head nothing says which task an example is from, so the statistics stay too.
     assert np.array_equal(norms[0][2:], norms[1][2:]) == shared != results.task_identity_given
+
+
+def test_fixed_batch_norm_trains_the_network_that_is_tested(tmp_path):
+    def body(shape):
+        layers = keras.layers
+        ahead = [layers.Dense(16), layers.Dropout(0.8), layers.BatchNormalization()]
+        return keras.Sequential([keras.Input(shape), keras.Sequential(ahead), layers.Dropout(0.01)])
+
+    _, method = tiny.run(tmp_path, 2, shared=True, architecture=architectures.Backbone(body))
+    x, _ = tiny.Blobs().test_set(1).take(np.arange(60))
+    trained, tested = (method.network.body(x, training=mode) for mode in (True, False))
+    assert np.std(trained) == pytest.approx(np.std(tested), rel=0.05)
+    assert not np.allclose(trained, tested)  # Dropout after the last norm stays on.
+
+
+@pytest.mark.parametrize(("shared", "expected"), [(True, 3), (False, 1)])
+def test_the_frozen_norm_gain_acts_only_under_a_shared_head(shared, expected):
+    changes = []
+    for gain in (1, 3):
+        method, blobs = methods.GPM(0.5, frozen_norm_gain=gain), tiny.Blobs(2, shared=shared)
+        options = {"epochs": 1, "batch_size": 99, "learning_rate": 0.01}
+        tasks = small.learning(method, 2, architectures.Backbone(tiny.body), blobs, **options)
+        first, second = (method.network.body.weights[0].numpy() for _ in tasks)
+        changes.append(np.linalg.norm(second - first))
+    assert changes[1] / changes[0] == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_shared_head_resumes(tmp_path):

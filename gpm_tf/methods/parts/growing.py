@@ -176,7 +176,7 @@ class Growing(Method):
 
     def export(self, path: pathlib.Path) -> None:
         models = {spec.head: self.model_for(spec.index) for spec in self._base.specs}
-        serving.export(models, self._base.specs[0].input_shape, path)
+        serving.export(models, self._base.specs[0], path)
 
 
 def _narrowed(body: keras.Model, widths: list[int]) -> Substitutes:
