@@ -56,6 +56,7 @@ class Results:
         ceiling: The most numbers that GPM's bases could hold on this network.
         analyses: Further measurements that the method made.
         complete: Whether every task that was asked for is finished.
+        class_names: For each task, the class that each output stands for.
     """
 
     method: str
@@ -74,6 +75,7 @@ class Results:
     complete: bool = False
     ceiling: int | None = None
     analyses: dict[str, Any] = dataclasses.field(default_factory=dict)
+    class_names: list[list[str]] = dataclasses.field(default_factory=list)
 
     @property
     def acc(self) -> float | None:

@@ -29,6 +29,18 @@ _KINDS = {
     training: training.Schedule,
 }
 
+# Settings that release 0.1.0 lacked, with the values that the shipped configs give them. At those
+# they do not count for a folder's name, so a command finds the run that it began in that release.
+_LATER_SETTINGS: list[tuple[str, Any]] = [
+    ("benchmark.bit_depth", 16),
+    ("benchmark.csv_options", None),
+    ("benchmark.ignore_columns", []),
+    ("benchmark.label_column", "label"),
+    ("benchmark.standardise", None),
+    ("method.frozen_norm_gain", 1),
+    ("method.frozen_norm_gain", 4),
+]
+
 
 @dataclasses.dataclass
 class Experiment:
@@ -37,8 +49,9 @@ class Experiment:
     Attributes:
         seed: Decides the tasks, the weights and the order of examples.
         tasks: How many tasks to run; `None` for the benchmark's own number.
-        data_dir: Where to look for data before TFDS is tried.
+        data_dir: Where to look for data before it is downloaded.
         split: What to score: `test`, or `validation` while tuning.
+        table_architecture: Takes the place of a network for images if the data is a table.
     """
 
     benchmark: Any = None
@@ -48,6 +61,7 @@ class Experiment:
     tasks: int | None = None
     data_dir: str | None = None
     split: str = "test"
+    table_architecture: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +74,10 @@ class Parts:
 
     def default_folder(self) -> pathlib.Path:
         """Names a folder after the settings, so that only the same command resumes a run."""
-        settings = json.dumps([settings_of(**vars(self)), str(self.benchmark.data_dir)])
+        named = {
+            k: v for k, v in settings_of(**vars(self)).items() if (k, v) not in _LATER_SETTINGS
+        }
+        settings = json.dumps([named, str(self.benchmark.data_dir)])
         digest = hashlib.sha256(settings.encode()).hexdigest()[:6]
         name = f"{self.benchmark.name}-{self.method.name}-seed{self.benchmark.seed}-{digest}"
         return pathlib.Path("runs", name)
@@ -127,20 +144,31 @@ def _with_hint(message: str) -> str:
 
 
 def build() -> Parts:
-    """Builds the configured parts. It reads no data."""
+    """Builds the configured parts. It reads data only to choose between two architectures."""
     try:
         experiment = gin.get_configurable(Experiment)()
         given = {name: getattr(experiment, name) for name in ("data_dir", "seed", "tasks")}
         arguments = {name: value for name, value in given.items() if value is not None}
+        benchmark = _part(experiment, "benchmark", benchmarks.Benchmark, arguments)
         return Parts(
-            _part(experiment, "benchmark", benchmarks.Benchmark, arguments),
-            _part(experiment, "architecture", architectures.Architecture, {}),
+            benchmark,
+            _architecture(experiment, benchmark),
             _part(experiment, "method", methods.Method, {}),
             gin.get_configurable(training.Trainer)(),
             experiment.split,
         )
     except (TypeError, ValueError) as error:  # gin appends its call stack to the message.
         raise ValueError(str(error).split("\n  In call to configurable")[0]) from error
+
+
+def _architecture(
+    experiment: Experiment, benchmark: benchmarks.Benchmark
+) -> architectures.Architecture:
+    chosen = _part(experiment, "architecture", architectures.Architecture, {})
+    in_doubt = experiment.table_architecture and getattr(chosen, "smallest_image", None)
+    if in_doubt and benchmark.data_dir and len(benchmark.specs()[0].input_shape) == 1:
+        return _part(experiment, "table_architecture", architectures.Architecture, {})
+    return chosen
 
 
 def _part(experiment: Experiment, name: str, kind: type, arguments: dict[str, Any]) -> Any:

@@ -7,7 +7,6 @@ It reads every results.json in or below the folders that it is given.
 
 from __future__ import annotations
 
-import pathlib
 from collections.abc import Sequence
 
 from absl import app, flags
@@ -23,11 +22,12 @@ def main(argv: Sequence[str]) -> None:
         if len(argv) < 2:
             raise ValueError("Pass the folders of runs, as in: python -m launch.report runs")
         console.import_tensorflow(_DEBUG.value)
+        from gpm_tf.benchmarks import local_path
         from gpm_tf.reports import document, groups
         from gpm_tf.runner.folder import atomic
 
+        folder = local_path("--output_dir", _OUTPUT.value)
         files = document.files(groups.find(argv[1:]))
-        folder = pathlib.Path(_OUTPUT.value).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             with atomic(folder / name) as file:

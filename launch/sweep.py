@@ -8,7 +8,6 @@ Running the same command again skips finished runs, and resumes the others.
 from __future__ import annotations
 
 import os
-import pathlib
 import subprocess
 import sys
 import time
@@ -38,9 +37,10 @@ def main(argv: Sequence[str]) -> None:
         environment = dict(os.environ)
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # The GPUs are for the runs.
         console.import_tensorflow(options.DEBUG.value)
+        from gpm_tf.benchmarks import local_path
         from launch import grid
 
-        root = pathlib.Path(options.OUTPUT.value or "runs/sweep").expanduser()
+        root = local_path("--output_dir", options.OUTPUT.value or "runs/sweep")
         given = options.FILES.value, options.PARAMS.value, options.overrides(None)
         jobs = grid.jobs(root, *given, _METHODS.value, list(map(int, _SEEDS.value)), _VARY.value)
         waiting = [job for job in jobs if not job.finished]

@@ -30,18 +30,22 @@ def _train() -> None:
     import gin
     import tensorflow as tf
 
-    from gpm_tf import runner
+    from gpm_tf import benchmarks, runner, training
     from gpm_tf.reports import text
     from gpm_tf.runner.folder import atomic
     from launch import experiment
 
     experiment.configure(options.FILES.value, options.PARAMS.value, options.overrides(_SEED.value))
     strategy, devices = runner.choose_strategy(options.STRATEGY.value, options.CPU_REPLICAS.value)
-    if strategy is None and not tf.config.get_visible_devices("GPU"):
+    if strategy is None and not training.on_gpu():
         tuning.tune_for_one_cpu_device()
+    if options.DETERMINISTIC.value:
+        tf.config.experimental.enable_op_determinism()
     parts = experiment.build()
+    if options.DETERMINISTIC.value:  # XLA lacks deterministic forms of some GPU operations.
+        parts.architecture.supports_xla = False
     output = options.OUTPUT.value
-    folder = pathlib.Path(output).expanduser() if output else parts.default_folder()
+    folder = benchmarks.local_path("--output_dir", output) if output else parts.default_folder()
     print(f"{parts.method.name} on {parts.benchmark.name}, using {devices}", flush=True)
     is_chief = False
 

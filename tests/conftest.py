@@ -2,6 +2,8 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The tests assume a CPU's rounding. This also hides a GPU from the processes that they start.
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 import hypothesis
 import keras
@@ -10,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 # Two logical CPUs, for the MirroredStrategy tests. This must come before any other TF call.
+tf.config.set_visible_devices([], "GPU")
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )

@@ -6,13 +6,15 @@ from gpm_tf.results import Results
 
 # Of a longer run, this many rows and columns are shown, evenly spaced.
 MAX_SHOWN = 20
+MAX_CLASSES_SHOWN = 12
 
 
 def describe(results: Results) -> str:
-    """Returns the accuracy matrix, ACC, BWT and the rank of each layer."""
+    """Returns the classes, the accuracy matrix, ACC, BWT and the rank of each layer."""
     count = len(results.accuracy_matrix)
     shown = sorted({round(i * (count - 1) / (MAX_SHOWN - 1)) for i in range(MAX_SHOWN)})
     lines = [
+        *_classes(results, shown),
         f"Accuracy (%) on each task's {results.split} set, after each task",
         "after" + "".join(f"{task + 1:>6}" for task in shown),
     ]
@@ -31,3 +33,16 @@ def describe(results: Results) -> str:
             "Rank per layer: " + ", ".join(f"{n} {k}" for n, k in results.ranks[-1].items())
         )
     return "\n".join(lines)
+
+
+def _classes(results: Results, shown: list[int]) -> list[str]:
+    if not results.class_names:
+        return []
+    same = all(names == results.class_names[0] for names in results.class_names)
+    lines = []
+    for task in shown[:1] if same else shown:
+        names = results.class_names[task]
+        more = f" and {len(names) - MAX_CLASSES_SHOWN} more" if names[MAX_CLASSES_SHOWN:] else ""
+        owner = "every task" if same else f"task {task + 1} ({results.task_names[task]})"
+        lines.append(f"Classes of {owner}: {', '.join(names[:MAX_CLASSES_SHOWN])}{more}")
+    return [*lines, ""]

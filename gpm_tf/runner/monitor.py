@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import pathlib
-import sys
 from collections.abc import Iterator
 
 import tensorflow as tf
-import tqdm
 
+from gpm_tf.benchmarks.readers.progress import ProgressBar
 from gpm_tf.results import Results
 from gpm_tf.training import Score
 
@@ -20,18 +19,17 @@ class Monitor:
     """Does nothing until it is `watching`, so workers other than the chief stay silent."""
 
     def __init__(self) -> None:
-        self._bar: tqdm.tqdm | None = None
+        self._bar: ProgressBar | None = None
         self._writer: tf.summary.SummaryWriter | None = None
 
     @contextlib.contextmanager
     def watching(self, folder: pathlib.Path, done: float, tasks: int, bar: bool) -> Iterator[None]:
         self._writer = tf.summary.create_file_writer(str(folder))
-        interval = 0.2 if sys.stderr.isatty() else 30  # A log file gets few lines.
-        self._bar = tqdm.tqdm(
+        self._bar = ProgressBar(
             total=tasks,
             initial=done,
             bar_format=_BAR,
-            mininterval=interval,
+            mininterval=0.2,
             maxinterval=60,
             miniters=0,
             smoothing=0,

@@ -16,15 +16,15 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from gpm_tf.architectures import Architecture
-from gpm_tf.benchmarks import Benchmark, Examples, shares_head
+from gpm_tf.benchmarks import Benchmark, Examples, local_path, shares_head
 from gpm_tf.methods.base import Method
 from gpm_tf.results import Results
-from gpm_tf.runner import folder
+from gpm_tf.runner import folder, labels
 from gpm_tf.runner.checkpoints import Checkpoints
 from gpm_tf.runner.folder import RunError
 from gpm_tf.runner.monitor import Monitor
 from gpm_tf.runner.settings import settings_of
-from gpm_tf.training import Cluster, Journal, Score, Trainer, score
+from gpm_tf.training import Cluster, Journal, Score, Trainer, on_gpu, score
 
 
 def run(
@@ -85,7 +85,7 @@ class _Run:
     ) -> None:
         self.benchmark, self.architecture, self.method = benchmark, architecture, method
         self.trainer, self.cluster = trainer, cluster
-        self.path = pathlib.Path(output_dir).expanduser()
+        self.path = local_path("output_dir", output_dir)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.monitor = Monitor()
         settings = settings_of(
@@ -121,23 +121,40 @@ class _Run:
             len(self.benchmark.load(spec.index).validation) for spec in self.specs
         ):
             raise RunError("A task has no validation examples to score. Raise `validation_share`.")
-        self.fingerprints = [self.benchmark.fingerprint(spec.index) for spec in self.specs]
         if self.cluster.is_chief:
             stack.enter_context(folder.locked(self.path))
-        if state := self.checkpoints.last_task():
-            saved = Results.from_json(state["results"])
-            self._check(saved.settings, state["fingerprints"])
-            self.method.set_state(state["method"])
-            self.results = saved
-        self.unfinished = self.checkpoints.last_epochs(len(self.results.accuracy_matrix) + 1)
-        for state in self.unfinished.values():
-            self._check(state["settings"], state["fingerprints"])
+        self._resume()
+        done = range(len(self.results.accuracy_matrix))
+        self.results.class_names = [self.benchmark.class_names(index) for index in done]
         self.results.task_identity_given = self.method.needs_identity or not shares_head(self.specs)
         if len(np.unique(self.cluster.gather([self.position()]))) > 1:
             raise RunError(
                 f"The workers see different checkpoints in '{self.path}'. To resume, give them one "
                 "shared folder, or copy the chief's to the others."
             )
+
+    def _resume(self) -> None:
+        finished = self.checkpoints.last_task()
+        saved = Results.from_json(finished["results"]) if finished else self.results
+        self.unfinished = self.checkpoints.last_epochs(len(saved.accuracy_matrix) + 1)
+        if newest := finished or next(iter(self.unfinished.values()), None):
+            self.benchmark.follow(newest["fingerprints"][0])
+        elif (self.path / "results.json").exists():
+            raise RunError(
+                f"'{self.path}' holds the results of a run, but no checkpoint to go on from. They "
+                "are left as they are. To train again, choose another output folder, or delete "
+                "its results.json."
+            )
+        if (specs := self.benchmark.specs()) != self.specs:
+            self.specs = specs
+            self.method.build(self.architecture, specs, self.benchmark.seed)
+        self.fingerprints = [self.benchmark.fingerprint(spec.index) for spec in self.specs]
+        if finished:
+            self._check(saved.settings, finished["fingerprints"])
+            self.method.set_state(finished["method"])
+        for state in self.unfinished.values():
+            self._check(state["settings"], state["fingerprints"])
+        self.results = saved
 
     def _check(self, settings: dict[str, Any], fingerprints: list[str]) -> None:
         folder.check_settings(self.path, settings, self.results.settings)
@@ -167,7 +184,7 @@ class _Run:
             self.cluster,
             self.benchmark.seed,
             journal,
-            self.architecture.prefers_xla,
+            self.architecture.gains_from_xla(on_gpu()),
             len(self.specs),
         )
         self.method.learn(task, self.benchmark.load, trainer)
@@ -177,6 +194,7 @@ class _Run:
         results.memory_seconds.append(time.perf_counter() - start)
         results.accuracy_matrix.append([self._accuracy(earlier) for earlier in range(index + 1)])
         results.task_names.append(task.spec.name)
+        results.class_names.append(self.benchmark.class_names(index))
         results.epochs.append(journal.epochs)
         results.ranks.append(self.method.ranks())
         results.footprint, results.complete = self.method.footprint(), False
@@ -213,7 +231,10 @@ class _Run:
             state = self.method.get_state()
             self.method.build(self.architecture, self.specs, self.benchmark.seed)
             self.method.set_state(state)
-        self.method.export(self.path / "saved_model")
+        export = self.path / "saved_model"
+        self.method.export(export)
+        if export.is_dir():
+            labels.write(export, self.specs, self.results.class_names)
         self.results.complete = True
         folder.write_json(self.path / "results.json", self.results.to_json())
 

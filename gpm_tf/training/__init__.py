@@ -1,6 +1,6 @@
 """Fits and scores one model: batching, distribution, schedules and best weights."""
 
-from gpm_tf.training.cluster import Cluster
+from gpm_tf.training.cluster import Cluster, on_gpu
 from gpm_tf.training.schedules import Constant, ExponentialDecay, LinearDecay, Plateau, Schedule
 from gpm_tf.training.scoring import Score, score
 from gpm_tf.training.step import Batch, Step
@@ -19,5 +19,6 @@ __all__ = [
     "Score",
     "Step",
     "Trainer",
+    "on_gpu",
     "score",
 ]

@@ -9,6 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 
+def on_gpu() -> bool:
+    """Whether TensorFlow sees a GPU, and so trains on it."""
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
 class Cluster:
     """A `tf.distribute` strategy, with what a training loop needs to know of it.
 
@@ -20,6 +25,11 @@ class Cluster:
 
     def __init__(self, strategy: tf.distribute.Strategy | None = None) -> None:
         self.strategy = strategy or tf.distribute.get_strategy()
+        if getattr(self.strategy.cluster_resolver, "task_type", None) == "evaluator":
+            raise ValueError(
+                "An evaluator stands outside the cluster, and would write as a second chief. "
+                "The workers do the scoring: start no evaluator."
+            )
         self.distributed = self.strategy is not tf.distribute.get_strategy() or (
             tf.distribute.has_strategy()
         )

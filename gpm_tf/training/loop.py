@@ -18,6 +18,8 @@ from gpm_tf.training.step import Batch, Gradients, Step
 # A call of many steps takes at most this many steps, and this many input values.
 MAX_STEPS_PER_CALL = 256
 MAX_VALUES_PER_CALL = 2**22
+# Reading a loss makes the host wait for the device, so losses are read after this many calls.
+CALLS_PER_READ = 50
 
 
 class Loop:
@@ -108,19 +110,23 @@ class Loop:
         epoch: int = 0,
         epochs: int = 1,
     ) -> float:
-        """Trains on `examples` in `order`, and returns the mean loss; it stops at one not finite.
+        """Trains on `examples` in `order`, and returns the mean loss. It stops soon after a NaN.
 
         `before` is told, ahead of each call, the share of the epoch at that call's middle.
         """
         calls = list(self._calls(order, batch_size))
         done, total, steps = 0, 0.0, math.ceil(len(order) / batch_size)
+        unread: list[tuple[tf.Tensor, int]] = []
         for indices, arguments in zip(calls, self._loaded(examples, calls), strict=True):
             before((done + indices.size / 2) / len(order))
             clock = np.array([epoch * steps + done // batch_size, steps, epochs], np.int32)
-            total += float(self._call(tf.constant(clock), *arguments)) * indices.size
+            unread.append((self._call(tf.constant(clock), *arguments), indices.size))
             done += indices.size
-            if not math.isfinite(total):
-                break
+            if len(unread) == CALLS_PER_READ or done == len(order):
+                total += sum(float(loss) * size for loss, size in unread)
+                unread.clear()
+                if not math.isfinite(total):
+                    break
         return total / done
 
     def _calls(self, order: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:

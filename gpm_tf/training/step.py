@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from gpm_tf.benchmarks import Examples
-from gpm_tf.training.scoring import Score, score
+from gpm_tf.training.scoring import Score, compiled, score
 
 # One for each of a step's trainable variables.
 Gradients = list[Any]
@@ -113,4 +114,9 @@ class Step:
             return self.model(x, training=False)
 
     def validate(self, examples: Examples, batch_size: int) -> Score:
-        return score(self.predict, examples, batch_size)
+        return score(self._predict, examples, batch_size)
+
+    @functools.cached_property
+    def _predict(self) -> Callable[[Any], Any]:
+        """One trace serves all epochs."""
+        return compiled(self.predict)

@@ -59,8 +59,8 @@ class Trainer:
         schedule: How the rate changes within a task.
         evaluation_batch_size: Examples per batch when scoring.
         mixed_precision: Whether to compute in float16, with float32 weights and projection.
-        xla: Whether to compile steps with XLA; by default as the architecture prefers, in a run of
-            up to `MAX_XLA_TASKS` tasks. Several replicas never do.
+        xla: Whether to compile steps with XLA; by default where the architecture gains from it on
+            this device, in a run of up to `MAX_XLA_TASKS` tasks. Several replicas never do.
     """
 
     epochs: int = 5
