@@ -9,7 +9,9 @@ from gpm_tf.benchmarks.examples import RowExamples
 from gpm_tf.benchmarks.readers import arrays
 
 # The usual rates and initial weights expect inputs near 1, and fail far outside this range.
-USABLE_SIZES = (0.01, 30.0)
+USABLE_SIZES = (0.01, 100.0)
+# They also fail where a column is this many times both 1 and the typical column, which it drowns.
+DOMINANCE = 10.0
 
 
 def sample(x: np.ndarray) -> np.ndarray:
@@ -18,9 +20,11 @@ def sample(x: np.ndarray) -> np.ndarray:
 
 
 def is_off_scale(x: np.ndarray) -> bool:
-    """Whether the input with the largest root mean square lies outside `USABLE_SIZES`."""
-    largest = np.sqrt(np.square(sample(x), dtype=np.float64).mean(axis=0).max())
-    return bool(largest) and not USABLE_SIZES[0] <= largest <= USABLE_SIZES[1]
+    """Judges the inputs by the root mean square of each column, or of each pixel."""
+    sizes = np.sqrt(np.square(sample(x), dtype=np.float64).mean(axis=0))
+    largest = sizes.max()
+    outside = largest > 0 and not USABLE_SIZES[0] <= largest <= USABLE_SIZES[1]
+    return bool(outside or largest > DOMINANCE * max(1, np.median(sizes)))
 
 
 def fit(examples: RowExamples) -> Scaling:

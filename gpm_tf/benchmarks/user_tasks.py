@@ -69,12 +69,20 @@ class UserTasks(Benchmark):
         for spec in self.specs():
             self._split(spec.index)
         name, data = self._tasks[0]
-        scaled = self._pixels(data) or self._scaling or self.standardise is False
-        if not scaled and scaling.is_off_scale(data.splits["train"].x):
+        if self.standardise is not None or data.columns or self._pixels(data):
+            return
+        if self._scaling:
+            warnings.warn(
+                f"The columns of task {name} are far from 1 in size, so all tasks are standardised "
+                "by that task's mean and deviation. Set `standardise` to True to confirm this, or "
+                "to False if the network scales its inputs itself.",
+                stacklevel=2,
+            )
+        elif scaling.is_off_scale(data.splits["train"].x):
             warnings.warn(
                 f"The inputs of task {name} are far from 1 in size, and are used as they are, so "
-                "training may fail. Scale them, or store images as uint8. If the network scales "
-                "them itself, set `standardise` to False.",
+                "training may fail. Scale them. If the network does so itself, set `standardise` "
+                "to False.",
                 stacklevel=2,
             )
 

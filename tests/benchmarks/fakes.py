@@ -5,6 +5,7 @@ that nothing is ever downloaded.
 """
 
 import pickle
+import zipfile
 import zlib
 
 import numpy as np
@@ -142,3 +143,13 @@ def write_own_data(data_dir, classes=(2, 3), train=10, test=3, size=32, form="fo
             x, y = images(name, count, per_class, size, 3, draw)
             save_classes(data_dir / name / split, x, y, range(count))
     return data_dir
+
+
+def write_downloads(folder, per_class=6):
+    """Writes the files that miniImageNet's and notMNIST's servers have, and returns the folder."""
+    root = write_miniimagenet(folder, "cache_pickles", per_class) / "miniimagenet"
+    (root / "mini-imagenet-cache-val.pkl").rename(root / "mini-imagenet-cache-validation.pkl")
+    with zipfile.ZipFile(root / "notmnist.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in write_notmnist(folder / "notmnist", form="pickles").iterdir():
+            archive.write(path, path.name)
+    return root

@@ -16,6 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*classes instead of 100")
 def test_every_form_gives_the_protocols_task(data, form):
     benchmark = MiniImageNet(fakes.write_miniimagenet(data, form, per_class=2))
     benchmark.prepare()
+    if form != "pickle_pair":
+        order = np.random.RandomState(37).permutation(100)[95:]
+        assert benchmark.class_names(19) == [f"n{label:08d}" for label in order]
     task, test = benchmark.load(19), benchmark.test_set(19)
     assert (len(task.train), len(task.validation), len(test)) == (4, 1, 5)
     parts = [everything(examples) for examples in (task.train, task.validation, test)]
@@ -37,6 +40,13 @@ def test_pooled_forms_agree_on_the_test_images(data):
     assert results[0] == results[1] == results[2]
     assert len(results[0][2]) == 10
     assert task_rows(MiniImageNet(data / "csv", tasks=2, seed=5), 1)[2] == results[0][2]
+
+
+def test_the_usual_downloads_name_for_the_validation_part_is_read(data):
+    root = fakes.write_miniimagenet(data, "cache_pickles", classes=10) / "miniimagenet"
+    expected = task_rows(MiniImageNet(data, tasks=2), 1)
+    (root / "mini-imagenet-cache-val.pkl").rename(root / "mini-imagenet-cache-validation.pkl")
+    assert task_rows(MiniImageNet(data, tasks=2), 1) == expected
 
 
 def test_folders_with_the_same_classes_keep_their_split(data):

@@ -1,9 +1,11 @@
 import shutil
 import tracemalloc
 import unicodedata
+import warnings
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from gpm_tf.benchmarks import DataError, OwnData
 from gpm_tf.benchmarks.readers import arrays, images
@@ -178,7 +180,8 @@ def test_an_npz_is_never_held_whole(data, monkeypatch):
     np.savez(data / "a.npz", x=x, y=np.arange(1000) % 2)
     monkeypatch.setattr(arrays, "_CHUNK_VALUES", 50_000)
     tracemalloc.start()
-    batch, labels = OwnData(data).load(0).train.take(np.array([0, 700]))
+    OwnData(data, standardise=True).prepare()
+    batch, labels = OwnData(data, standardise=False).load(0).train.take(np.array([0, 700]))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < x.nbytes / 4
@@ -201,3 +204,25 @@ def test_the_fingerprint_follows_each_tasks_content(data, tmp_path, form):
     else:
         fakes.save_image(data / "task2/train/0/0.png", np.zeros((32, 32, 3), np.uint8))
     assert (fingerprints(data) == before).tolist() == [True, False]
+
+
+def test_twelve_bit_images_warn_until_their_depth_is_given(data):
+    ramp = np.linspace(0, 4095, 1024).astype(np.uint16).reshape(32, 32)
+    for name in ("a/0", "a/1", "b/0", "b/1"):
+        (data / "scans" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(ramp).save(data / "scans" / f"{name}.png")
+    with pytest.warns(UserWarning, match="very dark.*bit_depth=12"):
+        OwnData(data).prepare()
+    with warnings.catch_warnings(action="error"):
+        x, _ = everything(OwnData(data, bit_depth=12, channels=1).test_set(0))
+    np.testing.assert_allclose(x[0, ..., 0], ramp / 4095, atol=1 / 500)
+    with pytest.raises(DataError, match=r"value 4095.*at least 12"):
+        OwnData(data, bit_depth=10).prepare()
+
+
+def test_arrays_that_are_far_off_scale_and_cannot_be_standardised_warn(data):
+    np.savez(data / "a.npz", x=np.full((20, 4, 4), 3000, np.uint16), y=Y)
+    with pytest.warns(UserWarning, match="far from 1 in size"):
+        OwnData(data).prepare()
+    with pytest.raises(DataError, match="`standardise` is for tables"):
+        OwnData(data, standardise=True).prepare()

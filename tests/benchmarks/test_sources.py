@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from gpm_tf.benchmarks import DataError, PermutedMNIST, SplitCIFAR100
-from gpm_tf.benchmarks.readers import catalog, public, tfds
+from gpm_tf.benchmarks.readers import catalog, download, public, tfds
 from gpm_tf.benchmarks.sample.make_sample import read_idx
 from tests.benchmarks import fakes
 
@@ -102,7 +102,7 @@ def local_mnist(monkeypatch):
 
 
 def test_a_silent_server_fails_fast(local_mnist, monkeypatch):
-    monkeypatch.setattr(tfds, "_PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(download, "PROBE_SECONDS", 0.2)
     monkeypatch.setattr(tfds, "_batches", None)
     with socket.create_server(("127.0.0.1", 0)) as server:
         start = time.monotonic()
@@ -124,6 +124,15 @@ def test_tfds_is_asked_only_if_the_server_has_the_files(local_mnist, monkeypatch
             assert len(tfds.read(source, None).splits["train"].y) == 10
         finally:
             server.shutdown()
+
+
+def test_offline_holds_where_tfds_has_only_an_older_version(tmp_path, monkeypatch):
+    monkeypatch.setattr(tfds, "_batches", lambda *_: pytest.fail("TFDS would download"))
+    older = tmp_path / "tensorflow_datasets" / "mnist" / "1.0.0"
+    older.mkdir(parents=True)
+    (older / "dataset_info.json").write_text("{}")
+    with pytest.raises(DataError, match="GPM_TF_OFFLINE is set"):
+        PermutedMNIST().prepare()
 
 
 @needs_fashion

@@ -78,9 +78,9 @@ def _notmnist(data_dir: Path | None) -> cache.Dataset:
         return download.read(NOTMNIST_DOWNLOAD, _add_archive)
     except download.DownloadError as error:
         accepted = [
-            "DIR/notmnist.zip, from https://github.com/nkundiushuti/notmnist_convert",
-            "DIR/notmnist_train.pkl and DIR/notmnist_test.pkl, with features and labels",
             "DIR/notMNIST_small/A/*.png to DIR/notMNIST_small/J/*.png",
+            "DIR/notmnist_train.pkl and DIR/notmnist_test.pkl, with features and labels",
+            "DIR/notmnist.zip, from https://github.com/nkundiushuti/notmnist_convert",
             *standard.layouts("notmnist"),
         ]
         advice = f"To run without it, leave it out of `FiveDatasets.datasets`.\n{error}"

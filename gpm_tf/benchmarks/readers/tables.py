@@ -6,6 +6,7 @@ import csv
 import dataclasses
 import hashlib
 import re
+import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ OPTIONS = ("encoding", "sep", "skiprows", "skipfooter", "comment", "decimal", "t
 
 # Neither 1,234 nor 123,456: in those the comma may separate thousands.
 _DECIMAL_COMMA = r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d*,\d+(?:[eE][-+]?\d+)?"
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +106,8 @@ def _under_header(path: Path, cells: pd.DataFrame, form: TableFormat) -> pd.Data
             f"{path} has no column named '{form.label_column}'; its first row holds: "
             f"{listing.some(cells.head(1).to_numpy().ravel(), 30)}. Name the column of classes, as "
             "in --gin_param=\"OwnData.label_column='species'\". If those are not the columns' "
-            "names, add a header or remove the lines above it."
+            "names, add a header, or remove the lines above it, or skip them with "
+            "OwnData.csv_options={'skiprows': 2}."
         )
     keys, header = top[at], cells.iloc[at]
     if twice := [header[place] for place, key in enumerate(keys) if key and keys.count(key) > 1]:
@@ -121,7 +123,10 @@ def _under_header(path: Path, cells: pd.DataFrame, form: TableFormat) -> pd.Data
             warnings.warn(f"{path}: column {place + 1} has no name, and is left out.", stacklevel=2)
     if len(names) < 2 or cells.empty:
         raise DataError(f"{path} needs rows below its header, and inputs beside its labels.")
-    if _TOTAL.fullmatch(next(filter(None, cells.iloc[-1])).casefold()):
+    totals = [
+        (cells[at] == text).sum() for at, text in cells.iloc[-1].items() if _TOTAL.fullmatch(text)
+    ]
+    if 1 in totals:
         raise DataError(f"{path}, row {cells.index[-1]} is a total, not an example. Remove it.")
     return cells[list(names)].rename(columns=names)
 
@@ -146,11 +151,17 @@ def _labels(path: Path, cells: pd.Series) -> np.ndarray:
     if np.isfinite(numbers).all():
         return numbers.to_numpy()
     names = sorted(set(map(listing.display_name, cells.unique())), key=listing.natural_key)
-    keys = list(map(listing.name_key, names))
+    keys = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names]
     if alike := [name for name, key in zip(names, keys, strict=True) if keys.count(key) > 1]:
         warnings.warn(
-            f"{path}: the labels {listing.some(alike)} differ only in case, and count as different "
-            "classes. If they are one class, spell them alike.",
+            f"{path}: the labels {listing.some(alike)} look alike, but count as different "
+            "classes. If they are one class, spell them the same.",
+            stacklevel=2,
+        )
+    if odd := [repr(name) for name in names if not name.replace("\u200d", "").isprintable()]:
+        warnings.warn(
+            f"{path}: the labels {listing.some(odd)} hold invisible characters, and count as "
+            "classes of their own. Retype them if that is not meant.",
             stacklevel=2,
         )
     return cells.to_numpy(str)
