@@ -27,9 +27,10 @@ class DEN(Growing):
         l1: After each step, sparse weights move this far towards zero.
         l2: The weight of ½ ‖W‖² while retraining and expanding.
         group_lasso: After each step, a new unit's incoming weights shrink by this length.
-        pull: The weight of ½ ‖W - W_old‖² after splitting.
+        pull: The weight of ½ ‖W - W_old‖² while old units are retrained.
         loss_threshold: Units are added if the training loss is above this after retraining.
-        split_threshold: A unit is split if its incoming weights moved further than this.
+        split_threshold: A unit is split if its incoming weights moved further than this. Beyond
+            `units` splits it is put back without a copy, so no task moves an old unit further.
     """
 
     units: int | Sequence[int] = 10
@@ -62,9 +63,10 @@ class DEN(Growing):
         stack = assembled.read()
         if trainer.cluster.agreed([loss])[0] > self.loss_threshold and any(self._most):
             stack = self._expand(stack, task, trainer)
-        assembled = self.assemble(split(stack, self.layers, self._most, self.split_threshold), task)
-        everything = assembled.read().newer_than([0] * len(self._most))
-        trainer.fit(_Step(assembled, everything, pull=self.pull, anchors=self.layers), task)
+        stack = split(stack, self.layers, self._most, self.split_threshold)
+        assembled = self.assemble(stack, task)
+        # Old units stay fixed now, since nothing would check their drift again.
+        trainer.fit(_Step(assembled, stack.newer_than(self.stamps[-1]), l2=self.l2), task)
         return assembled.read()
 
     def _retrain_selected(self, task: Task, trainer: Trainer) -> Assembled:
@@ -74,8 +76,10 @@ class DEN(Growing):
             layer.trainable = False
         head_only = _Step(assembled, stack.newer_than(stack.widths), l1=self.l1)
         trainer.fit(head_only, task, epochs=math.ceil(trainer.epochs / 10))
-        assembled.model.trainable = True
-        trainer.fit(_Step(assembled, selected(assembled.read()), l2=self.l2), task)
+        for layer in assembled.model.layers:  # Setting it on the model does not reach them.
+            layer.trainable = True
+        masks = selected(assembled.read())
+        trainer.fit(_Step(assembled, masks, l2=self.l2, pull=self.pull, anchors=self.layers), task)
         return assembled
 
     def _expand(self, stack: Stack, task: Task, trainer: Trainer) -> Stack:
@@ -93,24 +97,31 @@ class DEN(Growing):
 
 
 def selected(stack: Stack) -> list[np.ndarray]:
-    """Returns masks of the subnetwork that reaches the head through non-zero weights."""
+    """Returns masks of the subnetwork that the head relies on.
+
+    From the head down, a unit is selected if its weights into the selected units above are at least
+    as large as the layer's average. An L1 penalty leaves too few exact zeros to select by those.
+    """
     masks, units = [], np.ones(stack.arrays[-1].shape[2], bool)
     for array in reversed(stack.arrays):
-        inputs = array[:, :, units].any(axis=(0, 2))
+        sizes = np.abs(array[:, :, units]).sum(axis=(0, 2), dtype=np.float64)
+        inputs = (sizes >= min(sizes.mean(), sizes.max())) | (array is stack.arrays[0])
         masks.append(np.broadcast_to(inputs[:, None] & units, array.shape))
         units = inputs
+    masks[0] = np.ones_like(masks[0])  # The whole head learns.
     return masks[::-1]
 
 
 def split(stack: Stack, old: list[np.ndarray], most: list[int], threshold: float) -> Stack:
-    """Puts back the old units that drifted most, and appends each as it has become."""
+    """Puts back the old units that drifted, and appends those that drifted most as they became."""
     arrays = [array.copy() for array in stack.arrays]
     for layer, (before, limit) in enumerate(zip(old, most, strict=True)):
         array, (_, inputs, units) = arrays[layer], before.shape
         drift = np.sqrt(np.square(array[:, :inputs, :units] - before).sum(axis=(0, 1)))
         chosen = [unit for unit in np.argsort(-drift)[:limit] if drift[unit] > threshold]
         arrays[layer] = array = np.concatenate([array, array[:, :, chosen]], axis=2)
-        array[:, :inputs, chosen] = before[:, :, chosen]
+        drifted = np.flatnonzero(drift > threshold)
+        array[:, :inputs, drifted] = before[:, :, drifted]
         # This task's own units read the copy from now on, and older ones the original.
         above = arrays[layer + 1]
         first_new = old[layer + 1].shape[2] if layer + 1 < len(old) else 0

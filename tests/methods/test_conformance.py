@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from gpm_tf import architectures, methods, runner
+from gpm_tf import architectures, benchmarks, methods, runner
 from gpm_tf.results import Results
 from gpm_tf.runner import checkpoints
 from launch import gin_files
@@ -90,6 +90,29 @@ def test_two_replicas_match_one_device(unbroken, tmp_path, mirrored):
         np.testing.assert_allclose(
             small.logits(spread, index), small.logits(method, index), atol=2e-3
         )
+
+
+class Rivals(Blobs):
+    """In the second task the first task's features are loud noise, which training suppresses."""
+
+    def examples(self, index, count):
+        random, y = np.random.RandomState([index, count]), np.arange(count) % 3
+        x = 0.1 * random.normal(size=(count, 20))
+        x[np.arange(count), 3 * index + y] += 2
+        x[:, :3] += 4 * index * np.eye(3)[random.randint(3, size=count)]
+        return benchmarks.ArrayExamples(x, y)
+
+
+@pytest.mark.parametrize("name", sorted(set(small.KINDS) - {"multitask"}))
+def test_it_keeps_a_task_that_finetuning_forgets(name):
+    settings = {"strength": 1e6} if name == "ewc" else {}  # An easy task has a tiny Fisher.
+    method, rivals = small.new(name, **settings), Rivals(2)
+    x, y = small.everything(rivals.test_set(0))
+    before, after = (
+        np.mean(np.argmax(method.model_for(0)(x), axis=1) == y)
+        for _ in small.learning(method, benchmark=rivals, epochs=8)
+    )
+    assert before > 0.6 and (before - after < 0.1) == (name != "finetune"), (before, after)
 
 
 @pytest.mark.parametrize("name", sorted(small.KINDS))

@@ -42,6 +42,26 @@ def test_den_selects_the_units_that_reach_the_head():
     assert masks[1][0].tolist() == [[True, False, True], [False] * 3, [True, False, True]]
 
 
+def test_den_selects_a_part_of_a_network_that_has_no_exact_zeros(rng):
+    masks = den.selected(Stack([rng.normal(size=(1, 5, 40)), rng.normal(size=(1, 40, 3))]))
+    assert 0.2 < masks[0].mean() < 0.8 and masks[1].all()
+
+
+def test_den_bounds_the_drift_of_old_units_that_it_has_no_room_to_split():
+    method = small.new("den", units=0, pull=0, split_threshold=0.02)
+    before, after = (method.layers[0].copy() for _ in small.learning(method))
+    assert np.linalg.norm(after - before, axis=(0, 1)).max() <= 0.02
+
+
+def test_dens_retraining_pulls_towards_the_old_weights():
+    moves = []
+    for pull in (0, 3):
+        method = small.new("den", units=0, pull=pull, split_threshold=99)
+        before, after = (method.layers[0].copy() for _ in small.learning(method))
+        moves.append(np.linalg.norm(after - before))
+    assert 0 < moves[1] < 0.5 * moves[0]
+
+
 def test_dens_split_restores_the_old_unit_and_keeps_the_new_tasks_outputs(rng):
     old, head, x = rng.normal(size=(1, 5, 4)), rng.normal(size=(1, 4, 3)), rng.normal(size=(9, 5))
     moved = old + np.array([0, 1, 0.001, 0.5])
