@@ -29,12 +29,13 @@ def main(argv: Sequence[str]) -> None:
             raise ValueError(f"Unexpected argument '{argv[1]}'. See --help for the flags.")
         tuning.tune_process()
         console.import_tensorflow(_DEBUG.value)
-        if not all(_check()):
+        if not run_checks(_STEPS.value):
             sys.exit("A check failed: do not rely on results from this device.")
     print("All checks passed.")
 
 
-def _check() -> list[bool]:
+def run_checks(timed_steps: int) -> bool:
+    """Prints a line for each check, and returns whether all passed."""
     import keras
     import tensorflow as tf
 
@@ -62,13 +63,13 @@ def _check() -> list[bool]:
         acc > MIN_ACC and bwt > MIN_BWT,
         f"Quickstart: ACC {acc:.1f} (at least {MIN_ACC:g}), BWT {bwt:+.1f} (at least {MIN_BWT:g})",
     )
-    if _STEPS.value:
-        first, later = probes.step_seconds(_STEPS.value)
+    if timed_steps:
+        first, later = probes.step_seconds(timed_steps)
         print(
             f"Speed: a miniImageNet step takes {1000 * first:.0f} ms in the first task, "
             f"and {1000 * later:.0f} ms with projection"
         )
-    return passed
+    return all(passed)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import logging
 import os
 import signal
@@ -64,6 +65,8 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 def plain_errors(verbose: bool) -> Iterator[None]:
     """Ends the process with one message for anything that its user can put right."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A machine is being taken away.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may not fit its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except KeyboardInterrupt:

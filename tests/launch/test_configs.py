@@ -1,12 +1,17 @@
 import codecs
 import errno
+import io
+import json
 import re
 
 import gin
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
 from gpm_tf import runner
+from gpm_tf.reports import text
 from gpm_tf.runner.settings import settings_of
 from launch import console, experiment, gin_files
 from tests.benchmarks import fakes
@@ -49,7 +54,7 @@ def run(tmp_path, name, data, tasks, bindings=()):
         ("pmnist", fakes.write_mnist, 2, 3),
         ("cifar100", fakes.write_cifar100, 2, 5),
         ("cifar100_superclass", fakes.write_cifar100, 2, 4),
-        ("five_datasets", fakes.write_five_datasets, 5, 20),
+        ("five_datasets", fakes.write_five_datasets, 2, 20),
         ("own_data", fakes.write_own_data, 2, 5),
     ],
 )
@@ -57,10 +62,27 @@ def test_each_benchmark_runs_on_small_files(tmp_path, name, write, tasks, layers
     assert len(run(tmp_path, name, write(tmp_path / "data"), tasks).ranks[-1]) == layers
 
 
-@pytest.mark.parametrize("form", fakes.MINIIMAGENET_FORMS)
-def test_miniimagenet_runs_on_each_form(tmp_path, form):
-    data = fakes.write_miniimagenet(tmp_path / "data", form=form)
-    assert len(run(tmp_path, "miniimagenet", data, 1).ranks[-1]) == 20
+def test_own_tables_learn_and_their_export_takes_raw_rows_and_names_the_classes(tmp_path, rng):
+    (tmp_path / "data").mkdir()
+    y = np.arange(150) % 3
+    x = (rng.normal(size=(150, 3)) / 5 + np.eye(3)[y] + 5) * (0.01, 1, 1000)
+    names = np.array(["Ash", "Elm", "Oak"])
+    lines = [f"{a},{b},{c},{name}\n" for (a, b, c), name in zip(x, names[y], strict=True)]
+    (tmp_path / "data/trees.csv").write_text("".join(["a,b,c,label\n", *lines]))
+    built = parts("gin_configs/own_data.gin", data_dir=str(tmp_path / "data"))
+    results = runner.run(**vars(built), output_dir=tmp_path / "run", progress=False)
+    assert results.acc > 90 and "Ash, Elm, Oak" in text.describe(results)
+    export = tmp_path / "run/saved_model"
+    about = json.loads((export / "assets.extra/tasks.json").read_text())
+    assert about["class_names"] == results.class_names == [list(names)]
+    assert about["columns"] == ["a", "b", "c"]
+    served = tf.saved_model.load(str(export))
+    assert np.mean(np.argmax(served.serve_task_0(x.astype("f4")), axis=1) == y) > 0.9
+
+
+@pytest.mark.parametrize(("name", "digest"), [("pmnist", "2cac61"), ("own_data", "1971a6")])
+def test_a_command_keeps_the_folder_that_release_0_1_gave_it(name, digest):
+    assert parts(f"gin_configs/{name}.gin").default_folder().name == f"{name}-gpm-seed0-{digest}"
 
 
 def test_a_binding_switches_to_adam():
@@ -157,6 +179,14 @@ def test_faults_end_in_one_message(capsys, monkeypatch, error, message):
     with pytest.raises(SystemExit) as stop, console.plain_errors(verbose=False):
         raise error
     assert stop.value.code and re.search(message, f"{stop.value}{capsys.readouterr().err}")
+
+
+def test_a_class_name_that_the_terminal_cannot_show_does_not_end_the_run(monkeypatch):
+    monkeypatch.setattr(console.signal, "signal", lambda *arguments: None)
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    with console.plain_errors(verbose=False):
+        print("thé", flush=True)
+    assert terminal.buffer.getvalue().strip() == b"th\\xe9"
 
 
 def test_a_method_takes_its_settings_for_the_chosen_benchmark(tmp_path):

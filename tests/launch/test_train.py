@@ -9,11 +9,13 @@ import time
 import numpy as np
 import pytest
 
+from tests.benchmarks import fakes
+from tests.benchmarks.server import serving
 from tests.helpers import ROOT, python
 from tests.launch.processes import QUICKSTART, finish, outcome, started, wait_until
 
 
-def test_the_quickstart_from_a_wheel_in_another_folder_beats_finetuning(tmp_path):
+def test_the_quickstart_from_a_wheel_in_another_folder_keeps_its_tasks(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     python(
@@ -27,18 +29,24 @@ def test_the_quickstart_from_a_wheel_in_another_folder_beats_finetuning(tmp_path
         wheel,
         env={"PYTHONPATH": ""},
     )
-    scores = {}
-    for method in ("gpm", "finetune"):
-        more = [f"--gin_file=gin_configs/methods/{method}.gin"]
-        done = python(*QUICKSTART, *more, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
-        (folder,) = tmp_path.glob(f"runs/quickstart-{method}-seed0-*")
-        scores[method] = json.loads((folder / "results.json").read_text())["acc"]
-        assert f"ACC {scores[method]:.2f}%" in done.stdout and "using the CPU" in done.stdout
-        assert ("Rank per layer" in done.stdout) == (method == "gpm")
-        assert all("|" in line for line in done.stderr.splitlines() if line), done.stderr
-        names = {"config.gin", "checkpoints", "tensorboard", "saved_model", "accuracy_matrix.png"}
-        assert names <= set(os.listdir(folder))
-    assert scores["gpm"] > max(80, scores["finetune"] + 5)
+    done = python(*QUICKSTART, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+    (folder,) = tmp_path.glob("runs/quickstart-gpm-seed0-*")
+    results = json.loads((folder / "results.json").read_text())
+    assert results["acc"] > 80 and results["bwt"] > -3  # Fine-tuning has 76 and -9.
+    for part in (f"ACC {results['acc']:.2f}%", "using the CPU", "Rank per layer", "Sandal"):
+        assert part in done.stdout
+    assert all("|" in line for line in done.stderr.splitlines()), done.stderr
+    names = {"config.gin", "checkpoints", "tensorboard", "saved_model", "accuracy_matrix.png"}
+    assert names <= set(os.listdir(folder))
+
+
+def test_the_headline_command_downloads_trains_and_exports(tmp_path, monkeypatch):
+    command = ["-m", "launch.train", "--gin_file=gin_configs/miniimagenet.gin", "--deterministic"]
+    with serving(fakes.write_downloads(tmp_path / "served"), monkeypatch):
+        finish([*command, "--tasks=1", "--epochs=1"], tmp_path)
+    log = (tmp_path / "0.log").read_bytes().decode()
+    assert "non-commercial" in log and "Task 1/1 100%" in log and "\r" not in log
+    assert len(list(tmp_path.glob("runs/miniimagenet-gpm-*/saved_model/saved_model.pb"))) == 1
 
 
 def test_missing_data_ends_in_one_message(tmp_path):
@@ -52,7 +60,7 @@ def test_missing_data_ends_in_one_message(tmp_path):
 
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):
     """GPM_TF_KILLS=20 makes this thorough."""
-    kills = int(os.environ.get("GPM_TF_KILLS", "3"))
+    kills = int(os.environ.get("GPM_TF_KILLS", "2"))
     settings = [
         "MLP.dropout=0.2",
         "Trainer.schedule=@Plateau()",

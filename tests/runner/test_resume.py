@@ -1,11 +1,13 @@
 import errno
+import pathlib
 import shutil
+from unittest import mock
 
 import filelock
 import numpy as np
 import pytest
 
-from gpm_tf import methods, runner, training
+from gpm_tf import architectures, benchmarks, methods, runner, training
 from gpm_tf.results import Results
 from gpm_tf.runner import checkpoints, folder
 from tests.helpers import ROOT
@@ -152,3 +154,35 @@ def test_checkpoints_are_pruned_to_what_a_fallback_needs(tmp_path):
         assert running == [f"task-{task}-fit-{f}-epoch-{e}" for f, e in ((1, 3), (2, 2), (2, 3))]
         store.save_task(task, {})
     assert left() == ["task-2", "task-3", "task-3-fit-1-epoch-3", "task-3-fit-2-epoch-3"]
+
+
+def test_results_without_checkpoints_are_not_overwritten(tmp_path):
+    (tmp_path / "results.json").write_text('{"acc": 60.4}')
+    with pytest.raises(runner.RunError, match="no checkpoint to go on from"):
+        tiny.run(tmp_path, 1)
+    assert (tmp_path / "results.json").read_text() == '{"acc": 60.4}'
+
+
+@pytest.mark.parametrize("kind", [str, pathlib.Path])
+def test_an_address_is_refused_as_a_folder(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"`output_dir`.*is an address"):
+        tiny.run(kind("ram://bucket/run"), 1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_from_before_tables_were_standardised_goes_on_without(tmp_path, rng):
+    x, y = 200 * rng.normal(size=(60, 4)), np.arange(60) % 2
+
+    def run(tasks):
+        method = methods.Finetune()
+        method.export = lambda path: None
+        parts = architectures.MLP((4,)), method, training.Trainer(1, learning_rate=1e-5, xla=False)
+        runner.run(tasks, *parts, tmp_path, progress=False)
+        return method.network.specs
+
+    old = benchmarks.TaskSequence([(x, y)], standardise=False)
+    del old.standardise  # The setting did not exist, and so was not recorded.
+    with mock.patch.object(benchmarks.TaskSequence, "standardise", False, create=True):
+        run(old)
+    assert [spec.scaling for spec in run(benchmarks.TaskSequence([(x, y)] * 2))] == [None, None]

@@ -30,7 +30,7 @@ def export(
 
 class _Scaled(keras.Model):
     def __init__(self, model: keras.Model, scaling: Scaling) -> None:
-        super().__init__(autocast=False)
+        super().__init__(name="scaled", autocast=False)
         self.model, self.scaling, self.built = model, scaling, True
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
