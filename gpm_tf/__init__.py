@@ -1,13 +1,25 @@
 """Gradient Projection Memory (Saha, Garg and Roy, ICLR 2021) for Keras 3 and TensorFlow."""
 
+import keras
+
+if keras.config.backend() != "tensorflow":
+    raise ImportError(
+        f"gpm_tf needs Keras' TensorFlow backend, but Keras is using {keras.config.backend()}. Set "
+        "KERAS_BACKEND=tensorflow before Python starts."
+    )
+
 from gpm_tf.adapters import Adapter, Call, Part, Site, register_adapter
 from gpm_tf.memory import (
+    AnchoredRule,
     CovarianceRule,
     ProjectionMemory,
     ProtectionWarning,
+    Rule,
     ScaledRule,
     UpdateReport,
     export,
+    merge_lora,
+    widen,
 )
 from gpm_tf.optimizer import GPMOptimizer, UpdateMemory
 
@@ -15,16 +27,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adapter",
+    "AnchoredRule",
     "Call",
     "CovarianceRule",
     "GPMOptimizer",
     "Part",
     "ProjectionMemory",
     "ProtectionWarning",
+    "Rule",
     "ScaledRule",
     "Site",
     "UpdateMemory",
     "UpdateReport",
     "export",
+    "merge_lora",
     "register_adapter",
+    "widen",
 ]

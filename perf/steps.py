@@ -83,7 +83,7 @@ def measure(network: str) -> dict[str, float]:
     gpm.build(parts.architecture, specs, 0)
     kept = [w for norm in gpm.network.norms for w in (norm.moving_mean, norm.moving_variance)]
     GPMOptimizer("sgd", gpm.memory).update_memory(
-        gpm._protected(0),
+        gpm.protected(0),
         x[:1024],
         1.0,
         exclude=kept,

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -13,110 +12,11 @@ import tensorflow as tf
 
 from gpm_tf.adapters import internals
 from gpm_tf.adapters.patches import Sampler
+from gpm_tf.adapters.sites import Part, Site
 
 
 class Unprojectable(Exception):
     """Raised by `Adapter.sites` for a layer that it cannot describe. The message says why."""
-
-
-class Part:
-    """A variable, or a slice of one, seen as matrices `[groups, d, out]`.
-
-    Args:
-        variable: The weight.
-        input_axes: Axes that the inputs multiply, in the rows' order. By default all but the
-            last. Empty for a bias.
-        group_axes: Axes along which each index has inputs of its own.
-        shape: A reshape to apply first; the axes above refer to it.
-        window: `(axis, start, stop)`, to take a slice before anything else.
-    """
-
-    def __init__(
-        self,
-        variable: keras.Variable,
-        input_axes: Iterable[int] | None = None,
-        group_axes: Iterable[int] = (),
-        shape: Iterable[int] | None = None,
-        window: tuple[int, int, int] | None = None,
-    ) -> None:
-        self.variable = variable
-        self.window = window
-        self._sliced = list(variable.shape)
-        if window:
-            self._sliced[window[0]] = window[2] - window[1]
-        self._shape = self._sliced if shape is None else list(shape)
-        axes, groups = range(len(self._shape)), list(group_axes)
-        inputs = [a for a in axes[:-1] if a not in groups] if input_axes is None else [*input_axes]
-        outputs = [axis for axis in axes if axis not in groups + inputs]
-        self._order = groups + inputs + outputs
-        self.groups, self.dim, self.out = (
-            math.prod(self._shape[axis] for axis in kind) for kind in (groups, inputs, outputs)
-        )
-        self._in_order = self._order == sorted(self._order)
-
-    @property
-    def is_plain_matrix(self) -> bool:
-        """Whether the variable is already `[d, out]`."""
-        return self._in_order and tuple(self.variable.shape) == (self.dim, self.out)
-
-    def to_matrix(self, tensor: Any) -> tf.Tensor:
-        """Takes this part from a tensor with the variable's shape."""
-        if self.window:
-            axis, start, stop = self.window
-            tensor = tensor[(slice(None),) * axis + (slice(start, stop),)]
-        if not self._in_order:
-            tensor = tf.transpose(tf.reshape(tensor, self._shape), self._order)
-        return tf.reshape(tensor, [self.groups, self.dim, self.out])
-
-    def from_matrix(self, matrix: tf.Tensor) -> tf.Tensor:
-        """Undoes `to_matrix`, with zeros outside the window."""
-        if not self._in_order:
-            matrix = tf.reshape(matrix, [self._shape[axis] for axis in self._order])
-            matrix = tf.transpose(matrix, np.argsort(self._order))
-        tensor = tf.reshape(matrix, self._sliced)
-        if self.window:
-            axis, start, stop = self.window
-            padding = [(0, 0)] * len(self._sliced)
-            padding[axis] = (start, self.variable.shape[axis] - stop)
-            tensor = tf.pad(tensor, padding)
-        return tensor
-
-
-class Site:
-    """A weight matrix, with its bias as the last row.
-
-    Args:
-        name: Unique within the layer.
-        kernel: A variable, flattened to `[d, out]`, or a `Part` for any other layout.
-        bias: Likewise, or `None`.
-        lookup: Whether the inputs are indices of rows, as in an embedding.
-        effective: Returns the kernel that the layer applies, if that is not the variable itself.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        kernel: keras.Variable | Part,
-        bias: keras.Variable | Part | None = None,
-        lookup: bool = False,
-        effective: Callable[[], Any] | None = None,
-    ) -> None:
-        self.name, self.lookup, self._effective = name, lookup, effective
-        self.kernel = kernel if isinstance(kernel, Part) else Part(kernel)
-        self.bias = bias if bias is None or isinstance(bias, Part) else Part(bias, input_axes=())
-        self.parts = [self.kernel] if self.bias is None else [self.kernel, self.bias]
-        self.dim = sum(part.dim for part in self.parts)
-        wanted = (self.kernel.groups, 1, self.kernel.out)
-        if self.bias and (self.bias.groups, self.bias.dim, self.bias.out) != wanted:
-            raise ValueError(f"The bias of site '{name}' must have one value for each output.")
-
-    def matrix(self) -> np.ndarray:
-        """Returns today's weights as `[groups, d, out]`."""
-        values = [tf.convert_to_tensor(part.variable) for part in self.parts]
-        if self._effective:
-            values[0] = tf.cast(tf.convert_to_tensor(self._effective()), values[0].dtype)
-        pairs = zip(self.parts, values, strict=True)
-        return np.concatenate([part.to_matrix(value) for part, value in pairs], axis=1)
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
@@ -137,6 +37,12 @@ class Call:
         arguments: The arguments of `call` by name, as given, defaults included.
         mask: False at padded positions, over the inputs' leading axes; `None` without padding.
         sampler: Set when a convolution may take a sample of its patches.
+
+    Example:
+
+    >>> call = gpm_tf.Call({"inputs": np.ones((1, 3, 4))}, mask=np.array([[True, True, False]]))
+    >>> call.unpadded(call.inputs).shape
+    (2, 1, 4)
     """
 
     arguments: dict[str, Any]
@@ -164,6 +70,14 @@ class Adapter:
 
     Attributes:
         method: The method of the layer that is watched.
+
+    Example:
+
+    >>> class GainAdapter(gpm_tf.Adapter):  # For a layer that computes x @ self.w
+    ...     def sites(self, layer):
+    ...         return [gpm_tf.Site("w", layer.w)]
+    ...     def rows(self, layer, call):
+    ...         yield "w", call.unpadded(call.inputs).reshape(-1, layer.w.shape[0])
     """
 
     method = "call"
@@ -178,6 +92,13 @@ class Adapter:
         A site may be yielded many times, to keep each array small.
         """
         return ()
+
+    def reading(self, layer: Any) -> Hashable | None:
+        """Says how `rows` cuts the first argument into rows, for a layer with one site.
+
+        Layers that give the same answer, and get the same inputs, share one statistic.
+        """
+        return None
 
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         """Returns the padding mask of this call, or `None`."""
@@ -196,12 +117,28 @@ class Adapter:
 
 
 _ADAPTERS: dict[type, Adapter] = {}
+# For layers of packages that need not be installed, by the package's and the class's name.
+BY_NAME: dict[tuple[str, str], Adapter] = {}
 # A subclass that overrides one of these computes something that its parent's adapter cannot know.
 _COMPUTATION = ("call", "convolution_op", "input_conv", "recurrent_conv", "kernel", "embeddings")
 
 
 def register_adapter(layer_type: type, adapter: Adapter) -> None:
-    """Uses `adapter` for `layer_type`, and for subclasses that compute the same way."""
+    """Uses `adapter` for `layer_type`, and for subclasses that compute the same way.
+
+    Args:
+        layer_type: A Keras layer class.
+        adapter: Describes its matrices. Register it in each process, before a memory is loaded.
+
+    Raises:
+        TypeError: An argument is of another type.
+
+    Example:
+
+    >>> class Scale(keras.layers.Layer):
+    ...     pass
+    >>> gpm_tf.register_adapter(Scale, gpm_tf.Adapter())
+    """
     if not (isinstance(layer_type, type) and issubclass(layer_type, keras.Layer)):
         raise TypeError(f"`layer_type` must be a Keras layer class. Received: {layer_type!r}")
     if not isinstance(adapter, Adapter):
@@ -212,9 +149,10 @@ def register_adapter(layer_type: type, adapter: Adapter) -> None:
 def adapter_for(layer: keras.Layer) -> Adapter | None:
     kind = type(layer)
     for parent in kind.__mro__:
-        if parent in _ADAPTERS:
+        name = parent.__module__.partition(".")[0], parent.__name__
+        if adapter := _ADAPTERS.get(parent) or BY_NAME.get(name):
             same = all(getattr(kind, n, None) is getattr(parent, n, None) for n in _COMPUTATION)
-            return _ADAPTERS[parent] if same else None
+            return adapter if same else None
     return None
 
 
@@ -223,6 +161,24 @@ def sites_of(layer: keras.Layer) -> list[Site]:
     adapter = adapter_for(layer)
     if adapter is None:
         raise Unprojectable(f"no adapter for {type(layer).__name__}")
-    if getattr(layer, "quantization_mode", None):
+    mode = getattr(layer, "quantization_mode", None)
+    if mode not in (None, "int8", "int4"):
         raise Unprojectable("quantized")
-    return adapter.sites(layer)
+    sites = adapter.sites(layer)
+    if mode and not all(site.quantized for site in sites):
+        raise Unprojectable("quantized")
+    return sites
+
+
+def loose_sites(layer: keras.Layer, sites: list[Site]) -> list[Site]:
+    """Makes a table of rows of each learned weight that is in none of `sites`.
+
+    The inputs of such a weight are unknown, so it cannot be projected. It can be anchored.
+    """
+    taken = {id(weight) for site in sites for weight in site.variables}
+    taken.update(map(id, internals.state_weights(layer)))
+    return [
+        Site(key, Part(weight, shape=weight.shape or (1,)), lookup=True)
+        for key, weight in internals.own_weights(layer).items()
+        if id(weight) not in taken and all(site.name != key for site in sites)
+    ]

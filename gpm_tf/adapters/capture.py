@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,18 +13,18 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from gpm_tf.adapters import internals
+from gpm_tf.adapters import hub, internals
 from gpm_tf.adapters.base import Adapter, Call, adapter_for, to_numpy
 
-# Takes a layer, its call, and the index of the batch's first example.
-Sink = Callable[[keras.Layer, Call, int], None]
+# Pairs of a weight and the tensor to use for it.
+Values = Sequence[tuple[keras.Variable, tf.Tensor]]
 
 
 class _Reads(keras.StatelessScope):
     """Reports every read of a weight, and keeps the pass from changing any."""
 
-    def __init__(self, on_read: Callable[[keras.Variable], None]) -> None:
-        super().__init__()
+    def __init__(self, on_read: Callable[[keras.Variable], None], values: Values) -> None:
+        super().__init__(values)
         self._on_read = on_read
 
     def get_current_value(self, variable: keras.Variable) -> Any:
@@ -32,63 +33,83 @@ class _Reads(keras.StatelessScope):
 
 
 class Capture:
-    """Eager inference passes with a hook on every layer.
+    """Eager inference passes with a hook on every layer. They change no weight.
+
+    Within `with capture.hooks():`, each batch takes `run` and then `calls`.
+
+    Args:
+        model: What to run.
+        wanted: Ids of the layers whose calls are of interest.
+        values: Tensors to use in place of some weights, so that a tape can watch them.
 
     Attributes:
-        examples: Examples seen.
         called: Ids of the layers that ran.
-        borrowed: Ids of the weights that were read outside a call of a layer that owns them.
+        outsiders: Ids of the weights that were read outside a call of a layer that owns them.
     """
 
-    def __init__(self, model: keras.Layer, sink: Sink) -> None:
-        self.examples = 0
+    def __init__(self, model: keras.Layer, wanted: set[int], values: Values = ()) -> None:
         self.called: set[int] = set()
-        self.borrowed: set[int] = set()
-        self._model, self._sink = model, sink
+        self.outsiders: set[int] = set()
+        self._model, self._wanted, self._scope = model, wanted, _Reads(self._read, values)
+        self._calls: list[tuple[keras.Layer, Call]] = []
         self._owned: list[set[int]] = [set()]  # The weights of each layer that is running.
         self._lent_masks: dict[int, Any] = {}
         self._step_mask: Any = None
+        self._batch_mask: np.ndarray | None = None
         self._muted = 0
         self._noise: np.random.Generator | None = None
-        self._saw_mask = self._saw_padding = False
+        self._saw_padding = False
         self._padding_matters: bool | None = None
 
-    def run(self, batches: Iterable[Any]) -> None:
-        with self._hooks(), _Reads(self._read):
-            for batch in batches:
-                with _eager(True):
-                    if self._padding_matters is None and (self._saw_mask or not self.examples):
-                        self._probe_padding(batch)
-                    self._forward(batch)
-                self.examples += int(tree.flatten(batch)[0].shape[0])
+    def run(self, batch: Any) -> Any:
+        """Returns the model's outputs."""
+        self._batch_mask, self._calls = hub.padding_mask(batch), []
+        with self._scope:
+            return self._forward(batch)
+
+    def calls(self, batch: Any, outputs: Any) -> list[tuple[keras.Layer, Call]]:
+        """Returns the calls that the last `run` made, in their order.
+
+        The first batch with padding runs again, with noise there. If the outputs change, something
+        downstream drops the mask, and the padding must be protected like any other input.
+        """
+        calls, self._calls = self._calls, []
+        if self._saw_padding and self._padding_matters is None:
+            self._noise = np.random.default_rng(0)
+            with self._mute(), keras.StatelessScope():
+                noisy = self._forward(batch)
+            self._noise = None
+            pairs = zip(tree.flatten(outputs), tree.flatten(noisy), strict=True)
+            self._padding_matters = not all(
+                _agree(a, b, self.mask_of_output(a)) for a, b in pairs if a is not None
+            )
+        if self._padding_matters:
+            return [(layer, dataclasses.replace(call, mask=None)) for layer, call in calls]
+        return calls
+
+    def mask_of_output(self, output: Any) -> np.ndarray | None:
+        """Returns False for the padded positions of one of the last `run`'s outputs."""
+        mask = internals.mask_of(output)
+        return self._fitting(output) if mask is None else to_numpy(mask).astype(bool)
+
+    def _fitting(self, tensor: Any) -> np.ndarray | None:
+        """Returns the batch's own mask, if `tensor` has a token or a vector at each position."""
+        mask = self._batch_mask
+        if mask is None or not isinstance(tensor, tf.Tensor):
+            return None
+        fits = tuple(tensor.shape[: mask.ndim]) == mask.shape
+        return mask if fits and (tensor.shape.rank > mask.ndim or tensor.dtype.is_integer) else None
 
     def _forward(self, batch: Any) -> Any:
         takes_training = "training" in inspect.signature(type(self._model).call).parameters
-        if takes_training or isinstance(self._model, keras.Model):
-            return self._model(batch, training=False)
-        return self._model(batch)
-
-    def _probe_padding(self, batch: Any) -> None:
-        """Finds out whether the outputs ignore padded positions, by putting noise there.
-
-        If something downstream drops the mask, the outputs rely on the padding, and it must be
-        protected like any other input.
-        """
-        if not self._saw_mask and not any(map(_may_mask, internals.all_layers(self._model))):
-            return
-        with self._mute():
-            clean = self._forward(batch)
-            if not self._saw_padding:
-                return
-            self._noise = np.random.default_rng(0)
-            noisy = self._forward(batch)
-            self._noise = None
-        pairs = zip(tree.flatten(clean), tree.flatten(noisy), strict=True)
-        self._padding_matters = not all(_agree(a, b) for a, b in pairs if a is not None)
+        with _eager(True):
+            if takes_training or isinstance(self._model, keras.Model):
+                return self._model(batch, training=False)
+            return self._model(batch)
 
     def _read(self, variable: keras.Variable) -> None:
         if not self._muted and id(variable) not in self._owned[-1]:
-            self.borrowed.add(id(variable))
+            self.outsiders.add(id(variable))
 
     @contextlib.contextmanager
     def _mute(self) -> Iterator[None]:
@@ -99,7 +120,7 @@ class Capture:
             self._muted -= 1
 
     @contextlib.contextmanager
-    def _hooks(self) -> Iterator[None]:
+    def hooks(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for layer in internals.all_layers(self._model):
                 adapter = adapter_for(layer)
@@ -109,13 +130,13 @@ class Capture:
 
     @contextlib.contextmanager
     def _hook(self, layer: keras.Layer, adapter: Adapter) -> Iterator[None]:
-        name = adapter.method
+        name = "quantized_call" if getattr(layer, "quantization_mode", None) else adapter.method
         original, earlier = getattr(layer, name), vars(layer).get(name)
-        signature = inspect.signature(getattr(type(layer), name))
+        signature = inspect.signature(getattr(type(layer), adapter.method))
         owned = {id(weight) for weight in internals.own_weights(layer).values()}
 
         def hooked(*args: Any, **kwargs: Any) -> Any:
-            if not tf.executing_eagerly():  # Nothing can be seen, so its weights count as borrowed.
+            if not tf.executing_eagerly():  # Nothing can be seen, so its weights count as tied.
                 return original(*args, **kwargs)
             bound = signature.bind(layer, *args, **kwargs)
             bound.apply_defaults()
@@ -147,10 +168,9 @@ class Capture:
         self._lent_masks.update((id(child), child_mask) for child, child_mask in lent)
         steps = None
         if not self._muted:
-            # A recurrent loop always needs its mask: it decides which states are carried over.
-            ignore = self._padding_matters and adapter.method == "call"
-            call = Call(arguments, None if ignore else mask)
-            self._sink(layer, call, self.examples)
+            call = Call(arguments, mask)
+            if id(layer) in self._wanted:
+                self._calls.append((layer, call))
             steps = adapter.steps(layer, call)
         if steps is not None:
             outer = self._step_mask
@@ -170,10 +190,13 @@ class Capture:
     ) -> np.ndarray | None:
         options = (adapter.mask(layer, arguments), self._lent_masks.get(id(layer)))
         mask = next((option for option in options if option is not None), None)
+        if mask is None and adapter.method == "call" and adapter is not _PLAIN:
+            if self._step_mask is not None:
+                return self._step_mask
+            mask = self._fitting(next(iter(arguments.values()), None))
         if mask is None:
-            return self._step_mask if adapter.method == "call" else None
+            return None
         mask = to_numpy(mask).astype(bool)
-        self._saw_mask = True
         self._saw_padding |= not mask.all()
         return None if mask.all() else mask
 
@@ -197,14 +220,6 @@ def _eager(on: bool) -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
-def _may_mask(layer: keras.Layer) -> bool:
-    """Whether the layer could start a mask. This spares most image models the probe."""
-    if isinstance(layer, keras.Model):
-        return not isinstance(layer, keras.Function | keras.Sequential)
-    own_rule = type(layer).compute_mask is not keras.Layer.compute_mask
-    return own_rule and not isinstance(layer, keras.layers.Add)
-
-
 def _with_noise(outputs: Any, mask: np.ndarray | None, noise: np.random.Generator) -> Any:
     if mask is None or not isinstance(outputs, tf.Tensor):
         return outputs
@@ -218,11 +233,10 @@ def _with_noise(outputs: Any, mask: np.ndarray | None, noise: np.random.Generato
     return noisy
 
 
-def _agree(clean: Any, noisy: Any) -> bool:
+def _agree(clean: Any, noisy: Any, mask: np.ndarray | None) -> bool:
     a, b = to_numpy(clean), to_numpy(noisy)
-    mask = internals.mask_of(clean)
     if mask is not None:
-        call = Call({}, to_numpy(mask).astype(bool))
+        call = Call({}, mask)
         a, b = call.unpadded(a), call.unpadded(b)
     if a.dtype.kind != "f":
         return np.array_equal(a, b)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from keras import layers
 
-from gpm_tf.adapters.base import Adapter, Call, Part, Site, Unprojectable
-from gpm_tf.adapters.lora import rows_with_lora, with_lora
+from gpm_tf.adapters.base import Adapter, Call, Unprojectable
+from gpm_tf.adapters.lora import with_lora
 from gpm_tf.adapters.patches import channels_last, patches, spans
+from gpm_tf.adapters.sites import Part, Site
 
 
 def _grouped(kernel: Any, groups: int, dim: int) -> Part:
@@ -35,16 +36,14 @@ def _patches(layer: Any, call: Call, groups: int) -> Iterator[np.ndarray]:
 class ConvAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
         if layer.groups == 1:
-            return with_lora(layer, "kernel", Part, layer.bias)
+            return [with_lora(layer, "kernel", Part, layer.bias)]
         if layer.lora_enabled:
             raise Unprojectable("LoRA on a grouped convolution")
         kernel = _grouped(layer.kernel, layer.groups, math.prod(layer.kernel.shape[:-1]))
         return [Site("kernel", kernel, _grouped_bias(layer.bias, layer.groups))]
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        sites = self.sites(layer)
-        for rows in _patches(layer, call, layer.groups):
-            yield from rows_with_lora(sites, rows)
+        return (("kernel", rows) for rows in _patches(layer, call, layer.groups))
 
 
 class DepthwiseAdapter(Adapter):

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from gpm_tf.adapters.base import Adapter, Call, Part, Site, Unprojectable
-from gpm_tf.adapters.lora import rows_with_lora, with_lora
+from gpm_tf.adapters.base import Adapter, Call, Unprojectable
+from gpm_tf.adapters.lora import with_lora
+from gpm_tf.adapters.sites import Part, Site
 
 
 class DenseAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
-        return with_lora(layer, "kernel", Part, layer.bias)
+        return [with_lora(layer, "kernel", Part, layer.bias)]
+
+    def reading(self, layer: Any) -> Hashable:
+        return "last axis"
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
         inputs = call.inputs
         if call.mask is not None and call.mask.ndim < inputs.ndim:
             inputs = call.unpadded(inputs)
-        return rows_with_lora(self.sites(layer), inputs.reshape(-1, inputs.shape[-1]))
+        yield "kernel", inputs.reshape(-1, inputs.shape[-1])
 
 
 class _Equation:
@@ -48,7 +53,14 @@ class EinsumDenseAdapter(Adapter):
             raise Unprojectable(f"the kernel of '{layer.equation}' is not a matrix")
         if getattr(layer, "lora_enabled", False) and axes[-1] in equation.input:
             raise Unprojectable("LoRA along an input axis")
-        return with_lora(layer, "kernel", equation.layout, self._bias(layer, equation))
+        return [with_lora(layer, "kernel", equation.layout, self._bias(layer, equation))]
+
+    def reading(self, layer: Any) -> Hashable:
+        equation = _Equation(layer.equation)
+        return tuple(
+            (equation.summed.find(axis), equation.groups.find(axis), axis in equation.output)
+            for axis in equation.input
+        )
 
     def _bias(self, layer: Any, equation: _Equation) -> Part | None:
         """Returns the bias if it has one value per output; any other bias is in no site."""
@@ -73,8 +85,11 @@ class EinsumDenseAdapter(Adapter):
         rows = np.einsum(
             f"{equation.input}->{equation.groups}...{samples}{equation.summed}", inputs
         )
-        sites = self.sites(layer)
-        return rows_with_lora(sites, rows.reshape(sites[0].kernel.groups, -1, sites[0].kernel.dim))
+        sizes = dict(zip(letters, inputs.shape, strict=True))
+        groups, dim = (
+            math.prod(map(sizes.__getitem__, a)) for a in (equation.groups, equation.summed)
+        )
+        yield "kernel", rows.reshape(groups, -1, dim)
 
 
 ADAPTERS = {keras.layers.Dense: DenseAdapter(), keras.layers.EinsumDense: EinsumDenseAdapter()}

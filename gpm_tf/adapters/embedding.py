@@ -8,13 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters.base import Adapter, Call, Part, Site, Unprojectable, to_numpy
-from gpm_tf.adapters.lora import rows_with_lora, with_lora
+from gpm_tf.adapters.base import Adapter, Call, Unprojectable, to_numpy
+from gpm_tf.adapters.lora import with_lora
+from gpm_tf.adapters.sites import Part, Site
 
 
 class EmbeddingAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
-        return with_lora(layer, "embeddings", Part, lookup=True)
+        return [with_lora(layer, "embeddings", Part, lookup=True)]
 
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         if layer.mask_zero:
@@ -22,7 +23,7 @@ class EmbeddingAdapter(Adapter):
         return super().mask(layer, arguments)
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        return rows_with_lora(self.sites(layer), call.unpadded(call.inputs).ravel())
+        yield "embeddings", call.unpadded(call.inputs).ravel()
 
 
 class ReversibleEmbeddingAdapter(EmbeddingAdapter):

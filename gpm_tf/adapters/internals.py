@@ -1,4 +1,4 @@
-"""Every use of Keras' private layer and variable attributes."""
+"""Every use of the private attributes of Keras' layers, variables and optimizers."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 
 def children(layer: keras.Layer) -> list[keras.Layer]:
@@ -95,3 +96,62 @@ def input_signature(model: keras.Model) -> list[Any]:
     from keras.src.export.export_utils import get_input_signature
 
     return get_input_signature(model)
+
+
+def logits_of(tensor: Any) -> Any:
+    """Returns the input of the softmax or sigmoid that made `tensor`, if one did."""
+    return getattr(tensor, "_keras_logits", None)
+
+
+def last_operations(model: keras.Layer) -> list[Any]:
+    """Returns the operation that makes each of a Functional or Sequential model's outputs."""
+    found = []
+    for output in getattr(model, "outputs", None) or []:
+        operation, _, index = output._keras_history
+        inner = last_operations(operation) if isinstance(operation, keras.Model) else []
+        found.append(inner[index] if inner else operation)
+    return found
+
+
+def compiled_losses(model: keras.Layer) -> tuple[Any, Any]:
+    """Returns `compile`'s `loss` and `loss_weights`."""
+    loss = getattr(model, "_compile_loss", None)
+    return (None, None) if loss is None else (loss._user_loss, loss._user_loss_weights)
+
+
+def never_ends(dataset: Any) -> bool:
+    """Also sees an endless repeat of a data set whose own length is unknown."""
+    if dataset.cardinality() != tf.data.UNKNOWN_CARDINALITY:
+        return bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+    kind = type(dataset).__name__
+    if kind == "_RepeatDataset" and dataset._count < 0:
+        return True
+    passes_all = kind.endswith(("MapDataset", "BatchDataset", "PrefetchDataset", "ShuffleDataset"))
+    return passes_all and any(map(never_ends, dataset._inputs()))
+
+
+def built_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """Returns the weights that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """Returns the average of each of `built_variables`, or `None` for one that has none."""
+    return list(optimizer._model_variables_moving_average)
+
+
+def step_counter(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
+    """Returns the variable that counts steps, including those that only accumulate."""
+    return optimizer._iterations
+
+
+def schedule_of(optimizer: keras.optimizers.Optimizer) -> Any:
+    """Returns the learning rate's schedule, or `None` for a rate that is a number."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
+
+
+def functional_type() -> type[keras.Model]:
+    from keras.src.models.functional import Functional
+
+    return Functional

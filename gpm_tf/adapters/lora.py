@@ -1,35 +1,31 @@
-"""Low-rank adaptation: x A B is two matrices, A on x and B on x A."""
+"""Low-rank adaptation: a layer applies its weight plus scale · A B."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+import keras
 
 from gpm_tf.adapters import internals
-from gpm_tf.adapters.base import Part, Site
-
-DOWN, UP = "lora_a", "lora_b"
+from gpm_tf.adapters.sites import LowRank, Part, Site
 
 
 def with_lora(
-    layer: Any, name: str, layout: Callable[[Any], Part], bias: Any = None, lookup: bool = False
-) -> list[Site]:
-    """Returns the site of the weight `name`, then those of its two factors if LoRA is on."""
-    kernel = layout(internals.base_weight(layer, name))
-    sites = [Site(name, kernel, bias, lookup, effective=lambda: getattr(layer, name))]
+    layer: Any,
+    name: str,
+    layout: Callable[[Any], Part],
+    bias: keras.Variable | Part | None = None,
+    lookup: bool = False,
+) -> Site:
+    """Returns the site of the weight `name`, which may be quantized or have LoRA factors."""
+    weight, quantized = internals.base_weight(layer, name), bool(layer.quantization_mode)
+    # Four-bit weights are packed in pairs, so only the unpacked tensor has the matrix's shape.
+    kernel = layout(getattr(layer, name) if quantized else weight)
+    kernel.variable = weight
+    site = Site(name, kernel, bias, lookup)
+    site.quantized = quantized
     if getattr(layer, "lora_enabled", False):
-        sites.append(Site(DOWN, layout(getattr(layer, f"lora_{name}_a")), lookup=lookup))
-        sites.append(Site(UP, getattr(layer, f"lora_{name}_b")))
-    return sites
-
-
-def rows_with_lora(sites: list[Site], rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields the rows of each site of `with_lora`, given those of the first."""
-    yield sites[0].name, rows
-    if len(sites) > 1 and sites[1].name == DOWN:
-        yield DOWN, rows
-        down = sites[1].matrix()
-        hidden = down[0, rows.astype(np.int64)] if sites[1].lookup else rows @ down
-        yield UP, hidden.reshape(-1, sites[2].dim)
+        down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
+        site.lora = LowRank(layout(down), up, layer.lora_alpha / layer.lora_rank)
+    return site

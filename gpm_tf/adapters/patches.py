@@ -61,7 +61,7 @@ def patches(
     flip: bool = False,
     sampler: Sampler | None = None,
 ) -> Iterator[np.ndarray]:
-    """Yields float64 rows `[groups, n, prod(size) * channels / groups]`, in the output's order.
+    """Yields rows `[groups, n, prod(size) * channels / groups]`, in the output's order.
 
     Args:
         inputs: `[batch, *space, channels]`.
@@ -90,7 +90,7 @@ def patches(
         offsets = offsets[:, ::-1] if flip else offsets
         rows = _gather(inputs, [start + o for start, o in zip(starts, offsets, strict=True)])
         rows = rows.reshape(-1, math.prod(size), groups, width).transpose(2, 0, 1, 3)
-        yield np.ascontiguousarray(rows, np.float64).reshape(groups, -1, dim)
+        yield np.ascontiguousarray(rows).reshape(groups, -1, dim)
         return
     per_example = math.prod(inputs.shape[1:]) * math.prod(size) // math.prod(strides)
     step = max(1, CHUNK_ENTRIES // max(1, per_example))
@@ -108,10 +108,10 @@ def patches(
         windows = np.lib.stride_tricks.sliding_window_view(chunk, extents, tuple(space))[pick]
         if width == 1:  # Copy along image rows: runs of one channel would be one value long.
             columns = windows.transpose(0, *taps, 2 + rank, 1, *space)
-            yield np.ascontiguousarray(columns, np.float64).reshape(groups, dim, -1).mT
+            yield np.ascontiguousarray(columns).reshape(groups, dim, -1).mT
         else:
             rows = windows.transpose(0, 1, *space, *taps, 2 + rank)
-            yield np.ascontiguousarray(rows, np.float64).reshape(groups, -1, dim)
+            yield np.ascontiguousarray(rows).reshape(groups, -1, dim)
 
 
 def _gather(inputs: np.ndarray, places: list[np.ndarray]) -> np.ndarray:

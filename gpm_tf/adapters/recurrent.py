@@ -9,8 +9,9 @@ import keras
 import numpy as np
 
 from gpm_tf.adapters import internals
-from gpm_tf.adapters.base import Adapter, Call, Part, Site, to_numpy
+from gpm_tf.adapters.base import Adapter, Call, to_numpy
 from gpm_tf.adapters.patches import channels_last, patches
+from gpm_tf.adapters.sites import Part, Site
 
 
 def _input_and_state(call: Call) -> tuple[np.ndarray, np.ndarray]:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import keras
 
 from gpm_tf.memory.memory import ProjectionMemory
 
 
-def memory_of(model: keras.Layer) -> ProjectionMemory | None:
-    """Looks through wrappers too: under mixed precision ours is inside a LossScaleOptimizer."""
+def optimizer_of(model: keras.Layer) -> Any:
+    """Returns the model's `GPMOptimizer`, or `None`. Under mixed precision it is inside another."""
     optimizer = getattr(model, "optimizer", None)
     while optimizer is not None:
-        memory = getattr(optimizer, "memory", None)
-        if isinstance(memory, ProjectionMemory):
-            return memory
+        if isinstance(getattr(optimizer, "memory", None), ProjectionMemory):
+            return optimizer
         optimizer = getattr(optimizer, "inner_optimizer", None)
     return None
+
+
+def memory_of(model: keras.Layer) -> ProjectionMemory | None:
+    return getattr(optimizer_of(model), "memory", None)

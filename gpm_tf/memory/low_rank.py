@@ -1,40 +1,72 @@
-"""Lets a fresh LoRA adapter learn on a protected layer.
+"""Projection of LoRA factors, such that their product A B does not change within the memory.
 
-While B is zero, A has no effect on the output, so it can be replaced by its part outside the
-memory. Then x A is zero for protected x, and B is free. Protecting B on x A instead would fill
-its few inputs at once, and hold it at zero for good.
+A changes only outside the memory. B may change only where the memory's inputs do not reach it
+through A. While B is still zero, A has no effect on any output, so the first step drops A's part
+inside the memory, and all of B is free from then on.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
+import tensorflow as tf
 
-from gpm_tf.adapters.base import Unprojectable, sites_of
-from gpm_tf.adapters.lora import DOWN, UP
-from gpm_tf.memory.records import Entry, SiteState
-from gpm_tf.subspace import Projector, Subspace
+from gpm_tf.adapters.sites import LowRank
+from gpm_tf.subspace import Moment, Projector, Subspace
+
+# Under hard protection, less than 1 / this of A's energy within the memory is rounding.
+HARD_ODDS = 1e7
 
 
-def make_room(entry: Entry, only_new: bool) -> Entry:
-    """Returns the entry with room for its LoRA factors, if it has fresh ones. Rewrites A.
+class LowRankProjector:
+    """Protects one layer's factors.
 
     Args:
-        entry: Any entry.
-        only_new: Whether to leave alone factors that the entry already covers.
+        lora: The factors.
+        projector: For the rows of A.
+        hold: Puts an array where TensorFlow can read it.
     """
-    states = entry.record.states
-    if not getattr(entry.layer, "lora_enabled", False) or (only_new and DOWN in states):
-        return entry
-    try:
-        base, down, up = sites_of(entry.layer)[:3]
-    except (Unprojectable, ValueError):
-        return entry
-    if base.name not in states or entry.record.frozen or up.matrix().any():
-        return entry
-    if any(key.startswith("lora_") for key in entry.record.free):
-        return entry
-    subspace = states[base.name].subspace.restricted(slice(0, down.dim))
-    free_part = Projector(subspace.root(), np.asarray).columns(down.matrix())
-    down.kernel.variable.assign(down.kernel.from_matrix(free_part))
-    nothing = Subspace.empty(1, up.dim, False, subspace.basis.dtype.name)
-    return entry.with_states({DOWN: SiteState(subspace), UP: SiteState(nothing)})
+
+    def __init__(
+        self, lora: LowRank, projector: Projector, hold: Callable[[np.ndarray], Any]
+    ) -> None:
+        self.lora, self._projector, subspace = lora, projector, projector.subspace
+        self._soft = subspace.importance is not None
+        weights = np.sqrt(np.minimum(subspace.odds(), HARD_ODDS))
+        self._weights = hold(weights[:, :, None].astype(subspace.basis.dtype))
+
+    def started(self, down: tf.Tensor, up_before: tf.Tensor, up_after: tf.Tensor) -> tf.Tensor:
+        """Returns A, without its part inside the memory if B was zero before this step."""
+        fresh = tf.reduce_all(up_before == 0)
+        if self._soft:  # A soft projection must not be repeated while B stays zero.
+            fresh &= tf.reduce_any(up_after != 0)
+        part = self.lora.down
+        return tf.where(
+            fresh, part.from_matrix(self._projector.columns(part.to_matrix(down))), down
+        )
+
+    def allowed(self, down: Any, change: tf.Tensor) -> tf.Tensor:
+        """Returns what may stay of a gradient or change of B. A step applies this twice."""
+        matrix = tf.cast(self.lora.down.to_matrix(tf.convert_to_tensor(down)), tf.float64)
+        inside = matrix
+        if not self._projector.subspace.lookup:
+            inside = tf.matmul(tf.cast(self._projector.basis, tf.float64), matrix, transpose_a=True)
+        inside = tf.reshape(inside * tf.cast(self._weights, tf.float64), [-1, self.lora.rank])
+        size = tf.reduce_sum(matrix**2) / self.lora.rank
+        odds, axes = tf.linalg.eigh(tf.math.divide_no_nan(tf.matmul(inside, inside, True), size))
+        kept = tf.math.rsqrt(1 + tf.abs(odds)) if self._soft else tf.cast(odds < 1, tf.float64)
+        along = kept[:, None] * tf.matmul(axes, tf.cast(change, tf.float64), transpose_a=True)
+        return tf.cast(axes @ along, change.dtype)
+
+
+def reached_through(lora: LowRank, inputs: Subspace) -> Subspace:
+    """Returns the directions of B's rows that the protected `inputs` reach through A."""
+    empty = Subspace.empty(1, lora.rank, False, inputs.basis.dtype.name)
+    down = lora.down.to_matrix(tf.convert_to_tensor(lora.down.variable)).numpy().astype(np.float64)
+    inside = down * inputs.basis[:, :, None] if inputs.lookup else inputs.basis.mT @ down
+    inside = inside.reshape(1, -1, lora.rank)
+    if not np.any(lora.up) or HARD_ODDS * np.square(inside).sum() < np.square(down).sum():
+        return empty
+    return empty.grown(Moment("gram", inside.mT @ inside), 1.0)

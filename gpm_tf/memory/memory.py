@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,34 +11,68 @@ import numpy as np
 import tensorflow as tf
 
 from gpm_tf.adapters import internals
-from gpm_tf.adapters.lora import DOWN, UP
-from gpm_tf.memory import binding, low_rank, reports, selection, storage, tracing
-from gpm_tf.memory.recording import Recording, Request
-from gpm_tf.memory.records import Entry, Record, SiteState, layer_paths, weighted_layers
-from gpm_tf.memory.state import State, place
-from gpm_tf.subspace import Rule, Subspace, rules
+from gpm_tf.adapters.batches import Data
+from gpm_tf.adapters.outputs import Kinds
+from gpm_tf.memory import coverage, growing, matching, reports, selection, storage, tracing
+from gpm_tf.memory.binding import Binding, place, with_widened
+from gpm_tf.memory.low_rank import reached_through
+from gpm_tf.memory.recording import record
+from gpm_tf.memory.records import (
+    BoundLayer,
+    LayerMemory,
+    current,
+    layer_paths,
+    named_matrices,
+    weighted_layers,
+)
+from gpm_tf.memory.selection import PerLayer, Selection
+from gpm_tf.memory.survey import Request, Survey
+from gpm_tf.subspace import MatrixMemory, Rule, Subspace, rules
 
+# An embedding's basis with more entries than this is returned as a sparse tensor.
+DENSE_BASIS_MAX_ENTRIES = 2**22
 POLICIES = ("freeze", "free", "error")
+_NO_THRESHOLD = (
+    "The anchored rule has no threshold. To keep more or less, set "
+    "`memory.rule = gpm_tf.AnchoredRule(strength=...)`."
+)
 
 
 class ProjectionMemory(tf.train.experimental.PythonState):
-    """The input directions that earlier tasks rely on, for every layer of a model.
+    """What earlier tasks rely on, for every layer of a model.
+
+    A `GPMOptimizer` makes one by itself. Make your own to change its settings, or to record
+    without an optimizer. Reading a memory never changes a model.
 
     Args:
-        unprojectable: What `update_memory` does with weights that cannot be projected, such as
-            normalisation weights, tied weights and those of unknown layers. `"freeze"` keeps
-            them as they are, `"free"` lets them train unprotected, `"error"` raises.
+        unprojectable: What an update does with weights that the rule cannot protect, such as
+            batch norm's statistics and, under projection, tied weights and those of unknown layers.
+            `"freeze"` keeps them as they are, `"free"` lets them train, `"error"` raises.
         keep_statistics: Whether to keep what `drift` and `set_threshold` need. For a matrix
-            `[d, out]` that takes at most 8 d² + 8 d out bytes.
+            `[d, out]` that takes at most 8 d² + 8 d out bytes. The anchored rule needs none.
         rule: How an update grows the memory: see `GPMOptimizer`.
+
+    Raises:
+        ValueError: `unprojectable` or `rule` is unknown.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2, name="out")])
+    >>> memory = gpm_tf.ProjectionMemory()
+    >>> report = memory.update(model, np.eye(8)[:3], threshold=1.0)
+    >>> memory.ranks()
+    {'out/kernel': 3}
+    >>> model.compile(gpm_tf.GPMOptimizer("adam", memory=memory), loss="mse")
     """
 
     def __init__(
-        self, unprojectable: str = "freeze", keep_statistics: bool = True, rule: Any = "gpm"
+        self,
+        unprojectable: str = "freeze",
+        keep_statistics: bool = True,
+        rule: rules.RuleLike = "gpm",
     ) -> None:
+        self.binding = Binding()  # For the optimizer and the export. It is no part of the API.
         self._configure(unprojectable, keep_statistics, rule)
-        self._state = State()
-        self._input_specs: dict[int, Any] = {}
 
     def _configure(self, unprojectable: str, keep_statistics: bool, rule: Any = "gpm") -> None:
         if unprojectable not in POLICIES:
@@ -50,52 +83,139 @@ class ProjectionMemory(tf.train.experimental.PythonState):
         self.rule = rule
 
     def get_config(self) -> dict[str, Any]:
-        return {**self._settings, "rule": self._rule.get_config()}
+        """Returns the constructor's arguments."""
+        return {**self._settings, "rule": self.rule.get_config()}
 
     @property
     def rule(self) -> Rule:
-        """The rule of the next update. Setting it changes nothing before that."""
-        return self._rule
+        """The rule of the next update. Only an `AnchoredRule`'s settings act before that."""
+        return self.binding.rule
 
     @rule.setter
-    def rule(self, rule: Any) -> None:
-        self._rule = rules.get(rule)
+    def rule(self, rule: rules.RuleLike) -> None:
+        self.binding.rule = rules.get(rule)
 
     @property
     def tasks(self) -> int:
         """The number of updates so far."""
-        return self._state.tasks
+        return self.binding.tasks
 
     @property
     def variables(self) -> list[tf.Variable]:
-        """The non-trainable variables that hold the bases."""
-        return [self._state.projector(state).basis for state in self._states().values()]
+        """The non-trainable variables that hold the bases, and any anchors."""
+        found = {
+            id(array): self.binding.devices.hold(bound.layer.weights[0])(array)
+            for bound in current(self.binding.layers())
+            for matrix in bound.memory.matrices.values()
+            for array in matrix.large_arrays
+        }
+        return list(found.values())
 
     @property
     def nbytes(self) -> int:
-        """The size of the bases, importances and statistics."""
-        return sum(
-            state.subspace.nbytes + (state.history.nbytes if state.history else 0)
-            for state in self._states().values()
+        """The size of the bases, importances, anchors and statistics."""
+        return sum(reports.sizes(m for one in self._memories() for m in one.matrices.values()))
+
+    def update(
+        self,
+        model: keras.Layer,
+        data: Data,
+        threshold: PerLayer[float] | None = None,
+        *,
+        include: Selection | None = None,
+        exclude: Selection = (),
+        max_rank: PerLayer[float] | None = None,
+        batch_size: int | None = None,
+        first_examples: PerLayer[int] | None = None,
+        patches_per_image: int | None = 32,
+        seed: int = 0,
+        outputs: Kinds = None,
+        steps: int | None = None,
+        verbose: bool = True,
+    ) -> reports.UpdateReport:
+        """Protects what `model` does on `data`. It succeeds for all layers, or changes nothing.
+
+        `threshold`, `max_rank` and `first_examples` take one value, a list with one for each
+        projected layer in the model's order, or a dict by layer or name.
+
+        Args:
+            model: The model, just after it has learned a task. Its weights are not changed.
+            data: That task's inputs: arrays (in a list or dict for several inputs), a list or
+                iterator of batches, a batched `tf.data.Dataset` or a `PyDataset`. Labels are
+                ignored. A KerasHub task's preprocessor is applied. With several workers, each
+                passes its own shard.
+            threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
+                outputs on `data` no longer move; lower values leave more room for new tasks.
+                By default 0.97, and 1 under `CovarianceRule`. The anchored rule ignores it.
+            include: `"trainable"` records only the layers that have a trainable weight now. Layers
+                or their names record only those. By default all are recorded.
+            exclude: Layers, their names, or weights, for which nothing is recorded.
+            max_rank: The most directions to keep in a matrix: a count, or a share of all. By
+                default there is no limit, except that the anchored rule keeps to a size budget.
+            batch_size: For arrays. By default chosen from the size of an example.
+            first_examples: Lets a layer see only this many examples, as the paper's code does.
+            patches_per_image: Once a convolution has seen 50,000 patches, it takes this many at
+                random from each further image, weighted to stand for all. `None`, or hard
+                protection at a threshold of 1, takes every patch.
+            seed: For that sampling, and for the anchored rule's random errors.
+            outputs: For the anchored rule, what the model gives: `"logits"`, `"probabilities"`,
+                `"sigmoid_logits"`, `"sigmoid"` or `"regression"`, or a list or dict of these. By
+                default it is read from the compiled loss, or else from the last activation.
+            steps: The most batches to read. By default all, and 10,000 if their number is unknown.
+            verbose: Whether a recording that takes over three seconds shows a progress bar.
+
+        Returns:
+            The rank of each matrix, and the share of energy that it protects.
+
+        Raises:
+            ValueError: An argument is wrong, the data is empty, endless or not finite, or the
+                recording would not fit in RAM.
+        """
+        if not tf.executing_eagerly():
+            raise RuntimeError("Update the memory between tasks, outside any `tf.function`.")
+        options = threshold, exclude, max_rank, batch_size, first_examples, patches_per_image, seed
+        survey = Survey(model, Request(*options, include, outputs, steps, verbose), self.rule)
+        binding, statistics = self.binding, bool(self._settings["keep_statistics"])
+        old = with_widened(binding.layers(model), model)
+        coverage.check_weights(binding, old, model.weights)
+        recordings = record(survey, data, statistics)
+        growth = growing.grow(
+            old, survey, recordings, str(self._settings["unprojectable"]), statistics
         )
+        binding.commit(growth.layers, self.tasks + 1, [model])
+        binding.input_specs = {id(model): growth.input_spec}
+        binding.learning = binding.unrecorded = False
+        return growth.report
+
+    def check(self, model: keras.Layer, threshold: Any = None, **options: Any) -> None:
+        """Raises what `update` would for these arguments, without any data, before training."""
+        Survey(model, Request(threshold, **options), self.rule)
 
     def ranks(self) -> dict[str, int]:
         """Returns the number of protected directions in each matrix."""
-        return {name: int(state.subspace.ranks.sum()) for name, state in self._states().items()}
+        matrices = named_matrices(self._memories())
+        return {name: int(matrix.directions.ranks.sum()) for name, matrix in matrices.items()}
 
-    def basis(self, kernel: keras.Variable) -> tf.Tensor:
+    def basis(self, kernel: keras.Variable) -> tf.Tensor | tf.SparseTensor:
         """Returns a weight's protected directions, as orthonormal columns `[d, k]`.
 
         The rows follow the kernel flattened to `[d, out]`, then one for the bias, if any. A
-        grouped or depthwise kernel gives `[groups, d, k]`, padded with zero columns.
+        grouped or depthwise kernel gives `[groups, d, k]`, padded with zero columns. An embedding's
+        columns are one-hot, and come as a sparse tensor if they have over 4 million entries.
         """
-        columns = self._subspace_of(kernel).columns()
+        subspace = self._subspace_of(kernel)
+        if subspace.lookup and subspace.dim * subspace.ranks[0] > DENSE_BASIS_MAX_ENTRIES:
+            (rows,) = np.nonzero(subspace.basis[0])
+            places, ones = np.c_[rows, np.arange(len(rows))], subspace.basis[0, rows]
+            return tf.SparseTensor(places, ones, [subspace.dim, len(rows)])
+        columns = subspace.columns()
         return tf.constant(columns[0] if len(columns) == 1 else columns)
 
     def importance(self, kernel: keras.Variable) -> tf.Tensor:
         """Returns the share of an update that is taken away along each column of `basis`.
 
-        Under hard protection that is 1 for all.
+        Under hard protection that is 1 for all. Under the anchored rule it ranks the directions:
+        it is e / (e + the mean of all e), for a direction's energy e.
         """
         subspace = self._subspace_of(kernel)
         values = subspace.importances()
@@ -109,91 +229,105 @@ class ProjectionMemory(tf.train.experimental.PythonState):
                 f"`layer.lora_kernel_a`. Received: {type(kernel).__name__}"
             )
         key = internals.variable_key(kernel)
-        for entry in self._state.entries().values():
-            for site, state in entry.sites():
-                if key in [internals.variable_key(part.variable) for part in site.parts]:
-                    return state.subspace
+        for bound in self.binding.layers().values():
+            for site, matrix in bound.sites():
+                keys = [internals.variable_key(variable) for variable in site.variables]
+                if key in keys[: len(site.parts)]:
+                    return matrix.directions
+                if site.lora and key in keys:
+                    inputs = matrix.directions.restricted(slice(site.kernel.dim))
+                    return inputs if key == keys[-2] else reached_through(site.lora, inputs)
         why = "`summary()` shows its treatment" if self.tasks else "call `update_memory` first"
         raise ValueError(f"'{getattr(kernel, 'path', kernel.name)}' has no basis: {why}.")
 
     def summary(self, model: keras.Layer | None = None) -> str:
-        """Returns a table of every weight: projected (k of d), frozen or free, and why."""
-        entries = self._state.entries(model)
+        """Returns a table of every weight: projected, anchored, frozen or free, and why."""
+        layers = self.binding.layers(model)
         others = [
             (f"{paths[id(layer)]}/{key}", weight)
-            for root in ([model] if model is not None else self._state.roots)
+            for root in ([model] if model is not None else self.binding.roots)
             for paths in [layer_paths(root)]
             for layer in weighted_layers(root)
             for key, weight in internals.own_weights(layer).items()
         ]
-        others += [(getattr(v, "path", v.name), v) for v in self._state.trained]
-        return reports.summary(entries, others, self.tasks)
+        others += [(getattr(v, "path", v.name), v) for v in self.binding.trained]
+        return reports.summary(layers, others, self.tasks, self.rule)
 
     def drift(self) -> dict[str, float]:
         """Measures, without old data, how far each matrix's response to its old inputs has moved.
 
         Each figure is ‖X W - X W₀‖ / ‖X W₀‖ over all recorded tasks, where X are the inputs that
         the matrix had when its task was recorded and W₀ its weights then. It does not include
-        changes in X that come from drift in earlier layers.
-        """
-        return {
-            f"{entry.record.name}/{site.name}": self._history(entry, state).drift(site.matrix())
-            for entry in self._state.entries().values()
-            for site, state in entry.sites()
-            if site.name not in (DOWN, UP)  # Their effect counts in the weight that they adapt.
-        }
+        changes in X that come from drift in earlier layers. Under the anchored rule W₀ is the
+        matrix at the last update, and X is weighted by how much the outputs feel each task.
 
-    def set_threshold(self, threshold: Any, max_rank: Any = None) -> reports.UpdateReport:
+        Raises:
+            ValueError: The memory was recorded with `keep_statistics=False`.
+        """
+        found = {}
+        for bound in current(self.binding.layers()):
+            for site, matrix in bound.sites():
+                if not site.quantized and not matrix.is_vector:
+                    drift = matrix.drift(site.matrix())
+                    if drift is None:
+                        raise self._no_statistics(bound.memory, matrix)
+                    found[f"{bound.memory.name}/{site.name}"] = drift
+        return found
+
+    def set_threshold(
+        self, threshold: PerLayer[float], max_rank: PerLayer[float] | None = None
+    ) -> reports.UpdateReport:
         """Rebuilds every basis at another threshold, under today's rule, from the statistics.
 
-        After one task this equals `update_memory` with that threshold. After several, their
-        inputs are pooled with equal weight, and the threshold applies to the pool. It governs
-        later training only: it does not undo drift.
+        After one task this equals `update` with that threshold. After several, their inputs are
+        pooled with equal weight, and the threshold applies to the pool. It governs later training
+        only: it does not undo drift.
+
+        Raises:
+            ValueError: The memory is empty, has no statistics, or uses the anchored rule.
         """
-        entries = dict(self._state.entries())
-        layers = [entry.layer for entry in entries.values() if entry.record.states]
-        if not layers:
+        memories = [memory for memory in self._memories() if memory.matrices]
+        if not memories:
             raise ValueError("The memory has no bases yet. Call `update_memory` first.")
-        roots = [*self._state.roots, *layers]
-        shares = selection.per_layer(
-            threshold, layers, roots, "threshold", selection.check_threshold
+        if self.rule.needs_errors:
+            raise ValueError(_NO_THRESHOLD)
+        for memory in memories:
+            for name, matrix in memory.matrices.items():
+                if matrix.history is None and "lora_" not in name:
+                    raise self._no_statistics(memory, matrix)
+        binding = self.binding
+        layers, report = growing.regrow(
+            binding.layers(), binding.roots, self.rule, self.tasks, threshold, max_rank
         )
-        caps = selection.per_layer(max_rank, layers, roots, "max_rank", selection.check_max_rank)
-        rule_of, rows = selection.rule_per_layer(self._rule, layers, roots), []
-        for key in map(id, layers):
-            entry = entries[key]
-            for name, state in entry.record.states.items():
-                old, moment = state.subspace, self._history(entry, state).moment
-                cap = selection.rank_cap(caps[key], old.dim)
-                empty = Subspace.empty(len(old.ranks), old.dim, old.lookup, old.basis.dtype.name)
-                new = rule_of[key].grown(empty, moment, shares[key], cap, self.tasks)
-                entries[key] = entries[key].with_states({name: SiteState(new, state.history)})
-                path = f"{entry.record.name}/{name}"
-                rows.append(reports.SiteReport.of(path, old, new, moment, shares[key], cap))
-        reports.warn_of_limits(rows)
-        self._state.commit(entries, self.tasks, self._state.roots)
-        return reports.UpdateReport(0, tuple(rows))
+        binding.commit(layers, self.tasks, binding.roots)
+        return report
 
     def release(self, layer: keras.Layer | str) -> None:
         """Drops all protection of a layer, and of those within it, until the next update."""
-        entries = dict(self._state.entries())
-        roots = [*self._state.roots, *(entry.layer for entry in entries.values())]
+        layers = dict(self.binding.layers())
+        roots = [*self.binding.roots, *(bound.layer for bound in layers.values())]
         if not roots:
             raise ValueError("The memory is empty, so there is nothing to release.")
         for found in selection.select(roots, layer, "release"):
-            if id(found) in entries:
+            if bound := layers.get(id(found)):
                 free = dict.fromkeys(internals.own_weights(found), "released")
-                name = entries[id(found)].record.name
-                entries[id(found)] = Entry(found, Record(name, {}, {}, free))
-        self._state.commit(entries, self.tasks, self._state.roots)
+                memory = LayerMemory(bound.memory.name, free=free)
+                layers[id(found)] = BoundLayer(found, memory, bound.superseded)
+        self.binding.commit(layers, self.tasks, self.binding.roots)
 
     def attach(self, model: keras.Layer) -> None:
-        """Puts a memory that a checkpoint restored without its model onto that model."""
-        self._state.commit(self._state.entries(model), self.tasks, [model])
+        """Puts the memory on `model`, whose weights must be loaded already.
+
+        Use it on a copy of the recorded model, or after a checkpoint without the model.
+
+        Raises:
+            ValueError: The memory belongs to another model.
+        """
+        self.binding.attach(model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the memory to one file, atomically. The weights are not in it."""
-        storage.write(path, storage.encode(self._snapshot()))
+        storage.write(path, storage.encode(self.binding.snapshot(self.get_config())))
 
     @classmethod
     def load(
@@ -203,64 +337,53 @@ class ProjectionMemory(tf.train.experimental.PythonState):
 
         Args:
             path: A file from `save`, a `.keras` or `.weights.h5` file, or an export's folder.
-            model: The model that the memory was recorded on; it may have gained layers.
-            skip_missing: Whether to drop the records of layers that `model` lacks.
+            model: The model that the memory was recorded on. It may have gained layers, and a
+                layer may have been widened.
+            skip_missing: Whether to drop the memory of layers that `model` lacks.
+
+        Raises:
+            ValueError: The file is damaged or newer than this release, or is another model's.
         """
         if not isinstance(model, keras.Layer) or not model.weights:
             raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
         snapshot = storage.read(path)
-        layers = binding.bind(
+        live = matching.match(
             snapshot.identities, snapshot.layer_count, weighted_layers(model), skip_missing
         )
         memory = cls(**snapshot.settings)
-        memory._state.commit(place(snapshot, layers), snapshot.tasks, [model])
+        memory.binding.commit(place(snapshot, live), snapshot.tasks, [model])
+        memory.binding.unrecorded = snapshot.unrecorded
         return memory
+
+    def to_bytes(self) -> bytes:
+        """Returns the memory as `save` would write it, for a store of your own.
+
+        While Keras or a checkpoint is saving a model, it has only that model's layers.
+        """
+        models, trained = tracing.enclosing_models(), self.binding.trained
+        return storage.encode(self.binding.snapshot(self.get_config(), models, trained))
+
+    def restore(self, blob: bytes) -> None:
+        """Replaces the memory by one from `to_bytes`. Call `attach` next, to name its model."""
+        snapshot = storage.decode(blob, "The saved memory")
+        self.binding.restore(snapshot, tracing.enclosing_models())
+        self._configure(**snapshot.settings)
 
     def serialize(self) -> str:
         """Called by `tf.train.Checkpoint`."""
-        return base64.b64encode(self._dump(self._state.trained).tobytes()).decode()
+        return base64.b64encode(self.to_bytes()).decode()
 
     def deserialize(self, string_value: str) -> None:
         """Called by `tf.train.Checkpoint`."""
-        self._restore(base64.b64decode(string_value))
+        self.restore(base64.b64decode(string_value))
 
-    def _update(self, model: keras.Layer, data: Any, request: Request) -> reports.UpdateReport:
-        old = self._state.entries(model)
-        recording = Recording(model, request, self._rule)
-        recording.read(data)
-        policy, statistics = self._settings["unprojectable"], self._settings["keep_statistics"]
-        entries, report = recording.result(old, str(policy), bool(statistics))
-        entries = {key: low_rank.make_room(e, only_new=False) for key, e in entries.items()}
-        self._state.commit(entries, self.tasks + 1, [model])
-        self._input_specs = {id(model): recording.input_spec}
-        return report
+    def _memories(self) -> list[LayerMemory]:
+        return [bound.memory for bound in current(self.binding.layers())]
 
-    def _snapshot(
-        self, roots: Sequence[keras.Layer] = (), trained: Sequence[Any] = ()
-    ) -> storage.Snapshot:
-        return self._state.snapshot(self.get_config(), list(roots), trained)
-
-    def _dump(self, trained: Sequence[Any] = ()) -> np.ndarray:
-        """Returns the memory of whatever model is being saved, and of the `trained` variables."""
-        snapshot = self._snapshot(tracing.enclosing_models(), trained)
-        return np.frombuffer(storage.encode(snapshot), np.uint8)
-
-    def _restore(self, blob: bytes) -> None:
-        snapshot = storage.decode(blob, "The saved memory")
-        self._state.restore(snapshot, tracing.enclosing_models())
-        self._configure(**snapshot.settings)
-
-    def _states(self) -> dict[str, SiteState]:
-        return {
-            f"{entry.record.name}/{name}": state
-            for entry in self._state.entries().values()
-            for name, state in entry.record.states.items()
-        }
-
-    def _history(self, entry: Entry, state: SiteState) -> Any:
-        if state.history is None:
-            cause = "its LoRA factors were fresh when it was recorded"
-            if not self._settings["keep_statistics"]:
-                cause = "record with ProjectionMemory(keep_statistics=True) to have them"
-            raise ValueError(f"The memory has no statistics for {entry.record.name!r}: {cause}.")
-        return state.history
+    def _no_statistics(self, memory: LayerMemory, matrix: MatrixMemory) -> ValueError:
+        if matrix.curvature:
+            return ValueError(_NO_THRESHOLD)
+        cause = "it is quantized, or an earlier update kept none"
+        if not self._settings["keep_statistics"]:
+            cause = "record with ProjectionMemory(keep_statistics=True) to have them"
+        return ValueError(f"The memory has no statistics for {memory.name!r}: {cause}.")

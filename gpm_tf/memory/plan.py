@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from gpm_tf.adapters import internals
-from gpm_tf.adapters.base import Part
 from gpm_tf.adapters.internals import variable_key
-from gpm_tf.memory.records import Entries, SiteState
-from gpm_tf.subspace import Projector
+from gpm_tf.adapters.sites import Part, Site
+from gpm_tf.graphs import outer_factors
+from gpm_tf.memory.devices import Devices
+from gpm_tf.memory.low_rank import LowRankProjector
+from gpm_tf.memory.pull import Anchored, Pull
+from gpm_tf.memory.records import Layers
+from gpm_tf.subspace import MatrixMemory, Projector, Rule, Spring
 
 # Tensors by `variable_key`.
 Values = dict[int, Any]
@@ -20,68 +24,146 @@ Values = dict[int, Any]
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-    """The parts of a site that can move, and their projector."""
+    """The parts of a site that can move, their projector, and how many outputs it applies to."""
 
     parts: list[Part]
-    keys: list[int]
     projector: Projector
+    outputs: int | None = None
+
+    @property
+    def keys(self) -> list[int]:
+        return [variable_key(part.variable) for part in self.parts]
 
 
 class Plan:
-    """Projects gradients, or changes of weights, for the variables in `moving`.
+    """What protection asks of a step that trains the variables whose keys are in `moving`.
 
     Attributes:
+        variables: The moving variables that the memory knows, by key.
         frozen: Keys of the variables that may not change at all.
         projected: Keys of those that may change outside the memory.
+        pull: Pulls anchored weights back, if there are any.
     """
 
-    def __init__(
-        self, entries: Entries, moving: set[int], projector_of: Callable[[SiteState], Projector]
-    ) -> None:
+    def __init__(self, layers: Layers, moving: set[int], devices: Devices, rule: Rule) -> None:
+        self.variables: Values = {}
         self.frozen: set[int] = set()
-        bound: set[int] = set()
-        for entry in entries.values():
-            weights = internals.own_weights(entry.layer)
-            for name, (treatment, _) in entry.treatment().items():
+        protected: set[int] = set()
+        for bound in layers.values():
+            weights = internals.own_weights(bound.layer)
+            for name, (treatment, _) in bound.treatment().items():
                 key = variable_key(weights[name])
                 if key in moving and treatment != "free":
-                    (self.frozen if treatment == "frozen" else bound).add(key)
-        bound -= self.frozen
-
-        blocks = []
-        for entry in entries.values():
-            for site, state in entry.sites():
-                parts = [part for part in site.parts if variable_key(part.variable) in bound]
-                if len(parts) == len(site.parts):
-                    projector = projector_of(state)
-                elif parts:  # A kernel whose bias is fixed has less room, and the reverse.
-                    rows = slice(0, -1) if parts[0] is site.kernel else slice(-1, None)
-                    projector = Projector(state.subspace.restricted(rows), tf.constant)
-                else:
-                    continue
-                blocks.append(_Block(parts, [variable_key(p.variable) for p in parts], projector))
+                    self.variables[key] = weights[name]
+                    (self.frozen if treatment == "frozen" else protected).add(key)
+        protected -= self.frozen
+        sites = [
+            (site, rule.adopted(matrix))
+            for bound in layers.values()
+            for site, matrix in bound.sites()
+            if protected.intersection(map(variable_key, site.variables))
+        ]
+        self._factors: list[LowRankProjector] = []
+        blocks = [b for pair in sites for b in self._blocks_of(*pair, protected, devices)]
 
         def keys(*routes: str) -> set[int]:
             return {key for b in blocks if b.projector.route not in routes for key in b.keys}
 
-        self.frozen |= bound - keys("full")
-        self.projected = keys("nothing") - self.frozen
-        needed = [block for block in blocks if self.projected.intersection(block.keys)]
-        shared = {key for block in needed for key in block.keys}
-        self._blocks = [block for block in blocks if shared.intersection(block.keys)]
+        widened = {key for block in blocks if block.outputs for key in block.keys}
+        self.frozen |= keys() - keys("full") - widened
+        self._blocked = keys("nothing") - self.frozen
+        self.projected = self._blocked | {variable_key(one.lora.up) for one in self._factors}
+        needed = {key for b in blocks if self._blocked.intersection(b.keys) for key in b.keys}
+        self._blocks = [block for block in blocks if needed.intersection(block.keys)]
+        self.pull = _pull(sites, protected - self.frozen, devices)
 
-    def project(self, values: Values, twice: bool = False) -> Values:
-        """Returns, for each key in `projected`, the part of its value outside the memory.
+    def _blocks_of(
+        self, site: Site, matrix: MatrixMemory, protected: set[int], devices: Devices
+    ) -> list[_Block]:
+        def projector(parts: list[Part]) -> Projector:
+            """A kernel whose bias is fixed has less room, and the reverse."""
+            start = 0 if parts[0] is site.kernel else site.kernel.dim
+            rows = slice(start, start + sum(part.dim for part in parts))
+            return devices.projector(matrix.subspace, site.kernel.variable, rows)
 
-        A step that projects `twice` takes the square root of a soft projector each time.
+        parts = [part for part in site.parts if variable_key(part.variable) in protected]
+        blocks = [_Block(parts, projector(parts), matrix.outputs)] if parts else []
+        if site.lora and matrix.subspace.ranks.any():
+            if variable_key(site.lora.down.variable) in protected:
+                blocks.append(_Block([site.lora.down], projector([site.kernel])))
+            if variable_key(site.lora.up) in protected:
+                hold = devices.hold(site.lora.up)
+                self._factors.append(LowRankProjector(site.lora, projector([site.kernel]), hold))
+        return blocks
+
+    @property
+    def gradients_suffice(self) -> bool:
+        """Whether weights that move along projected gradients need nothing more."""
+        pulled = set(self.pull.variables) if self.pull else set()
+        return not self._factors and not pulled & self.projected
+
+    def project(self, gradients: Values, twice: bool = False) -> Values:
+        """Returns, for each key in `projected`, the part of its gradient outside the memory.
+
+        A step that also uses `guard` projects `twice`, and so takes the square root of a soft
+        projector each time.
         """
+        result = self._outside(gradients, twice)
+        for factors in self._factors:
+            key = variable_key(factors.lora.up)
+            result[key] = factors.allowed(factors.lora.down.variable, gradients[key])
+        return result
+
+    def guard(self, action: Callable[[], None], variables: Sequence[Any]) -> None:
+        """Runs `action`, then undoes the part of its change to `variables` that is forbidden."""
+        targets = {variable_key(variable): variable for variable in variables}
+        origins = {key: tf.convert_to_tensor(targets[key]) for key in self._restricted(targets)}
+        action()
+        self.enforce(targets, origins)
+
+    def enforce(self, targets: Values, origins: Values) -> None:
+        """Makes each target variable agree with its origin within the memory."""
+        keys = self._restricted(targets)
+        changes = {key: tf.convert_to_tensor(targets[key]) - origins[key] for key in keys}
+        values = {key: origins[key] for key in changes}
+        for key, change in self._outside(changes, twice=True).items():
+            values[key] += change
+        variables = dict(targets)
+        for factors in self._factors:
+            down, up = variable_key(factors.lora.down.variable), variable_key(factors.lora.up)
+            now = values.get(down, variables.setdefault(down, factors.lora.down.variable))
+            after = origins[up] + changes[up]
+            values[down] = factors.started(tf.convert_to_tensor(now), origins[up], after)
+            values[up] += factors.allowed(values[down], changes[up])
+        for key, value in values.items():
+            variables[key].assign(value)
+
+    def _restricted(self, variables: Values) -> list[int]:
+        return [key for key in variables if key in self.frozen or key in self.projected]
+
+    def _outside(self, values: Values, twice: bool) -> Values:
         result: Values = {}
         for block in self._blocks:
             if twice:
                 block = dataclasses.replace(block, projector=block.projector.root)
             for key, piece in zip(block.keys, _project(block, values), strict=True):
                 result[key] = result[key] + piece if key in result else piece
-        return {key: result[key] for key in self.projected}
+        return {key: piece for key, piece in result.items() if key in self._blocked}
+
+
+def _pull(
+    sites: list[tuple[Site, MatrixMemory]], moving: set[int], devices: Devices
+) -> Pull | None:
+    matrices, interval = [], None
+    for site, matrix in sites:
+        variables = [variable for variable in site.variables if variable_key(variable) in moving]
+        if matrix.curvature and variables:
+            spring = Spring(matrix.curvature, devices.hold(site.kernel.variable))
+            matrices.append(
+                Anchored(site, variables, spring, matrix.outputs, matrix.curvature.uses)
+            )
+            interval = interval or matrix.curvature.interval
+    return Pull(matrices, interval) if matrices else None
 
 
 def _project(block: _Block, values: Values) -> list[Any]:
@@ -102,30 +184,16 @@ def _project(block: _Block, values: Values) -> list[Any]:
             return [tf.matmul(inputs, errors, transpose_a=True)]
         matrix = tf.matmul(inputs, errors, transpose_a=True)[None]
     else:
-        matrix = block.projector.columns(tf.concat(matrices, axis=1))
+        whole = tf.concat(matrices, axis=1)
+        matrix = block.projector.columns(whole[:, :, : block.outputs] if block.outputs else whole)
+        if block.outputs:
+            matrix = tf.concat([matrix, whole[:, :, block.outputs :]], axis=2)
     pieces = tf.split(matrix, [part.dim for part in block.parts], axis=1)
     return [part.from_matrix(piece) for part, piece in zip(block.parts, pieces, strict=True)]
 
 
 def _inputs_are_cheaper(block: _Block) -> bool:
     """Projecting costs in step with the batch size on one side, and the outputs on the other."""
-    kernel = block.parts[0]
-    return block.projector.route != "rows" and kernel.is_plain_matrix and kernel.out >= 32
-
-
-def outer_factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """Returns X and Δ if the graph computes `gradient` as exactly Xᵀ Δ.
-
-    That is a dense layer's gradient, and P Xᵀ Δ equals (X P)ᵀ Δ. Anything added to the gradient
-    (a regulariser, a second use of the weight, clipping) ends the graph in another operation, so
-    the shortcut never applies where it would be wrong. TensorFlow prunes the unused product.
-    """
-    if not tf.is_symbolic_tensor(gradient):
-        return None
-    op = gradient.op
-    while op.type == "Identity":
-        op = op.inputs[0].op
-    if op.type != "MatMul" or not op.get_attr("transpose_a") or op.get_attr("transpose_b"):
-        return None
-    inputs, errors = op.inputs
-    return tf.ensure_shape(inputs, [None, gradient.shape[0]]), errors
+    kernel, projector = block.parts[0], block.projector
+    plain = kernel.is_plain_matrix and kernel.out >= 32 and not block.outputs
+    return plain and projector.route != "rows" and not projector.rounds

@@ -6,10 +6,11 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 import keras
+import numpy as np
 
 from gpm_tf.adapters import internals
-from gpm_tf.memory.records import Entries, Entry, some, warn
-from gpm_tf.subspace import Moment, Subspace
+from gpm_tf.memory.records import BoundLayer, Layers, current, listed, warn
+from gpm_tf.subspace import MatrixMemory, Moment, Rule, Subspace
 
 # From this share of its directions on, a matrix counts as saturated.
 SATURATED = 0.95
@@ -60,13 +61,26 @@ class SiteReport:
 
 @dataclasses.dataclass(frozen=True)
 class UpdateReport:
-    """The outcome of an update: the number of examples read, and a row for each matrix."""
+    """The outcome of an update. Printing it gives a table.
+
+    Attributes:
+        examples: The number of examples that were read.
+        matrices: A row for each matrix, with its `name`, `rank`, the directions `added` to it, its
+            number of inputs `dim`, and the share of their energy that is `protected`.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2, name="out")])
+    >>> gpm_tf.ProjectionMemory().update(model, np.eye(8)[:3], threshold=1.0).ranks
+    {'out/kernel': 3}
+    """
 
     examples: int
     matrices: tuple[SiteReport, ...]
 
     @property
     def ranks(self) -> dict[str, int]:
+        """The number of protected directions in each matrix, by name."""
         return {row.name: row.rank for row in self.matrices}
 
     def __str__(self) -> str:
@@ -86,51 +100,67 @@ def warn_of_limits(rows: Sequence[SiteReport]) -> None:
     ]
     if full:
         warn(
-            f"The memory is saturated, and little or no room is left to learn, in: {some(full)}. "
+            f"The memory is saturated, and little or no room is left to learn, in: {listed(full)}. "
             "Use a lower threshold, `max_rank` or a softer `rule`, or call `memory.release(layer)`."
         )
     capped = [f"{row.name} ({row.protected:.1%})" for row in rows if row.capped]
     if capped:
-        warn(f"`max_rank` keeps the protected energy below the threshold in: {some(capped)}.")
+        warn(f"`max_rank` keeps the protected energy below the threshold in: {listed(capped)}.")
 
 
-def summary(entries: Entries, others: Iterable[tuple[str, keras.Variable]], tasks: int) -> str:
+def sizes(matrices: Iterable[MatrixMemory]) -> tuple[int, int]:
+    """Returns the bytes of protection and of statistics. An array that is shared counts once."""
+    protection: dict[int, np.ndarray] = {}
+    statistics: dict[int, np.ndarray] = {}
+    for matrix in matrices:
+        protection.update((id(array), array) for array in matrix.arrays)
+        statistics.update((id(a), a) for a in (matrix.history.arrays if matrix.history else []))
+    return sum(a.nbytes for a in protection.values()), sum(a.nbytes for a in statistics.values())
+
+
+def summary(
+    layers: Layers, others: Iterable[tuple[str, keras.Variable]], tasks: int, rule: Rule
+) -> str:
     """Lists every recorded weight, then the named weights in `others` that have no record."""
-    rows = [row for entry in entries.values() for row in _rows(entry)]
-    listed = {
+    rows = [row for bound in current(layers) for row in _rows(bound, rule)]
+    known = {
         internals.variable_key(weight)
-        for entry in entries.values()
-        for weight in internals.own_weights(entry.layer).values()
+        for bound in layers.values()
+        for weight in internals.own_weights(bound.layer).values()
     }
     for name, weight in others:
-        if internals.variable_key(weight) not in listed:
-            listed.add(internals.variable_key(weight))
+        if internals.variable_key(weight) not in known:
+            known.add(internals.variable_key(weight))
             rows.append((name, "free", "new since the last update" if tasks else "no memory yet"))
-    states = [state for entry in entries.values() for state in entry.record.states.values()]
-    bases = sum(state.subspace.nbytes for state in states)
-    statistics = sum(state.history.nbytes for state in states if state.history)
+    bases, statistics = sizes(m for b in current(layers) for m in b.memory.matrices.values())
     return (
         _table(("Weight", "Treatment", "Why"), rows)
         + f"\nTasks recorded: {tasks}. Bases: {bases:,} bytes. Statistics: {statistics:,} bytes."
     )
 
 
-def _rows(entry: Entry) -> Iterable[tuple[str, str, str]]:
-    weights = internals.own_weights(entry.layer)
-    for key, (treatment, reason) in entry.treatment().items():
-        if treatment == "projected":
-            spaces = [
-                state.subspace
-                for site, state in entry.sites()
-                if any(part.variable is weights[key] for part in site.parts)
-            ]
-            rank = sum(int(space.ranks.sum()) for space in spaces)
-            dim = sum(len(space.ranks) * space.dim for space in spaces)
-            filled = sum(float(space.importances().sum()) for space in spaces) / dim
-            treatment = f"projected ({rank} of {dim})"
-            reason = f"{filled:.0%} full" + (", saturated" if filled >= SATURATED else "")
-            reason += ", soft" if any(space.importance is not None for space in spaces) else ""
-        yield f"{entry.record.name}/{key}", treatment, reason
+def _rows(bound: BoundLayer, rule: Rule) -> Iterable[tuple[str, str, str]]:
+    weights, sites = internals.own_weights(bound.layer), list(bound.sites())
+    for key, (treatment, reason) in bound.treatment().items():
+        if treatment == "protected":
+            own = [m for site, m in sites if any(v is weights[key] for v in site.variables)]
+            treatment, reason = _described([rule.adopted(matrix) for matrix in own])
+        yield f"{bound.memory.name}/{key}", treatment, reason
+
+
+def _described(matrices: list[MatrixMemory]) -> tuple[str, str]:
+    first, spaces = matrices[0], [matrix.directions for matrix in matrices]
+    rank = sum(int(space.ranks.sum()) for space in spaces)
+    dim = sum(len(space.ranks) * space.dim for space in spaces)
+    filled = sum(float(space.importances().sum()) for space in spaces) / dim
+    notes = [f"the first {first.outputs} outputs"] if first.outputs else []
+    notes += [f"anchored at strength {first.curvature.strength:g}"] if first.curvature else []
+    if first.directions is not first.subspace:
+        treatment = "anchored" if first.is_vector else f"anchored ({rank} of {dim})"
+        return treatment, ", ".join(notes).replace("anchored at ", "")
+    words = [f"{filled:.0%} full"] + ["saturated"] * (filled >= SATURATED)
+    words += ["soft"] * any(space.importance is not None for space in spaces)
+    return f"projected ({rank} of {dim})", ", ".join(words + notes)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import pathlib
 import re
-import shutil
-import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,10 +12,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gpm_tf import files
 from gpm_tf.adapters import internals
 from gpm_tf.memory import storage
 from gpm_tf.memory.lookup import memory_of
 from gpm_tf.memory.memory import ProjectionMemory
+from gpm_tf.memory.records import named_matrices
 
 
 def export(
@@ -41,6 +41,20 @@ def export(
         memory: By default that of the model's optimizer.
         include_memory: False leaves the memory out, for serving.
         input_signature: A list of `tf.TensorSpec`, where the model's own would not do.
+
+    Raises:
+        ValueError: The model is not built or has no memory, or `path` is an address such as
+            `gs://bucket/model`.
+        FileExistsError: `path` holds something other than a SavedModel.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2, name="out")])
+    >>> model.compile(gpm_tf.GPMOptimizer("sgd"), "mse")
+    >>> report = model.optimizer.update_memory(model, np.eye(8)[:3], threshold=1.0)
+    >>> gpm_tf.export(model, "saved_model")
+    >>> tf.saved_model.load("saved_model").gpm_bases()["out/kernel"].shape
+    TensorShape([9, 3])
     """
     models = dict(model) if isinstance(model, Mapping) else {"": model}
     if not models or not all(isinstance(one, keras.Model) and one.built for one in models.values()):
@@ -54,27 +68,24 @@ def export(
             f"Model '{first.name}' is not compiled with a GPMOptimizer. Pass "
             "`memory=optimizer.memory`, or `include_memory=False` to export it without one."
         )
-    path = pathlib.Path(path).expanduser().resolve()
+    path = files.local_path("path", path).resolve()
     if path.is_file() or (any(path.glob("*")) and not (path / "saved_model.pb").exists()):
         raise FileExistsError(f"'{path}' exists and is not a SavedModel. Choose another folder.")
 
     archive = _archive(models, input_signature or _signature(first, memory))
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
+    with files.atomic_folder(path) as folder:
         if include_memory and memory is not None:
-            _write_with_memory(archive, memory._snapshot(list(models.values())), temporary)
+            snapshot = memory.binding.snapshot(memory.get_config(), list(models.values()))
+            _write_with_memory(archive, snapshot, folder)
         else:
-            archive.write_out(str(temporary), verbose=False)
-        _replace(temporary, path)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+            archive.write_out(str(folder), verbose=False)
 
 
 def _signature(model: keras.Model, memory: ProjectionMemory | None) -> list[Any]:
     if getattr(model, "inputs", None):
         return internals.input_signature(model)
     # Of a subclassed model Keras knows shapes alone, and with the batch size that built it.
-    seen = memory._input_specs.get(id(model)) if memory else None
+    seen = memory.binding.input_specs.get(id(model)) if memory else None
     if seen is not None:
         return [seen]
     return keras.tree.map_structure(
@@ -104,8 +115,14 @@ def _archive(models: dict[str, keras.Model], signature: list[Any]) -> Any:
 
 
 def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, Any]) -> None:
-    variables = {name: tf.Variable(array, trainable=False) for name, array in arrays.items()}
-    archive.add_variable_collection(collection, list(variables.values()))
+    shared: dict[tuple[Any, ...], tf.Variable] = {}  # Matrices may share an array.
+    variables = {}
+    for name, array in arrays.items():
+        key = array.ctypes.data, array.shape, array.strides
+        if key not in shared:
+            shared[key] = tf.Variable(array, trainable=False)
+        variables[name] = shared[key]
+    archive.add_variable_collection(collection, list(shared.values()))
     read = tf.function(lambda: {name: tf.identity(value) for name, value in variables.items()})
     read.get_concrete_function()
     archive.add_endpoint(endpoint, read)
@@ -113,12 +130,11 @@ def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, 
 
 def _write_with_memory(archive: Any, snapshot: storage.Snapshot, folder: pathlib.Path) -> None:
     bases, importances = {}, {}
-    for record in snapshot.records:
-        for name, state in record.states.items():
-            path, single = f"{record.name}/{name}", len(state.subspace.basis) == 1
-            bases[path] = state.subspace.basis[0] if single else state.subspace.basis
-            if (importance := state.subspace.importance) is not None:
-                importances[path] = importance[0] if single else importance
+    for path, matrix in named_matrices(snapshot.memories).items():
+        basis, importance = matrix.directions.basis, matrix.directions.importance
+        bases[path] = basis[0] if len(basis) == 1 else basis
+        if importance is not None:
+            importances[path] = importance[0] if len(basis) == 1 else importance
     _add_arrays(archive, "gpm_bases", "gpm_variables", bases)
     if importances:
         _add_arrays(archive, "gpm_importances", "gpm_importance_variables", importances)
@@ -133,16 +149,3 @@ def _write_with_memory(archive: Any, snapshot: storage.Snapshot, folder: pathlib
         alike = (k for k in shapes if tuple(shapes[k]) == basis.shape and dtypes[k] == basis.dtype)
         external[name] = next(k for k in alike if np.array_equal(reader.get_tensor(k), basis))
     storage.write(folder / storage.EXPORT_FILE, storage.encode(snapshot, external))
-
-
-def _replace(new: pathlib.Path, path: pathlib.Path) -> None:
-    old = new.with_suffix(".old")
-    if path.exists():
-        path.rename(old)
-    try:
-        new.rename(path)
-    except OSError:
-        if old.exists():
-            old.rename(path)
-        raise
-    shutil.rmtree(old, ignore_errors=True)

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import numpy as np
 
 from gpm_tf.adapters import internals
-from gpm_tf.memory.records import layer_paths, some
+from gpm_tf.memory.records import layer_paths, listed
 from gpm_tf.subspace.rules import Rule, SoftRule, check_alpha
 
 T = TypeVar("T")
+# One value for all layers, one for each projected layer in the model's order, or a dict by layer
+# or name.
+PerLayer: TypeAlias = T | Sequence[T] | Mapping[Any, T]
+# Layers, their names or paths, and weights. A layer stands for all layers within it.
+Selection: TypeAlias = Any
 
 
 def check_threshold(value: Any) -> float:
@@ -61,7 +66,7 @@ def select(roots: list[keras.Layer], item: Any, argument: str) -> list[keras.Lay
     known = {id(layer) for layer in layers}
     found = [layer for layer in internals.all_layers(*found) if id(layer) in known]
     if not found:
-        names = some([layer.name for layer in layers], 30)
+        names = listed([layer.name for layer in layers], 30)
         raise ValueError(
             f"`{argument}` names '{getattr(item, 'name', item)}', which is not in the model. "
             f"Its layers are: {names}."
@@ -69,15 +74,15 @@ def select(roots: list[keras.Layer], item: Any, argument: str) -> list[keras.Lay
     return found
 
 
-def excluded_weights(model: keras.Layer, exclude: Any) -> set[int]:
-    """Returns the ids of the weights that `exclude` covers."""
-    single = isinstance(exclude, str | keras.Layer | keras.Variable)
+def weights_of(model: keras.Layer, chosen: Selection, argument: str) -> set[int]:
+    """Returns the ids of the weights that a selection covers."""
+    single = isinstance(chosen, str | keras.Layer | keras.Variable)
     weights: list[keras.Variable] = []
-    for item in [exclude] if single else exclude or ():
+    for item in [chosen] if single else chosen or ():
         if isinstance(item, keras.Variable):
             weights.append(item)
         else:
-            for layer in select([model], item, "exclude"):
+            for layer in select([model], item, argument):
                 weights.extend(internals.own_weights(layer).values())
     return {id(weight) for weight in weights}
 
@@ -90,7 +95,7 @@ def per_layer(
     check: Callable[[Any], T],
 ) -> dict[int, T]:
     """Spreads one value, a list in the model's order, or a dict by layer or name, over `layers`."""
-    names = some([layer.name for layer in layers], 30)
+    names = listed([layer.name for layer in layers], 30)
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -102,7 +107,7 @@ def per_layer(
         missing = [layer.name for layer in layers if id(layer) not in given]
         if missing and argument in ("threshold", "alpha"):
             raise ValueError(
-                f"`{argument}` has no value for: {some(missing)}. Add or exclude them."
+                f"`{argument}` has no value for: {listed(missing)}. Add or exclude them."
             )
         return {
             id(layer): given[id(layer)] if id(layer) in given else check(None) for layer in layers

@@ -10,8 +10,6 @@ import dataclasses
 import io
 import json
 import os
-import pathlib
-import uuid
 import zipfile
 from typing import Any
 
@@ -19,61 +17,91 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
-from gpm_tf.memory.binding import Identity
-from gpm_tf.memory.records import Record, SiteState
-from gpm_tf.subspace import History, Moment, Subspace
+from gpm_tf import files
+from gpm_tf.memory.matching import Identity
+from gpm_tf.memory.records import LayerMemory
+from gpm_tf.subspace import Curvature, Factor, History, MatrixMemory, Moment, Subspace
 
 FORMAT = "gpm_tf.memory"
 # Version 2 added the rule and the importances. A file without them is hard GPM.
-FORMAT_VERSION = 2
+# Version 3 added curvatures, widened matrices, sketched histories, arrays that several matrices
+# share, and the `unrecorded` flag. A file without them has none of these.
+FORMAT_VERSION = 3
 STORE_KEY = "gpm_memory"
 EXPORT_FILE = "assets.extra/gpm_memory.npz"
 
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """A memory apart from any live model."""
+    """A memory apart from any live model.
+
+    Attributes:
+        layer_count: The layers with weights in the model that was saved.
+        unrecorded: Whether the weights had learned a task that was recorded only afterwards.
+    """
 
     settings: dict[str, Any]
     tasks: int
     layer_count: int
     identities: list[Identity]
-    records: list[Record]
+    memories: list[LayerMemory]
+    unrecorded: bool = False
+
+
+class _Writer:
+    """Collects arrays by name. One that it has already becomes an alias."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+        self.aliases: dict[str, str] = {}
+        self._names: dict[int, str] = {}
+
+    def put(self, prefix: str, **arrays: np.ndarray | None) -> None:
+        for field, array in arrays.items():
+            if array is not None:
+                name = f"{prefix}.{field}"
+                first = self._names.setdefault(id(array), name)
+                if first == name:
+                    self.arrays[name] = array
+                else:
+                    self.aliases[name] = first
+
+
+def _site(matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer) -> dict[str, Any]:
+    site: dict[str, Any] = {"arrays": prefix, "outputs": matrix.outputs}
+    if variable and matrix.directions is matrix.subspace:
+        site.update(variable=variable, shape=matrix.subspace.basis.shape)
+    else:
+        out.put(prefix, basis=matrix.subspace.basis)
+    out.put(prefix, importance=matrix.subspace.importance)
+    site["soft"] = matrix.subspace.importance is not None
+    if history := matrix.history:
+        out.put(prefix, moment=history.moment.values, anchor=history.anchor, cross=history.cross)
+        site.update(form=history.moment.form, offset=history.offset, response=history.response)
+        site["sketched"] = history.sketched
+    if curvature := matrix.curvature:
+        out.put(f"{prefix}.curvature", anchor=curvature.anchor)
+        for name, side in ("inputs", curvature.inputs), ("outputs", curvature.outputs):
+            out.put(f"{prefix}.{name}", vectors=side.vectors, values=side.values, rest=side.rest)
+        site["curvature"] = [float(curvature.uses), curvature.strength, curvature.interval]
+    return site
 
 
 def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
     """Serialises a snapshot. `external` maps a site to the checkpoint key that has its basis."""
-    arrays: dict[str, Any] = {}
-    layers = []
-    for index, (identity, record) in enumerate(
-        zip(snapshot.identities, snapshot.records, strict=True)
-    ):
-        sites = {}
-        for number, (name, state) in enumerate(record.states.items()):
-            prefix = f"{index}.{number}"
-            site: dict[str, Any] = {"arrays": prefix}
-            if external and f"{record.name}/{name}" in external:
-                site["variable"] = external[f"{record.name}/{name}"]
-                site["shape"] = state.subspace.basis.shape
-            else:
-                arrays[f"{prefix}.basis"] = state.subspace.basis
-            if state.subspace.importance is not None:
-                arrays[f"{prefix}.importance"] = state.subspace.importance
-                site["soft"] = True
-            if history := state.history:
-                arrays[f"{prefix}.moment"] = history.moment.values
-                arrays[f"{prefix}.anchor"] = history.anchor
-                arrays[f"{prefix}.cross"] = history.cross
-                site.update(
-                    form=history.moment.form, offset=history.offset, response=history.response
-                )
-            sites[name] = site
+    out, layers, external = _Writer(), [], external or {}
+    pairs = zip(snapshot.identities, snapshot.memories, strict=True)
+    for index, (identity, memory) in enumerate(pairs):
+        sites = {
+            name: _site(matrix, f"{index}.{number}", external.get(f"{memory.name}/{name}"), out)
+            for number, (name, matrix) in enumerate(memory.matrices.items())
+        }
         layers.append(
             {
                 "identity": dataclasses.asdict(identity),
-                "name": record.name,
-                "frozen": record.frozen,
-                "free": record.free,
+                "name": memory.name,
+                "frozen": memory.frozen,
+                "free": memory.free,
                 "sites": sites,
             }
         )
@@ -83,10 +111,12 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
         "settings": snapshot.settings,
         "tasks": snapshot.tasks,
         "layer_count": snapshot.layer_count,
+        "unrecorded": snapshot.unrecorded,
+        "aliases": out.aliases,
         "layers": layers,
     }
     buffer = io.BytesIO()
-    np.savez(buffer, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays)
+    np.savez(buffer, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **out.arrays)
     return buffer.getvalue()
 
 
@@ -104,9 +134,7 @@ def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
             if version <= FORMAT_VERSION:
                 return _snapshot(manifest, arrays, variables)
     except (*_DAMAGE, tf.errors.OpError) as error:
-        raise ValueError(
-            f"{source} is damaged, or is not a gpm_tf memory ({error}). Restore it from a copy."
-        ) from error
+        raise _damaged(source, error) from error
     raise ValueError(
         f"{source} has format version {version}, newer than the version {FORMAT_VERSION} that "
         "this release reads. Upgrade gpm_tf."
@@ -116,24 +144,63 @@ def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
 _DAMAGE = (zipfile.BadZipFile, KeyError, TypeError, ValueError, OSError, EOFError, MemoryError)
 
 
-def _snapshot(manifest: Any, arrays: Any, variables: Any) -> Snapshot:
-    identities, records = [], []
+class _Reader:
+    """Reads each array once, so that matrices that shared it share it again."""
+
+    def __init__(self, arrays: Any, aliases: dict[str, str], variables: Any) -> None:
+        self._arrays, self._aliases, self._variables = arrays, aliases, variables
+        self._read: dict[str, np.ndarray] = {}
+
+    def get(self, name: str) -> np.ndarray | None:
+        return self[name] if name in self._aliases or name in self._arrays else None
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        name = self._aliases.get(name, name)
+        if name not in self._read:
+            self._read[name] = self._arrays[name]
+        return self._read[name]
+
+    def variable(self, key: str, shape: list[int]) -> np.ndarray:
+        if self._variables is None:
+            raise ValueError("its bases are in a SavedModel; pass the SavedModel's folder")
+        if key not in self._read:
+            self._read[key] = self._variables.get_tensor(key).reshape(shape)
+        return self._read[key]
+
+
+def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
+    arrays = _Reader(stored, dict(manifest.get("aliases", {})), variables)
+    identities, memories = [], []
     for layer in manifest["layers"]:
-        states = {name: _state(site, arrays, variables) for name, site in layer["sites"].items()}
+        matrices = {name: _matrix(site, arrays) for name, site in layer["sites"].items()}
         identities.append(Identity(**layer["identity"]))
-        records.append(Record(layer["name"], states, dict(layer["frozen"]), dict(layer["free"])))
+        memories.append(
+            LayerMemory(layer["name"], matrices, dict(layer["frozen"]), dict(layer["free"]))
+        )
     counts = int(manifest["tasks"]), int(manifest["layer_count"])
-    return Snapshot(dict(manifest["settings"]), *counts, identities, records)
+    unrecorded = bool(manifest.get("unrecorded"))
+    return Snapshot(dict(manifest["settings"]), *counts, identities, memories, unrecorded)
 
 
-def _state(site: Any, arrays: Any, variables: Any) -> SiteState:
+def _curvature(site: Any, arrays: _Reader) -> Curvature:
     prefix = site["arrays"]
-    if "variable" not in site:
-        basis = arrays[f"{prefix}.basis"]
-    elif variables is None:
-        raise ValueError("its bases are in a SavedModel; pass the SavedModel's folder")
+    anchor, sides = arrays[f"{prefix}.curvature.anchor"], []
+    for name in f"{prefix}.inputs", f"{prefix}.outputs":
+        vectors = arrays.get(f"{name}.vectors")
+        sides.append(Factor(vectors, arrays[f"{name}.values"], arrays[f"{name}.rest"]))
+    curvature = Curvature(sides[0], sides[1], anchor, *site["curvature"])
+    fits = anchor.shape[1:] == (sides[0].dim, sides[1].dim)
+    if not fits or not all(np.isfinite(array).all() for array in curvature.arrays):
+        raise ValueError("a curvature does not fit its anchor")
+    return curvature
+
+
+def _matrix(site: Any, arrays: _Reader) -> MatrixMemory:
+    prefix = site["arrays"]
+    if "variable" in site:
+        basis = arrays.variable(site["variable"], site["shape"])
     else:
-        basis = variables.get_tensor(site["variable"]).reshape(site["shape"])
+        basis = arrays[f"{prefix}.basis"]
     importance = arrays[f"{prefix}.importance"] if site.get("soft") else None
     subspace = Subspace(basis, importance)
     if basis.ndim not in (2, 3) or basis.dtype.kind != "f" or not subspace.is_orthonormal():
@@ -143,16 +210,23 @@ def _state(site: Any, arrays: Any, variables: Any) -> SiteState:
         and ((importance >= 0) & (importance <= 1)).all()
     ):
         raise ValueError("its importances do not fit their basis")
-    if "form" not in site:
-        return SiteState(subspace)
-    moment = Moment(site["form"], arrays[f"{prefix}.moment"])
-    anchor, cross = arrays[f"{prefix}.anchor"], arrays[f"{prefix}.cross"]
-    return SiteState(subspace, History(moment, anchor, cross, site["offset"], site["response"]))
+    history = None
+    if "form" in site:
+        moment = Moment(site["form"], arrays[f"{prefix}.moment"])
+        sums = (
+            arrays[f"{prefix}.anchor"],
+            arrays[f"{prefix}.cross"],
+            site["offset"],
+            site["response"],
+        )
+        history = History(moment, *sums, bool(site.get("sketched")))
+    curvature = _curvature(site, arrays) if "curvature" in site else None
+    return MatrixMemory(subspace, history, curvature, site.get("outputs"))
 
 
 def write(path: str | os.PathLike[str], blob: bytes) -> None:
     """Writes a whole file or, on any failure, leaves what was there."""
-    path = pathlib.Path(path).expanduser()
+    path = files.local_path("path", path)
     if path.is_dir():
         raise IsADirectoryError(f"'{path}' is a folder. Give the memory a file name.")
     if path.name.endswith((".keras", ".h5")):
@@ -160,20 +234,13 @@ def write(path: str | os.PathLike[str], blob: bytes) -> None:
             f"'{path}' names a model file. Use `model.save`, or a name like memory.gpm."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(blob)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with files.atomic(path) as file:
+        file.write(blob)
 
 
 def read(path: str | os.PathLike[str]) -> Snapshot:
     """Reads a memory file, or the memory within a `.keras` file, a weights file or an export."""
-    path = pathlib.Path(path).expanduser()
+    path = files.local_path("path", path)
     source = f"'{path}'"
     if not path.exists():
         raise FileNotFoundError(
@@ -188,14 +255,26 @@ def read(path: str | os.PathLike[str]) -> Snapshot:
             )
         variables = tf.train.load_checkpoint(str(path / "variables" / "variables"))
         return decode((path / EXPORT_FILE).read_bytes(), source, variables)
-    if (h5py.is_hdf5(path) and not zipfile.is_zipfile(path)) or path.suffix == ".h5":
+    if path.suffix == ".h5" or (path.suffix != ".keras" and _starts_as_hdf5(path)):
         return decode(_from_hdf5(path, source), source)
-    if zipfile.is_zipfile(path):
+    try:
         with zipfile.ZipFile(path) as archive:
             if "model.weights.h5" in archive.namelist():
                 with archive.open("model.weights.h5") as weights:
                     return decode(_from_hdf5(weights, source), source)
+    except (zipfile.BadZipFile, EOFError) as error:
+        raise _damaged(source, error) from error
     return decode(path.read_bytes(), source)
+
+
+def _starts_as_hdf5(path: os.PathLike[str]) -> bool:
+    return bool(h5py.is_hdf5(path)) and not zipfile.is_zipfile(path)
+
+
+def _damaged(source: str, error: BaseException) -> ValueError:
+    return ValueError(
+        f"{source} is damaged, or is not a gpm_tf memory ({error}). Restore it from a copy."
+    )
 
 
 def _from_hdf5(file: Any, source: str) -> bytes:
@@ -204,6 +283,9 @@ def _from_hdf5(file: Any, source: str) -> bytes:
             key = store.visit(lambda name: name if name.endswith(f"/{STORE_KEY}") else None)
             if key is not None:
                 return np.asarray(store[key]).tobytes()
-    except (OSError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{source} is damaged ({error}). Restore it from a copy.") from error
-    raise ValueError(f"{source} holds no memory: its model was not compiled with a GPMOptimizer.")
+    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
+        raise _damaged(source, error) from error
+    raise ValueError(
+        f"{source} holds no memory: its model was not compiled with a GPMOptimizer, or it is in "
+        "Keras' old .h5 format."
+    )

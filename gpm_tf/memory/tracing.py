@@ -7,6 +7,7 @@ Both would let protection lapse in silence; this file closes the two gaps.
 from __future__ import annotations
 
 import gc
+import importlib.util
 import inspect
 import uuid
 import weakref
@@ -21,8 +22,24 @@ from gpm_tf.adapters import internals
 
 _STALE = "the_gpm_memory_changed_after_this_function_was_traced__trace_it_again"
 
+# The modules whose frames hold the model that is being saved, loaded or trained.
+_KERAS_MODULES = ("keras.src.saving", "keras.src.backend", "keras.src.trainers")
+_OTHER_MODULES = ("tensorflow.python.checkpoint", "keras.src.callbacks", "keras.src.legacy.saving")
 
-class Seal:
+
+def check_versions() -> None:
+    """Refuses a Keras or TensorFlow in which what this file relies on has moved."""
+    missing = [m for m in (*_KERAS_MODULES, *_OTHER_MODULES) if not importlib.util.find_spec(m)]
+    cache = getattr(tf.function(lambda: None), "_function_cache", None)
+    if missing or not (hasattr(cache, "values") and hasattr(cache, "clear")):
+        raise ImportError(
+            f"gpm_tf cannot keep its protection under Keras {keras.__version__} and TensorFlow "
+            f"{tf.__version__}: {missing or 'the cache of tf.function'} has moved. Upgrade gpm_tf, "
+            "or install the versions that its BUILD.md names."
+        )
+
+
+class TraceGuard:
     """Ties traced training steps to the state of the memory that they were traced with.
 
     Each trace captures a small resource. When the memory changes, every `tf.function` that holds
@@ -47,7 +64,7 @@ class Seal:
             self._destroy.atexit = False
         tf.raw_ops.AssignAddVariableOp(resource=self._handle, value=1.0)  # Adding 0 is pruned.
 
-    def break_(self, variables: Iterable[keras.Variable] = ()) -> None:
+    def retire(self, variables: Iterable[keras.Variable] = ()) -> None:
         """Retires every stamped trace, and every trace that uses one of `variables`."""
         handles = {id(handle) for variable in variables for handle in _handles(variable)}
         if self._handle is not None:
@@ -74,7 +91,29 @@ def _handles(variable: keras.Variable) -> list[Any]:
 
 def _functions() -> list[Any]:
     kinds = {Function, *Function.__subclasses__()}
-    return [x for x in gc.get_objects() if type(x) in kinds and hasattr(x, "_function_cache")]
+    return [
+        x for x in gc.get_referrers(*kinds) if type(x) in kinds and hasattr(x, "_function_cache")
+    ]
+
+
+def called_from(module: str, function: str | None = None) -> bool:
+    """Whether code of `module`, or that function of it, is among the callers."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        inside = frame.f_globals.get("__name__", "").startswith(module)
+        if inside and function in (None, frame.f_code.co_name):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def move_to_end(callback: keras.callbacks.Callback) -> None:
+    """Lets a callback run last in the list that is calling it, from the next event on."""
+    for caller in callers("keras.src.callbacks"):
+        if isinstance(caller, keras.callbacks.CallbackList):
+            # A new list: Keras is looping over the old one.
+            caller.callbacks = [*(c for c in caller.callbacks if c is not callback), callback]
+            return
 
 
 def callers(*modules: str) -> Iterator[Any]:
@@ -91,7 +130,7 @@ def callers(*modules: str) -> Iterator[Any]:
 def enclosing_models() -> list[keras.Layer]:
     """Returns what Keras or `tf.train.Checkpoint` is training, saving or loading right now."""
     found: list[keras.Layer] = []
-    for caller in callers("keras.src.saving", "keras.src.backend", "keras.src.trainers"):
+    for caller in callers(*_KERAS_MODULES):
         if isinstance(caller, keras.Layer):
             found = [caller]
     for caller in callers("tensorflow.python.checkpoint"):
@@ -99,3 +138,6 @@ def enclosing_models() -> list[keras.Layer]:
             parts = tf.train.TrackableView(caller).descendants()
             return [part for part in parts if isinstance(part, keras.Layer)]
     return found
+
+
+check_versions()

@@ -1,8 +1,9 @@
-"""Sums arrays over the workers of the `tf.distribute` strategy that a model lives in."""
+"""Variables and sums in the `tf.distribute` strategy that a model lives in."""
 
 from __future__ import annotations
 
-import contextlib
+import concurrent.futures
+import dataclasses
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpm_tf.adapters import internals
+from gpm_tf.subspace import Factor, MatrixMemory, Subspace
 
 
 def strategy_of(weight: keras.Variable) -> tf.distribute.Strategy | None:
@@ -18,9 +20,15 @@ def strategy_of(weight: keras.Variable) -> tf.distribute.Strategy | None:
 
 def variable_beside(weight: keras.Variable, value: np.ndarray) -> tf.Variable:
     """Creates a non-trainable variable with a copy wherever `weight` has one."""
-    strategy = None if tf.distribute.has_strategy() else strategy_of(weight)
-    with tf.init_scope(), strategy.scope() if strategy else contextlib.nullcontext():
-        return tf.Variable(value, trainable=False, name="gpm_basis")
+    strategy, own = strategy_of(weight), internals.tf_variable(weight)
+
+    def create() -> tf.Variable:
+        with strategy.scope() if strategy else tf.device(own.device):
+            return tf.Variable(value, trainable=False, name="gpm_basis")
+
+    # A new thread is outside the trace, and the replica, that this may be called from.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(create).result()
 
 
 class Workers:
@@ -33,6 +41,22 @@ class Workers:
 
     def sum(self, array: Any) -> np.ndarray:
         return self._reduce(np.asarray(array, np.float64), self._local) if self.several else array
+
+    def agreed(self, matrix: MatrixMemory) -> MatrixMemory:
+        """Returns the first worker's result. Rounding may differ, and workers would drift apart."""
+        if not self.several:
+            return matrix
+
+        def each(*arrays: np.ndarray | None) -> list[Any]:
+            return [None if array is None else self.from_chief(array) for array in arrays]
+
+        subspace, curvature = matrix.subspace, matrix.curvature
+        if curvature:
+            sides = curvature.inputs, curvature.outputs
+            inputs, outputs = (Factor(*each(one.vectors, one.values, one.rest)) for one in sides)
+            curvature = dataclasses.replace(curvature, inputs=inputs, outputs=outputs)
+        subspace = Subspace(*each(subspace.basis, subspace.importance))
+        return dataclasses.replace(matrix, subspace=subspace, curvature=curvature)
 
     def from_chief(self, array: np.ndarray) -> np.ndarray:
         """Returns the first worker's array, whose shape may differ from the others'."""

@@ -1,6 +1,7 @@
 """Continual-learning algorithms, one per file."""
 
 from gpm_tf.methods.agem import AGEM
+from gpm_tf.methods.anchored import Anchored
 from gpm_tf.methods.apd import APD
 from gpm_tf.methods.base import Method
 from gpm_tf.methods.covariance import Covariance
@@ -35,6 +36,7 @@ __all__ = [
     "SGP",
     "STL",
     "TRGP",
+    "Anchored",
     "Covariance",
     "ERRes",
     "Finetune",

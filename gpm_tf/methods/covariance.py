@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from gpm_tf import CovarianceRule
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
-from gpm_tf.memory.plan import outer_factors
 from gpm_tf.methods.gpm import GPM
 from gpm_tf.methods.parts import checks, kernels
 from gpm_tf.methods.parts.scaling import scale_gradients
@@ -51,7 +51,7 @@ class Covariance(GPM):
         super().build(architecture, specs, seed)
         body = self.network.body
         layers = kernels.kernel_layers(body, "`output_weight`") if self.output_weight else []
-        self.kernels = [layer.kernel for layer in layers]
+        self._layers, self.kernels = layers, [layer.kernel for layer in layers]
         self.errors = [np.zeros((kernel.shape[-1],) * 2, np.float32) for kernel in self.kernels]
 
     def step(self, task: Task) -> Step:
@@ -71,17 +71,24 @@ class Covariance(GPM):
 
     def _moments(self, task: Task, trainer: Trainer) -> list[np.ndarray]:
         model, random = self.network.model(task.spec.index), trainer.random(task, 3)
+        dense = [layer for layer in self._layers if isinstance(layer, keras.layers.Dense)]
+        watched = keras.Model(model.input, [model.output, *(layer.output for layer in dense)])
 
         @tf.function(reduce_retracing=True, autograph=False)
         def add(sums: list[tf.Tensor], x: tf.Tensor, noise: tf.Tensor) -> list[tf.Tensor]:
             values = [tf.convert_to_tensor(kernel) for kernel in self.kernels]
             with tf.GradientTape() as tape, self.network.validating():
                 tape.watch(values)
-                logits = call_with(model, list(zip(self.kernels, values, strict=True)), x, False)
-                loss = cross_entropy(tf.argmax(logits + noise, 1), logits)
+                substitutes = list(zip(self.kernels, values, strict=True))
+                logits, *outputs = keras.tree.flatten(call_with(watched, substitutes, x, False))
+                loss = cross_entropy(tf.argmax(tf.cast(logits, noise.dtype) + noise, 1), logits)
                 loss *= tf.cast(tf.shape(x)[0], loss.dtype)
             # A convolution's gradient stands for its errors: it sums them, weighted by inputs.
-            found = [(outer_factors(g) or (None, g))[1] for g in tape.gradient(loss, values)]
+            at_outputs = dict(zip(map(id, dense), outputs, strict=True))
+            sources = [
+                at_outputs.get(id(one), v) for one, v in zip(self._layers, values, strict=True)
+            ]
+            found = [tf.cast(errors, tf.float32) for errors in tape.gradient(loss, sources)]
             pairs = zip(sums, map(kernels.matrix, found), strict=True)
             return [total + tf.matmul(e, e, transpose_a=True) for total, e in pairs]
 

@@ -10,15 +10,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf import GPMOptimizer, ProjectionMemory
+from gpm_tf import GPMOptimizer, ProjectionMemory, Rule
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
-from gpm_tf.memory.recording import Recording, Request
 from gpm_tf.methods.finetune import Finetune
 from gpm_tf.methods.parts import checks, kernels, serving
 from gpm_tf.methods.parts.interference import EXAMPLES, interference
 from gpm_tf.methods.parts.scaling import scale_gradients
-from gpm_tf.subspace import Rule
 from gpm_tf.training import Step, Trainer
 
 # A rising threshold stops here: at 1 the memory would fill with the faintest directions.
@@ -81,19 +79,19 @@ class GPM(Finetune):
         super().build(architecture, specs, seed)
         self.memory = ProjectionMemory(keep_statistics=self.keep_statistics, rule=self.rule)
         # Finds a wrong threshold or count now, rather than after the first task.
-        request = Request(self.threshold, (), self.max_rank, None, self.examples)
-        Recording(self._protected(0), request, self.rule)
+        options = {"max_rank": self.max_rank, "first_examples": self.examples}
+        self.memory.check(self.protected(0), self.threshold, **options)
         self._study: dict[str, Any] = {}
         if self.interference:
-            kernels.kernel_layers(self._protected(0), "The interference study")
+            kernels.kernel_layers(self.protected(0), "The interference study")
 
-    def _protected(self, index: int) -> keras.Model:
-        """Unlike `Network.shared`, this has the head also where only some tasks share it."""
+    def protected(self, index: int) -> keras.Model:
+        """Returns what a task is recorded on: the body, with the head if tasks share heads."""
         return self.network.model(index) if self.network.shares_head else self.network.body
 
     def step(self, task: Task) -> Step:
         frozen = self.memory.tasks > 0 and self.network.freeze_shared_norms()
-        step = self._unprotected(task)
+        step = self.unprotected(task)
         step.wrap = lambda inner: GPMOptimizer(inner, memory=self.memory)
         gain = self.gain + self.gain_step * (task.spec.index - 1)
         gain *= self.frozen_norm_gain if frozen else 1
@@ -101,7 +99,8 @@ class GPM(Finetune):
             scale_gradients(step, [(w, gain) for w in self.network.body.trainable_variables])
         return step
 
-    def _unprotected(self, task: Task) -> Step:
+    def unprotected(self, task: Task) -> Step:
+        """Returns the step that the optimizer then protects."""
         return super().step(task)
 
     def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
@@ -113,7 +112,7 @@ class GPM(Finetune):
             )
         super().learn(task, past, trainer)
         if self.interference:
-            model, first = self._protected(0), past(0)
+            model, first = self.protected(0), past(0)
             layers = kernels.kernel_layers(model, "The interference study")
             before = self._study.setdefault("kernels", [layer.kernel.numpy() for layer in layers])
             chosen = trainer.random(first, 2).permutation(len(first.train))[:EXAMPLES]
@@ -136,23 +135,25 @@ class GPM(Finetune):
         size = max(trainer.evaluation_batch_size, 64)
         with warnings.catch_warnings():  # The results show the ranks, and the paper fills layers.
             warnings.filterwarnings("ignore", "The memory is saturated")
-            GPMOptimizer("sgd", memory=self.memory).update_memory(
-                self._protected(task.spec.index),
+            self.memory.update(
+                self.protected(task.spec.index),
                 (task.train.take(own[i : i + size])[0] for i in range(0, len(own), size)),
                 self.threshold_for(task.spec.index),
                 exclude=self.network.task_statistics(),
                 max_rank=self.max_rank,
                 first_examples=counts,
+                verbose=False,
             )
 
     def get_state(self) -> dict[str, Any]:
-        return {**super().get_state(), "memory": self.memory._dump(), "study": self._study}
+        memory = np.frombuffer(self.memory.to_bytes(), np.uint8)
+        return {**super().get_state(), "memory": memory, "study": self._study}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         self._study = dict(state.get("study", {}))
-        self.memory._restore(state["memory"].tobytes())
-        self.memory.attach(self._protected(self.memory.tasks - 1))
+        self.memory.restore(state["memory"].tobytes())
+        self.memory.attach(self.protected(self.memory.tasks - 1))
 
     def ranks(self) -> dict[str, int]:
         return {name.removesuffix("/kernel"): rank for name, rank in self.memory.ranks().items()}

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
-from gpm_tf.memory.plan import outer_factors
+from gpm_tf.graphs import outer_factors
 from gpm_tf.methods.finetune import Finetune
 from gpm_tf.methods.parts import checks, kernels
 from gpm_tf.training import Batch, Step

@@ -11,23 +11,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gpm_tf import Rule
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
 from gpm_tf.methods.gpm import GPM
 from gpm_tf.methods.parts import checks, kernels
 from gpm_tf.methods.parts.substitution import (
-    PerTask,
     Substitutes,
+    TaskViews,
     call_with,
     loss_gradients,
     variable,
 )
-from gpm_tf.subspace import Moment, Rule, Subspace
 from gpm_tf.training import Step, Trainer
 from gpm_tf.training.step import cross_entropy
 
 
-class TRGP(GPM, PerTask):
+class TRGP(GPM):
     """GPM in which a task may rescale the frozen subspaces of the old tasks most like it.
 
     A layer's kernel is W + Σ B (Q - I) Bᵀ W, over the bases B of the chosen tasks. Each task keeps
@@ -45,6 +45,7 @@ class TRGP(GPM, PerTask):
     """
 
     name = "trgp"
+    needs_identity = True
 
     def __init__(self, trust: float = 0.5, regions: int = 2, **options: Any) -> None:
         super().__init__(**options)
@@ -53,6 +54,7 @@ class TRGP(GPM, PerTask):
     def build(self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int) -> None:
         super().build(architecture, specs, seed)
         self.kernels = [one.kernel for one in kernels.kernel_layers(self.network.shared(), "TRGP")]
+        self._views = TaskViews(self.network, self.substitutes, self.reads)
         self.columns: list[list[np.ndarray]] = []
         self.chosen: list[list[list[int]]] = []
         self.scales: list[list[list[keras.Variable]]] = []
@@ -107,7 +109,16 @@ class TRGP(GPM, PerTask):
     def reads(self, index: int) -> list[keras.Variable]:
         return keras.tree.flatten(self.scales[index])
 
-    def _unprotected(self, task: Task) -> Step:
+    def measure_statistics(self, task: Task, trainer: Trainer) -> None:
+        self._views.measure_statistics(task, trainer)
+
+    def model_for(self, index: int) -> keras.Model:
+        return self._views.for_testing(index)
+
+    def for_serving(self) -> dict[str, keras.Model]:
+        return self._views.for_serving()
+
+    def unprotected(self, task: Task) -> Step:
         return _Step(self, task.spec.index)
 
     def consolidate(self, task: Task, trainer: Trainer) -> None:
@@ -147,15 +158,16 @@ class _SharingRule(Rule):
         return Rule().get_config()
 
     def grown(
-        self, old: Subspace, moment: Moment, threshold: float, cap: int | None, tasks: int = 1
-    ) -> Subspace:
+        self, old: Any, moment: Any, threshold: float, cap: int | None, tasks: int = 1
+    ) -> Any:
         every = old.grown(moment, 1.0, cap).basis
-        energies = (every * moment.times(every.astype(np.float64))).sum(axis=1)[0]
+        energies = moment.along(every)[0]
         order = np.argsort(-energies, kind="stable")
         short = np.cumsum(energies[order]) < threshold * moment.energy()[0]
         own = np.sort(order[: short.sum() + 1])
         self.found.append(own)
-        return Subspace(every[:, :, : max(old.basis.shape[2], own.max(initial=-1) + 1)].copy())
+        rank = max(old.basis.shape[2], own.max(initial=-1) + 1)
+        return dataclasses.replace(old, basis=every[:, :, :rank].copy())
 
 
 class _Scaling(keras.layers.Layer):

@@ -7,9 +7,10 @@ from typing import Any
 
 import keras
 
-from gpm_tf.memory import UpdateReport
-from gpm_tf.memory.recording import Recording, Request
-from gpm_tf.memory.tracing import callers
+from gpm_tf.adapters.batches import Data
+from gpm_tf.memory import UpdateReport, tracing
+from gpm_tf.memory.lookup import optimizer_of
+from gpm_tf.memory.survey import Request
 from gpm_tf.optimizer.optimizer import GPMOptimizer
 
 
@@ -17,43 +18,49 @@ class UpdateMemory(keras.callbacks.Callback):
     """Calls `update_memory` at the end of `fit`, after every other callback.
 
     So it sees the weights that `EarlyStopping(restore_best_weights=True)` restores, wherever it
-    stands in the list. Its arguments are those of `GPMOptimizer.update_memory`.
+    stands in the list.
+
+    Args:
+        data: The inputs of the task that `fit` learns. Labels are not needed.
+        threshold: As for `ProjectionMemory.update`.
+        **options: Its other arguments.
 
     Attributes:
         report: The result of the last update.
+
+    Raises:
+        ValueError: When `fit` starts, if the model has no `GPMOptimizer` or an argument is wrong.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
+    >>> model.compile(gpm_tf.GPMOptimizer("adam", rule="anchored"), loss="mse")
+    >>> x, y = np.eye(8)[:3], np.ones((3, 2))
+    >>> history = model.fit(x, y, callbacks=[gpm_tf.UpdateMemory(x)], verbose=0)
+    >>> model.optimizer.memory.tasks
+    1
     """
 
-    def __init__(self, data: Any, threshold: Any = None, **options: Any) -> None:
+    def __init__(self, data: Data, threshold: Any = None, **options: Any) -> None:
         super().__init__()
         inspect.signature(Request).bind(threshold, **options)
         self.report: UpdateReport | None = None
-        self._queued = False
         self._data, self._options = data, {"threshold": threshold, **options}
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Finds mistakes now, rather than after the training."""
-        rule = self._optimizer().memory.rule
+        memory = self._optimizer().memory
         if self.model.built:
-            Recording(self.model, Request(**self._options), rule)
+            memory.check(self.model, **self._options)
+        memory.binding.learning = True
+        tracing.move_to_end(self)
 
     def on_train_end(self, logs: Any = None) -> None:
-        for caller in callers("keras.src.callbacks"):
-            if isinstance(caller, keras.callbacks.CallbackList):
-                queue = caller.callbacks  # Keras is looping over it, and will reach the new end.
-                if queue[-1] is not self and not self._queued:
-                    self._queued = True
-                    queue.append(self)
-                    return
-                if self._queued:
-                    self._queued = False
-                    del queue[max(i for i, callback in enumerate(queue) if callback is self)]
-                break
+        """Records the task."""
         self.report = self._optimizer().update_memory(self.model, self._data, **self._options)
 
     def _optimizer(self) -> GPMOptimizer:
-        optimizer = self.model.optimizer
-        while optimizer is not None and not isinstance(optimizer, GPMOptimizer):
-            optimizer = getattr(optimizer, "inner_optimizer", None)
+        optimizer = optimizer_of(self.model)
         if optimizer is None:
             raise ValueError("UpdateMemory needs a model that is compiled with a GPMOptimizer.")
         return optimizer

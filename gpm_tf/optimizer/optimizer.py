@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,24 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gpm_tf.memory import Plan, ProjectionMemory, UpdateReport, memory_of, variable_key
-from gpm_tf.memory.recording import Request
+from gpm_tf.adapters import internals
+from gpm_tf.adapters.batches import Data
+from gpm_tf.memory import (
+    Plan,
+    ProjectionMemory,
+    UpdateReport,
+    coverage,
+    marks,
+    tracing,
+)
 from gpm_tf.memory.records import warn
-from gpm_tf.memory.storage import STORE_KEY
-from gpm_tf.optimizer.step import guarded, protected_apply
+from gpm_tf.memory.storage import STORE_KEY, encode
+from gpm_tf.optimizer import checks
+from gpm_tf.optimizer.step import protected_apply
+from gpm_tf.subspace.rules import RuleLike
+
+# A config carries the marks of this many protected weights.
+CONFIG_MARKS = 4
 
 
 def _forwarded(name: str) -> Any:
@@ -33,24 +47,34 @@ def _forwarded(name: str) -> Any:
 class GPMOptimizer(keras.optimizers.Optimizer):
     """Wraps a Keras optimizer, so that new tasks leave the responses to old inputs alone.
 
-    After a task, `update_memory` finds for each layer an orthonormal basis M of the inputs that
-    it relies on. Every later change ΔW of that layer's weights then satisfies Mᵀ ΔW = 0. While
-    the memory is empty, the wrapper trains exactly as the inner optimizer does.
+    After a task, `update_memory` records what each layer relies on. Under the paper's rule that is
+    an orthonormal basis M of the layer's inputs, and every later change ΔW of its weights satisfies
+    Mᵀ ΔW = 0. While the memory is empty, the wrapper trains exactly as the inner optimizer does.
 
     Args:
         inner_optimizer: A Keras optimizer, or its name. Settings such as the learning rate,
             clipping and weight decay belong to it.
         memory: A memory to go on with, such as `old_optimizer.memory`. By default a new one.
         name: The optimizer's name.
-        rule: `"gpm"` protects in full. `ScaledRule(alpha)` and `CovarianceRule(alpha)`, or `"sgp"`
-            and `"covariance"`, protect softly: an update keeps a share of its part along each
-            direction, so old responses move a little and layers keep learning. The rule is kept
-            in the memory, and by default stays what it is there: `"gpm"` in a new one.
+        rule: `"anchored"`, or `AnchoredRule(strength)`, is the most accurate: it pulls the weights
+            back where the old outputs would change. `"gpm"` is the paper's rule, and forbids every
+            change that the old inputs would feel. `"sgp"` and `"covariance"`, or `ScaledRule` and
+            `CovarianceRule`, forbid a share of it. The rule is kept in the memory, and by
+            default stays what it is there: `"gpm"` in a new one.
+
+    Attributes:
+        memory: The `ProjectionMemory`.
+        inner_optimizer: The wrapped optimizer.
+
+    Raises:
+        TypeError: `inner_optimizer` or `memory` is of another type.
+        ValueError: `rule` is unknown, or `inner_optimizer` is a `LossScaleOptimizer` or a
+            `GPMOptimizer`.
 
     Example:
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
-    >>> optimizer = GPMOptimizer(keras.optimizers.Adam(0.1))
+    >>> optimizer = gpm_tf.GPMOptimizer(keras.optimizers.Adam(0.1))
     >>> model.compile(optimizer=optimizer, loss="mse")
     >>> old, new = np.eye(8)[:3], np.ones((3, 8))
     >>> report = optimizer.update_memory(model, old, threshold=1.0)
@@ -66,7 +90,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
     built: bool
     learning_rate = _forwarded("learning_rate")
     iterations = _forwarded("iterations")
-    variables = _forwarded("variables")
+    optimizers = _forwarded("optimizers")  # By which callbacks know a MultiOptimizer.
     weight_decay = _forwarded("weight_decay")
     clipnorm = _forwarded("clipnorm")
     clipvalue = _forwarded("clipvalue")
@@ -85,9 +109,9 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         memory: ProjectionMemory | None = None,
         name: str | None = None,
         *,
-        rule: Any = None,
+        rule: RuleLike | None = None,
     ) -> None:
-        inner_optimizer = _checked(inner_optimizer)
+        inner_optimizer = checks.checked_inner(inner_optimizer)
         if memory is not None and not isinstance(memory, ProjectionMemory):
             raise TypeError(
                 "`memory` must be a ProjectionMemory, such as `old_optimizer.memory` or the result "
@@ -98,77 +122,41 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         self.memory = ProjectionMemory() if memory is None else memory
         if rule is not None:
             self.memory.rule = rule
-        self._checked_memory = 0
+        self._notes = _Notes(checks.rate_of(inner_optimizer))
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The inner optimizer's variables."""
+        if self.memory.tasks and tracing.called_from("keras.src.models", "get_state_tree"):
+            warn(
+                "A state tree does not hold the memory. Save it too, with `optimizer.memory.save`, "
+                "or use `model.save_weights`, which holds both."
+            )
+        return self.inner_optimizer.variables
 
     def update_memory(
-        self,
-        model: keras.Layer,
-        data: Any,
-        threshold: Any = None,
-        *,
-        exclude: Any = (),
-        max_rank: Any = None,
-        batch_size: int | None = None,
-        first_examples: Any = None,
-        patches_per_image: int | None = 32,
-        seed: int = 0,
+        self, model: keras.Layer, data: Data, threshold: Any = None, **options: Any
     ) -> UpdateReport:
-        """Protects what `model` does on `data`. It succeeds for all layers, or changes nothing.
-
-        `threshold`, `max_rank` and `first_examples` take one value, a list with one for each
-        projected layer in the model's order, or a dict by layer or name.
+        """Protects what `model` does on `data`: see `ProjectionMemory.update`.
 
         Args:
-            model: The model, just after it has learned a task.
-            data: That task's inputs: arrays (in a list or dict for several inputs), a batched
-                `tf.data.Dataset`, a `PyDataset` or an iterator of batches. Labels are ignored.
-                All of it is read, in batches. With several workers, each passes its own shard.
-            threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
-                outputs on `data` no longer move; lower values leave more room for new tasks.
-                By default 0.97, and 1 under `CovarianceRule`.
-            exclude: Layers, their names, or weights, for which nothing is recorded.
-            max_rank: The most directions to protect in a matrix: a count, or a share of all.
-            batch_size: For arrays. By default chosen from the size of an example.
-            first_examples: Lets a layer see only this many examples, as the paper's code does.
-            patches_per_image: Once a convolution has seen 50,000 patches, it takes this many at
-                random from each further image, weighted to stand for all. `None`, or hard
-                protection at a threshold of 1, takes every patch.
-            seed: For that sampling.
+            model: The model that this optimizer trains, just after it has learned a task.
+            data: That task's inputs.
+            threshold: The share of each layer's input energy to protect. By default 0.97.
+            **options: The other arguments of `ProjectionMemory.update`.
 
         Returns:
             The rank of each matrix, and the share of energy that it protects.
-        """
-        self._check_model(model)
-        request = Request(
-            threshold, exclude, max_rank, batch_size, first_examples, patches_per_image, seed
-        )
-        return self.memory._update(model, data, request)
 
-    def _check_model(self, model: keras.Layer) -> None:
-        if not isinstance(model, keras.Layer):
-            raise TypeError(
-                "Call `update_memory(model, data)` with a Keras model first. "
-                f"Received: {type(model).__name__}"
-            )
-        if not tf.executing_eagerly():
-            raise RuntimeError("Call `update_memory` between tasks, outside any `tf.function`.")
-        self.memory._state.entries(model)
-        weights = set(map(variable_key, model.weights))
-        trained = set(map(variable_key, self._trainable_variables))
-        ours = trained | self.memory._state.keys()
-        compiled_with = memory_of(model)
-        if compiled_with is self.memory or not weights or weights & trained:
-            return
-        if not weights & ours and (ours or compiled_with is not None):
-            raise ValueError(
-                f"This optimizer was not made for model '{model.name}': it trains none of its "
-                "weights. Use the optimizer that the model was compiled with."
-            )
-        if getattr(model, "optimizer", None) is not None:
-            warn(
-                f"Model '{model.name}' is compiled with another optimizer. Compile it with this "
-                "one before the next `fit`, or nothing is protected."
-            )
+        Raises:
+            ValueError: This optimizer does not train `model`, or the update fails.
+        """
+        if isinstance(model, keras.Layer) and tf.executing_eagerly():
+            checks.check_model(self.memory, self._trainable_variables, model)
+            if expected := self._expected():
+                binding = self.memory.binding
+                coverage.check_weights(binding, binding.layers(model), model.weights, expected)
+        return self.memory.update(model, data, threshold, **options)
 
     @tf.autograph.experimental.do_not_convert
     def build(self, variables: Sequence[Any]) -> None:
@@ -179,7 +167,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             self.inner_optimizer.build(variables)
             self.inner_optimizer.built = True
         self._trainable_variables = variables
-        self.memory._state.trained = variables
+        self.memory.binding.trained = variables
         self.built = True
 
     @tf.autograph.experimental.do_not_convert
@@ -193,6 +181,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
         if grads:
             self.build(variables)
+            checks.check_known(self.inner_optimizer, variables)
             protected_apply(self.inner_optimizer, grads, variables, self._plan)
 
     @tf.autograph.experimental.do_not_convert
@@ -200,24 +189,32 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         """As `apply`, for pairs of a gradient and its variable. Returns the step count."""
         pairs = list(grads_and_vars)
         self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
-        return self.inner_optimizer._iterations
+        return internals.step_counter(self.inner_optimizer)
 
     def _plan(self, variables: Sequence[Any]) -> Plan:
-        plan = self.memory._state.plan(variables)
-        if self._checked_memory != id(self.memory):
-            self.memory._state.check_covers(list(self._trainable_variables))
-            self._checked_memory = id(self.memory)
-        return plan
+        binding = self.memory.binding
+        if self._notes.checked != (id(binding), binding.version):
+            with tf.init_scope():
+                coverage.check_step(binding, list(self._trainable_variables), self._expected())
+                if binding.tasks:
+                    checks.check_rate(self.inner_optimizer, self._notes.first_rate)
+            self._notes.checked = id(binding), binding.version
+        return binding.plan(variables)
+
+    def _expected(self) -> list[marks.Mark]:
+        return [] if self.memory.tasks else self._notes.expected
 
     @tf.autograph.experimental.do_not_convert
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Lets the inner optimizer write its averages to the weights, outside the memory."""
-        variables = list(var_list)
+        """Ends a run of steps: makes the last anchored pull, and writes any moving averages.
+
+        `fit` calls it. In a custom loop, call it with the trainable variables after the last step.
+        """
+        variables, binding = list(var_list), self.memory.binding
+        plan = binding.plan(variables)
+        binding.settle()
         if type(self.inner_optimizer) is not keras.optimizers.SGD or self.use_ema:
-            before = self.memory._state.plan(variables)
-            guarded(
-                lambda: self.inner_optimizer.finalize_variable_values(variables), variables, before
-            )
+            plan.guard(lambda: self.inner_optimizer.finalize_variable_values(variables), variables)
 
     def scale_loss(self, loss: Any) -> Any:
         return self.inner_optimizer.scale_loss(loss)
@@ -230,41 +227,46 @@ class GPMOptimizer(keras.optimizers.Optimizer):
 
     def save_own_variables(self, store: Any) -> None:
         """Stores the memory. Keras stores the inner optimizer, as an object of its own."""
-        store[STORE_KEY] = self.memory._dump(self._trainable_variables)
+        models = tracing.enclosing_models()
+        snapshot = self.memory.binding.snapshot(
+            self.memory.get_config(), models, self._trainable_variables
+        )
+        store[STORE_KEY] = np.frombuffer(encode(snapshot), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
         if STORE_KEY in store.keys():  # noqa: SIM118 - Keras' store is not a dict.
-            self.memory._restore(np.asarray(store[STORE_KEY]).tobytes())
+            self.memory.restore(np.asarray(store[STORE_KEY]).tobytes())
 
     def get_config(self) -> dict[str, Any]:
-        return {
+        """A config cannot hold the memory, so it holds marks by which its absence is noticed."""
+        config = {
             "name": self.name,
             "inner_optimizer": keras.optimizers.serialize(self.inner_optimizer),
             "memory": self.memory.get_config(),
         }
+        found = self._expected() or marks.marks_of(self.memory.binding.installed)[:CONFIG_MARKS]
+        if self.memory.tasks and tracing.called_from("keras.src.legacy.saving"):
+            warn("Keras' old .h5 format cannot hold the memory. Save the model as a .keras file.")
+        return config | ({"marks": list(map(dataclasses.asdict, found))} if found else {})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> GPMOptimizer:
         inner = keras.optimizers.deserialize(config["inner_optimizer"], custom_objects)
-        return cls(inner, ProjectionMemory(**config["memory"]), config["name"])
+        optimizer = cls(inner, ProjectionMemory(**config["memory"]), config["name"])
+        optimizer._notes.expected = [marks.Mark(**mark) for mark in config.get("marks", [])]
+        return optimizer
 
 
-def _checked(inner: Any) -> keras.optimizers.Optimizer:
-    if isinstance(inner, str):
-        inner = keras.optimizers.get(inner)
-    if not isinstance(inner, keras.optimizers.Optimizer):
-        raise TypeError(
-            "`inner_optimizer` must be a Keras optimizer, such as keras.optimizers.SGD(0.01). "
-            f"Received: {inner!r}"
-        )
-    if isinstance(inner, keras.optimizers.LossScaleOptimizer):
-        raise ValueError(
-            "A LossScaleOptimizer inside GPMOptimizer would stop learning after an overflow. Put "
-            "it outside: LossScaleOptimizer(GPMOptimizer(...)). `compile` does that by itself."
-        )
-    if isinstance(inner, GPMOptimizer):
-        raise ValueError(
-            "The inner optimizer is a GPMOptimizer already. To go on with its memory, use "
-            "GPMOptimizer(new_inner, memory=old_optimizer.memory)."
-        )
-    return inner
+@dataclasses.dataclass
+class _Notes:
+    """What the optimizer's checks go by. Keras would try to save plain lists and tuples.
+
+    Attributes:
+        first_rate: The inner optimizer's learning rate when it was wrapped.
+        expected: The marks of the memory that this optimizer's config was taken from.
+        checked: Which state of which memory the checks last ran on.
+    """
+
+    first_rate: float | None
+    expected: list[marks.Mark] = dataclasses.field(default_factory=list)
+    checked: tuple[int, int] | None = None

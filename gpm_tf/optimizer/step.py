@@ -3,7 +3,7 @@
 Projecting the gradient is enough for plain SGD alone: momentum, Adam's scaling, weight decay and
 clipping all turn it back into the memory. Projecting only the change of the weights need not go
 downhill. So both are projected. Each side takes the square root of a soft projector, which would
-otherwise act twice.
+otherwise act twice. Anchored weights are pulled back after the step.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from gpm_tf.adapters import internals
 from gpm_tf.memory import Plan, variable_key
 
 PlanFor = Callable[[Sequence[Any]], Plan]
 
 
-def _members(optimizer: Any) -> list[Any]:
+def members(optimizer: Any) -> list[Any]:
     """Returns the optimizers within a MultiOptimizer, or any other optimizer itself."""
     return list(getattr(optimizer, "optimizers", None) or [optimizer])
 
@@ -41,16 +42,16 @@ def protected_apply(
     moving = [v for grad, v in zip(grads, variables, strict=True) if grad is not None]
     plan = plan_for(moving)
     averaged = _averaged(optimizer)
-    if not (plan.frozen or plan.projected or averaged):
+    if not (plan.frozen or plan.projected or plan.pull or averaged):
         optimizer.apply(grads, variables)
         return
 
     keys = [variable_key(variable) for variable in variables]
     by_key = dict(zip(keys, grads, strict=True))
-    once = _scales_the_gradient(optimizer, moving)
+    once = plan.gradients_suffice and _scales_the_gradient(optimizer, moving)
     by_key.update(plan.project(by_key, twice=not once))
     # Frozen weights are left out of the step, unless Keras would refuse what remains.
-    drop = _members(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
+    drop = members(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
     pairs = [
         (tf.zeros_like(variable) if key in plan.frozen else by_key[key], variable)
         for key, variable in zip(keys, variables, strict=True)
@@ -58,55 +59,35 @@ def protected_apply(
     ]
     stepped = [variable for grad, variable in pairs if grad is not None]
 
-    def step() -> None:
+    def apply() -> None:
         optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+
+    def step() -> None:
+        if plan.pull:
+            plan.pull.around(apply, by_key, optimizer.loss_scale_factor or 1.0)
+        else:
+            apply()
 
     if once:
         step()
         return
     # An average may overwrite any weight, with or without a gradient.
     watched = {variable_key(v): v for v in [*stepped, *(weight for weight, _ in averaged)]}
-    plan = plan_for(list(watched.values())) if averaged else plan
-    guarded(step, list(watched.values()), plan)
+    (plan_for(list(watched.values())) if averaged else plan).guard(step, list(watched.values()))
     if averaged:
-        weights = {variable_key(weight): weight for weight, _ in averaged}
+        weights = {variable_key(weight): tf.convert_to_tensor(weight) for weight, _ in averaged}
         averages = {variable_key(weight): average for weight, average in averaged}
-        _pull_back(averages, _read(weights), plan_for(list(weights.values())))
-
-
-def guarded(action: Callable[[], None], variables: Sequence[Any], plan: Plan) -> None:
-    """Runs `action`, then undoes the part of its change to `variables` that `plan` forbids."""
-    bound = plan.frozen | plan.projected
-    targets = {key: v for v in variables if (key := variable_key(v)) in bound}
-    before = _read(targets)
-    action()
-    _pull_back(targets, before, plan)
-
-
-def _read(variables: dict[int, Any]) -> dict[int, tf.Tensor]:
-    return {key: tf.convert_to_tensor(variable) for key, variable in variables.items()}
-
-
-def _pull_back(targets: dict[int, Any], origins: dict[int, tf.Tensor], plan: Plan) -> None:
-    """Makes each target agree with its origin within the memory."""
-    bound = plan.frozen | plan.projected
-    changes = {
-        key: tf.convert_to_tensor(targets[key]) - origins[key] for key in bound & set(targets)
-    }
-    allowed = plan.project(changes, twice=True)
-    for key, target in targets.items():
-        if key in bound:
-            target.assign(origins[key] + allowed[key] if key in allowed else origins[key])
+        plan_for([weight for weight, _ in averaged]).enforce(averages, weights)
 
 
 def _averaged(optimizer: Any) -> list[tuple[Any, Any]]:
     """Returns each weight that has a moving average, with that average."""
     return [
         (weight, average)
-        for member in _members(optimizer)
+        for member in members(optimizer)
         if member.use_ema and member.built
         for weight, average in zip(
-            member._trainable_variables, member._model_variables_moving_average, strict=True
+            internals.built_variables(member), internals.moving_averages(member), strict=True
         )
         if average is not None
     ]

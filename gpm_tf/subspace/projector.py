@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,17 @@ def rounds_to_tf32() -> bool:
     return any(detail.get("compute_capability", (8, 0)) >= (8, 0) for detail in details)
 
 
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Makes float32 products exact to 24 bits, so that rounding is not taken for input."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
 class Projector:
     """Multiplies by P = I - M diag(importance) Mᵀ.
 
@@ -43,7 +55,7 @@ class Projector:
 
     def __init__(self, subspace: Subspace, hold: Callable[[np.ndarray], Any]) -> None:
         self.subspace, self.basis = subspace, hold(subspace.basis)
-        self._factor, self.route = self.basis, _route(subspace)
+        self._factor, self.route, self._hold = self.basis, _route(subspace), hold
         dtype, soft = subspace.basis.dtype, subspace.importance is not None
         if self.route == "rows":
             self._factor = hold((1 - subspace.importances()).astype(dtype))
@@ -64,7 +76,12 @@ class Projector:
         if self.subspace.importance is None:
             return self
         with tf.init_scope():
-            return Projector(self.subspace.root(), tf.constant)
+            return Projector(self.subspace.root(), self._hold)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether a float32 product that follows the projection would undo its precision."""
+        return rounds_to_tf32()
 
     def columns(self, matrix: tf.Tensor) -> tf.Tensor:
         """Returns P @ matrix, for a matrix `[groups, d, out]`."""

@@ -10,32 +10,77 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpm_tf.subspace.matrix_memory import MatrixMemory, Statistics
 from gpm_tf.subspace.moments import Moment
 from gpm_tf.subspace.span import Subspace
+
+# Every kind of rule by its name. A subclass of `Rule` that sets a `name` adds itself.
+RULES: dict[str, type[Rule]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """The paper's rule: every direction in the memory is protected in full.
+    """The paper's rule, `"gpm"`: every direction in the memory is protected in full.
+
+    It is also the base class of the other rules. A rule of your own is a frozen dataclass that
+    sets `name` and overrides `grown`.
 
     Attributes:
         name: Stands for the rule in arguments and files.
         threshold: The share of the inputs' energy that an update records by default.
-        soft: Whether directions have importances.
+        soft: Whether weights may move a little along the recorded directions.
+        needs_errors: Whether a recording must also measure what the model's outputs feel.
+
+    Example:
+
+    >>> gpm_tf.ProjectionMemory().rule == gpm_tf.Rule()
+    True
     """
 
     name: ClassVar[str] = "gpm"
     threshold: ClassVar[float] = 0.97
     soft: ClassVar[bool] = False
+    needs_errors: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            RULES[cls.name] = cls
+
+    def updated(
+        self,
+        old: MatrixMemory,
+        seen: Statistics,
+        threshold: float,
+        cap: int | None,
+        twin: MatrixMemory | None = None,
+    ) -> MatrixMemory:
+        """Returns a matrix's memory after one more task.
+
+        Args:
+            old: Its memory so far.
+            seen: What the task's data showed.
+            threshold: The share of the inputs' energy to record.
+            cap: The most directions to keep.
+            twin: The new memory of a matrix that has always had the same inputs, to share with.
+        """
+        subspace = twin.subspace if twin else self.grown(old.subspace, seen.inputs, threshold, cap)
+        return dataclasses.replace(old, subspace=subspace)
 
     def grown(
         self, old: Subspace, moment: Moment, threshold: float, cap: int | None, tasks: int = 1
     ) -> Subspace:
-        """Returns the new subspace. `moment` may pool several `tasks`."""
+        """Returns the subspace `old` grown by the inputs in `moment`, which may pool `tasks`."""
         return Subspace(old.basis).grown(moment, threshold, cap)
+
+    def adopted(self, memory: MatrixMemory) -> MatrixMemory:
+        """Returns a matrix's memory with those settings of this rule that need no new data."""
+        return memory
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, **dataclasses.asdict(self)}
+
+
+RULES[Rule.name] = Rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +113,13 @@ class ScaledRule(SoftRule):
     Args:
         alpha: Higher protects more, and infinity would be hard GPM. One number, a list with one
             per projected layer, or a dict by layer name.
+
+    Raises:
+        ValueError: `alpha` is not above 0.
+
+    Example:
+
+    >>> optimizer = gpm_tf.GPMOptimizer("sgd", rule=gpm_tf.ScaledRule(alpha=10))
     """
 
     name: ClassVar[str] = "sgp"
@@ -78,11 +130,7 @@ class ScaledRule(SoftRule):
     ) -> Subspace:
         span = super().grown(old, moment, threshold, cap)
         before = old.importances(span.basis.shape[-1])
-        if span.lookup:
-            energies = moment.values * span.basis
-        else:
-            basis = span.basis.astype(np.float64)
-            energies = (basis * moment.times(basis)).sum(axis=1)
+        energies = moment.values * span.basis if span.lookup else moment.along(span.basis)
         lengths = np.sqrt(np.maximum(energies, 0))
         scale = self.alpha * lengths + lengths.max(axis=1, keepdims=True, initial=0)
         gained = (self.alpha + 1) * lengths / np.where(scale > 0, scale, 1)
@@ -99,6 +147,13 @@ class CovarianceRule(SoftRule):
     Args:
         alpha: Lower protects more. One number, a list with one per projected layer, or a dict by
             layer name.
+
+    Raises:
+        ValueError: `alpha` is not above 0.
+
+    Example:
+
+    >>> optimizer = gpm_tf.GPMOptimizer("sgd", rule=gpm_tf.CovarianceRule(alpha=0.1))
     """
 
     name: ClassVar[str] = "covariance"
@@ -131,10 +186,10 @@ def check_alpha(value: Any) -> float:
     return float(value)
 
 
-RULES = {kind.name: kind for kind in (Rule, ScaledRule, CovarianceRule)}
+RuleLike = Rule | str | Mapping[str, Any]
 
 
-def get(rule: Any) -> Rule:
+def get(rule: RuleLike) -> Rule:
     """Takes a rule, its name, or its config."""
     if isinstance(rule, Rule):
         return rule
@@ -143,6 +198,6 @@ def get(rule: Any) -> Rule:
     if not isinstance(name, str) or name not in RULES:
         raise ValueError(
             f"`rule` must be one of {list(RULES)}, or a rule such as "
-            f"gpm_tf.CovarianceRule(alpha=0.1). Received: {rule!r}"
+            f"gpm_tf.AnchoredRule(strength=1.0). Received: {rule!r}"
         )
     return RULES[name](**config)

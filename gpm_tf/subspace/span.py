@@ -7,12 +7,15 @@ import dataclasses
 import numpy as np
 
 from gpm_tf.subspace.moments import Moment
-from gpm_tf.subspace.spectrum import spectrum
+from gpm_tf.subspace.products import inner, mix_into, mixed
+from gpm_tf.subspace.spectrum import eigen, spectrum
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12
 # What an importance of 1 counts as where importances are summed as odds.
 MAX_ODDS = 1e9
+# Inputs whose energies differ by more than this can hide one another below `NOISE`.
+MAX_SPREAD = 1e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,8 +105,7 @@ class Subspace:
         if self.lookup:
             inside = (moment.values * self.importances()).sum()
         else:
-            basis = self.basis.astype(np.float64)
-            inside = ((basis * moment.times(basis)).sum(axis=1) * self.importances()).sum()
+            inside = (moment.along(self.basis) * self.importances()).sum()
         return min(1.0, float(inside) / total) if total > 0 else 1.0
 
     def grown(self, moment: Moment, threshold: float, max_rank: int | None = None) -> Subspace:
@@ -125,28 +127,89 @@ class Subspace:
             rows[0, order[:count]] = 1
             return Subspace(rows)
 
-        old = self.polished()
-        energies, directions = spectrum(_outside(old, moment))
+        span = self._with_leading(moment, threshold, room)
+        return span._with_faint(moment, room - (span.ranks - ranks)) if threshold == 1 else span
+
+    def _with_leading(self, moment: Moment, threshold: float, room: np.ndarray) -> Subspace:
+        total = moment.energy()
+        if moment.form == "gram":
+            energies, directions = spectrum(_outside(self.polished(), moment))
+            counts = np.minimum(_needed(energies, total, threshold, NOISE), room)
+            return self._with(directions[:, :, : counts.max()].astype(self.basis.dtype), counts)
+        # With fewer rows than inputs, the directions are combinations of the rows.
+        columns = moment.values.mT
+        inside = inner(self.basis, columns)
+        shares = 2 * inside - inner(self.basis, self.basis) @ inside  # (MᵀM)⁻¹ Mᵀ Xᵀ
+        energies, weights = eigen(inner(columns, columns) - inside.mT @ shares)
         counts = np.minimum(_needed(energies, total, threshold, NOISE), room)
+        lengths = np.sqrt(np.where(energies > 0, energies, 1))[:, None, : counts.max()]
+        weights = weights[:, :, : counts.max()] / lengths
+        new = mixed((columns, weights), (self.basis, -shares @ weights), dtype=self.basis.dtype)
+        return self._with(new, counts)
+
+    def _with_faint(self, moment: Moment, room: np.ndarray) -> Subspace:
+        """Adds the directions that only looked like rounding beside a far larger input."""
+        energies = moment.diagonal()
+        least = np.where(energies > 0, energies, np.inf).min(axis=1, keepdims=True)
+        scale = np.sqrt(np.maximum(energies / (MAX_SPREAD * least), 1))[:, :, None]
+        if (scale == 1).all() or not room.any():
+            return self
+        if (self.protected(moment) >= (1 - 1e-4) * energies).all():
+            return self
+        values = moment.values / scale.mT / (scale if moment.form == "gram" else 1)
+        even = Moment(moment.form, values)
+        known = np.linalg.qr(self.basis / scale).Q * self._used[:, None, :]
+        found, directions = spectrum(_outside(known, even))
+        counts = np.minimum(_needed(found, even.energy(), 1.0, 100 * NOISE), room)
+        new, old = directions[:, :, : counts.max()] * scale, self.polished()
+        for _ in range(2):
+            new = np.linalg.qr(new - old @ (old.mT @ new)).Q
+        return self._with(new.astype(self.basis.dtype), counts)
+
+    def _with(self, new: np.ndarray, counts: np.ndarray) -> Subspace:
+        """Appends each group's leading columns of `new`, which must be nearly orthonormal."""
+        ranks, unused = self.ranks, np.arange(new.shape[2]) >= counts[:, None]
+        new *= ~unused[:, None, :]
+        overlap = inner(self.basis, new)
+        gram = inner(new, new) - overlap.mT @ overlap + unused[:, None, :] * np.eye(new.shape[2])
+        turn = np.linalg.inv(np.linalg.cholesky(gram)).mT
+        mix_into(new, (new, turn), (self.basis, -overlap @ turn))
+        if not self.basis.shape[2]:
+            return Subspace(new)
         basis = np.zeros((len(ranks), self.dim, (ranks + counts).max()), self.basis.dtype)
-        basis[:, :, : old.shape[2]] = self.basis
-        for group in np.flatnonzero(counts):
-            new = directions[group, :, : counts[group]]
-            new = np.linalg.qr(new - old[group] @ (old[group].T @ new)).Q
-            basis[group, :, ranks[group] : ranks[group] + counts[group]] = new
+        basis[:, :, : self.basis.shape[2]] = self.basis
+        for group, (rank, count) in enumerate(zip(ranks, counts, strict=True)):
+            basis[group, :, rank : rank + count] = new[group, :, :count]
         return Subspace(basis)
+
+    def protected(self, moment: Moment) -> np.ndarray:
+        """Returns the part of each input's energy `[groups, d]` that the basis accounts for."""
+        if moment.form == "gram":
+            return moment.diagonal() - _outside(self.polished(), moment).diagonal()
+        columns = moment.values.mT
+        left = np.empty(columns.shape, np.float32)
+        whole = np.eye(columns.shape[2])[None]
+        mix_into(left, (columns, whole), (self.basis, -inner(self.basis, columns)))
+        return moment.diagonal() - Moment("rows", left.mT).diagonal()
 
     def restricted(self, rows: slice) -> Subspace:
         """Returns what to protect when only these rows of the matrix can change."""
-        if self.lookup:
+        part = self.basis[:, rows]
+        if self.lookup or part.shape[1] == self.dim:
             return self
-        part = self.basis[:, rows].astype(np.float64)
         empty = Subspace.empty(len(part), part.shape[1], False, self.basis.dtype.name)
-        span = empty.grown(Moment("gram", part @ part.mT), 1.0)
+        moment = Moment("rows", part.mT)
+        span = empty.grown(moment if part.shape[2] < part.shape[1] else moment.expanded(), 1.0)
         if self.importance is None:
             return span
-        within = span.polished().mT @ part
+        within = inner(span.basis, part)
         return span.along((within * self.odds()[:, None, :]) @ within.mT)
+
+    def longer(self, dim: int) -> Subspace:
+        """Returns the subspace of a lookup table that has gained free rows."""
+        padding = [(0, 0), (0, dim - self.dim)]
+        importance = None if self.importance is None else np.pad(self.importance, padding)
+        return Subspace(np.pad(self.basis, padding), importance)
 
     def complement(self) -> np.ndarray:
         """Returns a basis of the directions left free. All groups must have the same rank."""

@@ -8,7 +8,7 @@ import tensorflow as tf
 from gpm_tf.subspace.moments import Moment
 
 # Above this many entries per matrix, a symmetric eigensolver is many times faster than the SVD.
-SVD_MAX_ENTRIES = 2**15
+SVD_MAX_ENTRIES = 2**12
 
 
 def spectrum(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
@@ -27,10 +27,15 @@ def by_svd(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
     return values.numpy() ** (2 if moment.form == "rows" else 1), directions.numpy()
 
 
+def eigen(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the eigenvalues of second moments, falling and not below 0, and their vectors."""
+    values, vectors = np.linalg.eigh(matrices)
+    return np.maximum(values[:, ::-1], 0.0), vectors[:, :, ::-1]
+
+
 def by_eigensolver(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
     values = moment.values
-    energies, directions = np.linalg.eigh(values @ values.mT if moment.form == "rows" else values)
-    energies, directions = np.maximum(energies[:, ::-1], 0.0), directions[:, :, ::-1]
+    energies, directions = eigen(values @ values.mT if moment.form == "rows" else values)
     if moment.form == "rows":
         lengths = np.sqrt(np.where(energies > 0, energies, 1.0))
         directions = values.mT @ (directions / lengths[:, None, :])

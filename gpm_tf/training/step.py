@@ -70,10 +70,13 @@ class Step:
         allows_xla: False for a step that calls back into Python.
         fuses_update: Whether `penalty` and `update` run as one XLA program, also where the rest
             of the step does not. That pays when they pass over every weight several times.
+        finalizes_epochs: Whether the optimizer finalizes the weights around each epoch, so that
+            validation and checkpoints see no change that is still to come.
     """
 
     allows_xla = True
     fuses_update = False
+    finalizes_epochs = False
 
     def __init__(
         self,

@@ -164,9 +164,15 @@ class Trainer:
         def unfinished() -> bool:
             return len(losses) < epochs and not self.schedule.finished(self.learning_rate, losses)
 
+        def finalize() -> None:
+            if step.finalizes_epochs:
+                optimizer.finalize_variable_values(step.trainable_variables)
+
+        finalize()
         while unfinished():
             epoch = len(losses)
             loss = loop.epoch(task.train, order(epoch), batch_size, before, epoch, epochs)
+            finalize()
             validation = self._validate(step, task, loss, epoch)
             losses.append(validation.loss)
             values = _read(variables)

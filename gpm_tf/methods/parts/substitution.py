@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from gpm_tf.benchmarks import Task
 from gpm_tf.methods.finetune import Finetune
+from gpm_tf.methods.network import Network
 from gpm_tf.training import Trainer
 from gpm_tf.training.step import cross_entropy
 
@@ -66,6 +68,36 @@ class Substituted(keras.Model):
         return call_with(self.model, self.compute(), inputs, training)
 
 
+@dataclasses.dataclass(frozen=True)
+class TaskViews:
+    """A shared network as each task sees it, through values of its own.
+
+    Attributes:
+        substitutes: Gives the values that a task is tested with.
+        reads: Gives the variables outside the network that those are computed from.
+    """
+
+    network: Network
+    substitutes: Callable[[int], Substitutes]
+    reads: Callable[[int], list[keras.Variable]]
+
+    def measure_statistics(self, task: Task, trainer: Trainer) -> None:
+        substitutes = self.substitutes(task.spec.index)
+        self.network.measure_statistics(task, trainer.evaluation_batch_size, substitutes)
+
+    def for_testing(self, index: int) -> keras.Model:
+        return self._seen_by(index, self.network.for_testing(index))
+
+    def for_serving(self) -> dict[str, keras.Model]:
+        return {
+            self.network.name_of(index): self._seen_by(index, self.network.stored(index))
+            for index in range(len(self.network.specs))
+        }
+
+    def _seen_by(self, index: int, model: keras.Model) -> keras.Model:
+        return Substituted(model, lambda: self.substitutes(index), self.reads(index))
+
+
 class PerTask(Finetune):
     """The base of methods in which each task sees the shared network through values of its own."""
 
@@ -79,18 +111,15 @@ class PerTask(Finetune):
     def reads(self, index: int) -> list[keras.Variable]:
         """Returns the variables outside the network that `substitutes` reads."""
 
-    def measure_statistics(self, task: Task, trainer: Trainer) -> None:
-        substitutes = self.substitutes(task.spec.index)
-        self.network.measure_statistics(task, trainer.evaluation_batch_size, substitutes)
+    @property
+    def _views(self) -> TaskViews:
+        return TaskViews(self.network, self.substitutes, self.reads)
 
-    def _seen_by(self, index: int, model: keras.Model) -> keras.Model:
-        return Substituted(model, lambda: self.substitutes(index), self.reads(index))
+    def measure_statistics(self, task: Task, trainer: Trainer) -> None:
+        self._views.measure_statistics(task, trainer)
 
     def model_for(self, index: int) -> keras.Model:
-        return self._seen_by(index, self.network.for_testing(index))
+        return self._views.for_testing(index)
 
     def for_serving(self) -> dict[str, keras.Model]:
-        return {
-            self.network.name_of(index): self._seen_by(index, self.network.stored(index))
-            for index in range(len(self.network.specs))
-        }
+        return self._views.for_serving()

@@ -1,0 +1,189 @@
+"""Weights seen as matrices."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+class Part:
+    """A variable, or a slice of one, seen as matrices `[groups, d, out]`.
+
+    Args:
+        variable: The weight.
+        input_axes: Axes that the inputs multiply, in the rows' order. By default all but the
+            last. Empty for a bias.
+        group_axes: Axes along which each index has inputs of its own.
+        shape: A reshape to apply first; the axes above refer to it.
+        window: `(axis, start, stop)`, to take a slice before anything else.
+
+    Example:
+
+    >>> kernel = keras.Variable(np.zeros((3, 5)))  # For a layer that computes x @ kernel.T
+    >>> part = gpm_tf.Part(kernel, input_axes=[1])
+    >>> part.dim, part.out
+    (5, 3)
+    """
+
+    def __init__(
+        self,
+        variable: keras.Variable,
+        input_axes: Iterable[int] | None = None,
+        group_axes: Iterable[int] = (),
+        shape: Iterable[int] | None = None,
+        window: tuple[int, int, int] | None = None,
+    ) -> None:
+        self.variable = variable
+        self.window = window
+        self._sliced = list(variable.shape)
+        if window:
+            self._sliced[window[0]] = window[2] - window[1]
+        self._shape = self._sliced if shape is None else list(shape)
+        axes, groups = range(len(self._shape)), list(group_axes)
+        inputs = [a for a in axes[:-1] if a not in groups] if input_axes is None else [*input_axes]
+        outputs = [axis for axis in axes if axis not in groups + inputs]
+        self._order = groups + inputs + outputs
+        self.groups, self.dim, self.out = (
+            math.prod(self._shape[axis] for axis in kind) for kind in (groups, inputs, outputs)
+        )
+        self._in_order = self._order == sorted(self._order)
+
+    @property
+    def is_plain_matrix(self) -> bool:
+        """Whether the variable is already `[d, out]`."""
+        return self._in_order and tuple(self.variable.shape) == (self.dim, self.out)
+
+    def to_matrix(self, tensor: Any) -> tf.Tensor:
+        """Takes this part from a tensor with the variable's shape."""
+        if self.window:
+            axis, start, stop = self.window
+            tensor = tensor[(slice(None),) * axis + (slice(start, stop),)]
+        if not self._in_order:
+            tensor = tf.transpose(tf.reshape(tensor, self._shape), self._order)
+        return tf.reshape(tensor, [self.groups, self.dim, self.out])
+
+    def from_matrix(self, matrix: tf.Tensor) -> tf.Tensor:
+        """Undoes `to_matrix`, with zeros outside the window."""
+        if not self._in_order:
+            matrix = tf.reshape(matrix, [self._shape[axis] for axis in self._order])
+            matrix = tf.transpose(matrix, np.argsort(self._order))
+        tensor = tf.reshape(matrix, self._sliced)
+        if self.window:
+            axis, start, stop = self.window
+            padding = [(0, 0)] * len(self._sliced)
+            padding[axis] = (start, self.variable.shape[axis] - stop)
+            tensor = tf.pad(tensor, padding)
+        return tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """A site's LoRA factors: its kernel gains `scale` · A · spread(B).
+
+    Attributes:
+        down: A, as `[groups, d, heads · r]`. An attention layer has an A for each head.
+        up: B, `[r, out / heads]`, which the heads share.
+        scale: LoRA's alpha over its rank r.
+    """
+
+    down: Part
+    up: keras.Variable
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.up.shape[0]
+
+    def spread(self, up: Any) -> tf.Tensor:
+        """Returns B once for each head, on the diagonal of a `[groups, heads · r, out]` matrix."""
+        up, heads = tf.convert_to_tensor(up), self.down.out // self.rank
+        blocks = tf.eye(heads, dtype=up.dtype)[:, None, :, None] * up[None, :, None, :]
+        return tf.tile(tf.reshape(blocks, [1, self.down.out, -1]), [self.down.groups, 1, 1])
+
+    def fold(self, matrix: tf.Tensor) -> tf.Tensor:
+        """The transpose of `spread`: sums the diagonal blocks."""
+        heads = self.down.out // self.rank
+        blocks = tf.reshape(matrix, [-1, heads, self.rank, heads, self.up.shape[1]])
+        return tf.reduce_sum(
+            blocks * tf.eye(heads, dtype=matrix.dtype)[:, None, :, None], [0, 1, 3]
+        )
+
+    def product(self) -> tf.Tensor:
+        """Returns what the factors add to the kernel, `[groups, d, out]`."""
+        down = self.down.to_matrix(tf.convert_to_tensor(self.down.variable))
+        product = tf.reshape(down, [-1, self.rank]) @ (self.scale * tf.convert_to_tensor(self.up))
+        return tf.reshape(product, [self.down.groups, self.down.dim, -1])
+
+
+class Site:
+    """A weight matrix, with its bias as the last row.
+
+    Args:
+        name: Unique within the layer.
+        kernel: A variable, flattened to `[d, out]`, or a `Part` for any other layout.
+        bias: Likewise, or `None`.
+        lookup: Whether the inputs are indices of rows, as in an embedding.
+        effective: Returns the kernel that the layer applies, if that is not the variable itself.
+
+    Raises:
+        ValueError: The bias does not have one value for each output.
+
+    Example:
+
+    >>> layer = keras.layers.Dense(3)
+    >>> layer.build((None, 5))
+    >>> gpm_tf.Site("kernel", layer.kernel, layer.bias).matrix().shape
+    (1, 6, 3)
+    """
+
+    # Set for Keras' own layers. The values of a quantized kernel never change, and count as zeros.
+    lora: LowRank | None = None
+    quantized: bool = False
+
+    def __init__(
+        self,
+        name: str,
+        kernel: keras.Variable | Part,
+        bias: keras.Variable | Part | None = None,
+        lookup: bool = False,
+        effective: Callable[[], Any] | None = None,
+    ) -> None:
+        self.name, self.lookup, self._effective = name, lookup, effective
+        self.kernel = kernel if isinstance(kernel, Part) else Part(kernel)
+        self.bias = bias if bias is None or isinstance(bias, Part) else Part(bias, input_axes=())
+        self.parts = [self.kernel] if self.bias is None else [self.kernel, self.bias]
+        self.dim = sum(part.dim for part in self.parts)
+        wanted = (self.kernel.groups, 1, self.kernel.out)
+        if self.bias and (self.bias.groups, self.bias.dim, self.bias.out) != wanted:
+            raise ValueError(f"The bias of site '{name}' must have one value for each output.")
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The kernel, any bias, and any LoRA factors."""
+        factors = [self.lora.down.variable, self.lora.up] if self.lora else []
+        return [*(part.variable for part in self.parts), *factors]
+
+    def tensor(self) -> tf.Tensor:
+        """Returns the matrix that the layer applies, as `[groups, d, out]`."""
+        part = self.kernel
+        if self.quantized:
+            kernel = tf.zeros([part.groups, part.dim, part.out])
+        else:
+            value = tf.convert_to_tensor(self._effective() if self._effective else part.variable)
+            kernel = part.to_matrix(tf.cast(value, part.variable.dtype))
+        if self.lora:
+            kernel += tf.cast(self.lora.product(), kernel.dtype)
+        if self.bias is None:
+            return kernel
+        bias = self.bias.to_matrix(tf.convert_to_tensor(self.bias.variable))
+        return tf.concat([kernel, tf.cast(bias, kernel.dtype)], axis=1)
+
+    def matrix(self) -> np.ndarray:
+        """As `tensor`, in NumPy."""
+        return self.tensor().numpy()

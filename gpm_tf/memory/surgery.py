@@ -1,0 +1,181 @@
+"""Changes to a model between tasks that keep its outputs, and its protection."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gpm_tf.adapters import internals
+from gpm_tf.adapters.base import sites_of, to_numpy
+from gpm_tf.memory.binding import BINDINGS
+from gpm_tf.memory.lookup import memory_of, optimizer_of
+from gpm_tf.memory.records import layer_paths, listed, weighted_layers
+
+
+def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Model:
+    """Gives a Dense layer more outputs, or an Embedding more rows.
+
+    The old outputs or rows keep their weights and their protection, in every memory that has
+    recorded the layer. The new ones start from the layer's initialiser, and learn freely until the
+    next update. LoRA factors are folded into the wider layer, which starts fresh ones.
+
+    Args:
+        model: A Sequential or Functional model. The layer may be in such a model within it.
+        layer: The layer, or its name.
+        size: Its new number of outputs or rows.
+
+    Returns:
+        The model to use from now on, which shares every other layer with `model`. If `model` was
+        compiled, so is the result, with a new optimizer and the same memory.
+
+    Raises:
+        ValueError: The layer is of another kind, quantized, within a subclassed model, or feeds
+            weights that need its old size; or `size` is smaller than the layer is.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(3, name="head")])
+    >>> memory = gpm_tf.ProjectionMemory()
+    >>> report = memory.update(model, np.eye(8)[:3], threshold=1.0)
+    >>> wide = gpm_tf.widen(model, "head", 5)
+    >>> wide.compile(gpm_tf.GPMOptimizer("adam", memory=memory), loss="mse")
+    >>> wide.output_shape
+    (None, 5)
+    """
+    old = _find(model, layer)
+    new = _wider(old, size)
+    wide = _replaced(model, old, new)
+    if old.lora_enabled:
+        _restart(new)
+    for binding in list(BINDINGS):
+        if id(old) in binding.installed:
+            binding.follow(old, new, wide)
+    if (memory := memory_of(model)) is not None and optimizer_of(wide) is not None:
+        optimizer_of(wide).memory = memory
+    return wide
+
+
+def _find(model: keras.Model, layer: keras.Layer | str) -> keras.Layer:
+    if not isinstance(model, keras.Model) or not model.built:
+        raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
+    layers, paths = internals.all_layers(model), layer_paths(model)
+    found = [one for one in layers if one is layer or layer in (one.name, paths[id(one)])]
+    if len(found) != 1:
+        names = listed([paths[id(one)] for one in weighted_layers(model)], 30)
+        raise ValueError(
+            f"`layer` must be one layer of the model, and '{getattr(layer, 'name', layer)}' "
+            f"matches {len(found)}. Those with weights are: {names}."
+        )
+    return found[0]
+
+
+def _wider(old: keras.Layer, size: int) -> keras.Layer:
+    if type(old) not in (keras.layers.Dense, keras.layers.Embedding) or old.quantization_mode:
+        raise ValueError(
+            f"Only a Dense or an Embedding that is not quantized can be widened, and '{old.name}' "
+            f"is a{' quantized' if old.quantization_mode else ''} {type(old).__name__}."
+        )
+    dense = isinstance(old, keras.layers.Dense)
+    setting = "units" if dense else "input_dim"
+    if not isinstance(size, numbers.Integral) or size < getattr(old, setting):
+        raise ValueError(
+            f"`size` is the new total, so it must be a whole number of at least "
+            f"{getattr(old, setting)}, which '{old.name}' has now. Received: {size!r}"
+        )
+    (site,) = sites_of(old)
+    strategy = getattr(internals.tf_variable(site.kernel.variable), "distribute_strategy", None)
+    with (strategy or tf.distribute.get_strategy()).scope():
+        new = type(old).from_config({**old.get_config(), setting: int(size)})
+        new.build((None, site.kernel.dim))
+    (target,), matrix = sites_of(new), site.matrix()[0]
+    pieces = [matrix[: site.kernel.dim]] + ([matrix[-1]] if site.bias else [])
+    for part, piece in zip(target.parts, pieces, strict=True):
+        values = to_numpy(part.variable).copy()
+        values[tuple(map(slice, piece.shape))] = piece
+        part.variable.assign(values)
+    for before, after in zip(site.variables, target.variables, strict=True):
+        after.trainable = before.trainable
+    return new
+
+
+def _replaced(model: keras.Layer, old: keras.Layer, new: keras.Layer) -> keras.Layer:
+    """Rebuilds each model on the way down to `old`, and shares every other layer."""
+    rebuilt = {id(old): new}
+
+    def replace(layer: keras.Layer) -> keras.Layer:
+        if id(layer) not in rebuilt and any(one is old for one in internals.all_layers(layer)):
+            plain = isinstance(layer, keras.Sequential | keras.Function)
+            if not plain or type(layer).call not in (keras.Sequential.call, _FUNCTIONAL_CALL):
+                raise ValueError(
+                    f"'{old.name}' is within '{layer.name}', which is neither a Sequential nor a "
+                    "Functional model. Replace the layer there by a wider one that starts with its "
+                    "weights, and call `memory.attach(model)`."
+                )
+            try:
+                rebuilt[id(layer)] = keras.models.clone_model(layer, clone_function=replace)
+            except ValueError as error:
+                raise ValueError(
+                    f"The layers after '{old.name}' need its old size, so it cannot be widened: "
+                    f"{error}"
+                ) from error
+        return rebuilt.get(id(layer), layer)
+
+    return replace(model)
+
+
+_FUNCTIONAL_CALL = internals.functional_type().call
+
+
+def merge_lora(model: keras.Layer) -> None:
+    """Folds every LoRA product A B into its layer's weight, and starts fresh factors.
+
+    No output changes, and the memory goes on protecting the merged weights. Call it between
+    tasks, so that each task has the factors' whole rank to itself. It also restarts the factors of
+    a model from a `.keras` file, which Keras loads as zeros that cannot learn.
+
+    Args:
+        model: A model with LoRA enabled. Its optimizer's state belongs to the old factors, so
+            compile it anew, with `memory=`.
+
+    Raises:
+        ValueError: No layer has LoRA factors, or one is quantized, so that merging would round
+            the learned change away. Nothing is changed then.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4, lora_rank=2)])
+    >>> _ = model.layers[0].lora_kernel_b.assign(np.ones((2, 4)))
+    >>> before = model(np.eye(8))
+    >>> gpm_tf.merge_lora(model)
+    >>> np.allclose(model(np.eye(8)), before, atol=1e-6), np.any(model.layers[0].lora_kernel_b)
+    (True, np.False_)
+    """
+    layers = [one for one in internals.all_layers(model) if getattr(one, "lora_enabled", False)]
+    if not layers:
+        raise ValueError(f"Model '{model.name}' has no LoRA factors. Call `enable_lora` first.")
+    if quantized := [layer.name for layer in layers if layer.quantization_mode]:
+        raise ValueError(
+            f"Merging would round away what the factors of the quantized {listed(quantized)} have "
+            "learned. Train on with the same factors: the memory protects their product."
+        )
+    for layer in layers:
+        weight, down, up = _factors(layer)
+        product = layer.lora_alpha / layer.lora_rank * (to_numpy(down) @ to_numpy(up))
+        weight.assign(to_numpy(weight) + product.reshape(weight.shape))
+        _restart(layer)
+
+
+def _factors(layer: Any) -> tuple[keras.Variable, keras.Variable, keras.Variable]:
+    name = "embeddings" if hasattr(layer, "lora_embeddings_a") else "kernel"
+    down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
+    return internals.base_weight(layer, name), down, up
+
+
+def _restart(layer: keras.Layer) -> None:
+    _, down, up = _factors(layer)
+    down.assign(keras.initializers.HeUniform()(down.shape, down.dtype))
+    up.assign(np.zeros(up.shape))

@@ -1,0 +1,72 @@
+"""The library's anchored rule, as a user of `compile` and `fit` has it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from gpm_tf import AnchoredRule
+from gpm_tf.benchmarks import Task
+from gpm_tf.methods.gpm import GPM
+from gpm_tf.methods.parts import checks
+from gpm_tf.training import Step, Trainer
+
+# By default a task is recorded from this share of its examples, within these limits.
+EXAMPLES_SHARE, FEWEST_EXAMPLES, MOST_EXAMPLES = 1 / 3, 1000, 10_000
+BATCH_SIZE = 32
+
+
+class Anchored(GPM):
+    """Pulls the weights back where the old tasks' outputs would change: see `gpm_tf.AnchoredRule`.
+
+    A task's own head shapes what is recorded, and is not anchored itself.
+
+    Args:
+        strength: See the rule.
+        interval: See the rule.
+        examples: How many random training examples a task is recorded from. By default a third of
+            them, but at least 1,000 and at most 10,000.
+        options: Those of `GPM`. Its thresholds have no effect.
+    """
+
+    name = "anchored"
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        interval: int | None = None,
+        examples: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**{**options, "threshold": 1.0, "threshold_step": 0.0, "examples": 1})
+        self.strength, self.interval = strength, interval
+        self.examples: Any = examples and checks.count("examples", examples)
+        self.rule = AnchoredRule(strength, interval)
+
+    def protected(self, index: int) -> keras.Model:
+        return self.network.model(index)
+
+    def step(self, task: Task) -> Step:
+        step = super().step(task)
+        step.finalizes_epochs = True
+        return step
+
+    def consolidate(self, task: Task, trainer: Trainer) -> None:
+        usual = min(max(FEWEST_EXAMPLES, int(EXAMPLES_SHARE * len(task.train))), MOST_EXAMPLES)
+        chosen = trainer.random(task, 1).permutation(len(task.train))[: self.examples or usual]
+        own = chosen[trainer.cluster.worker :: trainer.cluster.workers]
+        model = self.protected(task.spec.index)
+        head = [] if self.network.shares_head else [model.layers[-1]]
+        self.memory.update(
+            model,
+            [task.train.take(own[i : i + BATCH_SIZE])[0] for i in range(0, len(own), BATCH_SIZE)],
+            exclude=[*self.network.task_statistics(), *head],
+            max_rank=self.max_rank,
+            seed=self.network.seed_for(task.spec.index),
+            outputs="logits",
+            verbose=False,
+        )
+
+    def footprint(self) -> dict[str, int]:
+        return {**super().footprint(), "bases": self.memory.nbytes // 4}

@@ -1,0 +1,96 @@
+"""The anchored rule: a pull back to the old weights, as strong as the old outputs feel a change."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from typing import ClassVar
+
+import numpy as np
+
+from gpm_tf.subspace.curvature import Curvature, Factor
+from gpm_tf.subspace.matrix_memory import MatrixMemory, Statistics
+from gpm_tf.subspace.rules import Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class AnchoredRule(Rule):
+    """Pulls the weights back towards their recorded values, where the old outputs would change.
+
+    Training then minimises the new loss plus `strength` times a quadratic model of each old
+    task's loss. The model's curvature is a Kronecker product for each matrix: the second moment of
+    its inputs, and that of its gradients under random errors at the outputs (after Ritter, Botev
+    and Barber, 2018). The pull is an exact proximal step, so it is stable at any strength, and it
+    leaves the loss that `fit` reports alone. No labels are needed, and `threshold` has no effect.
+
+    Args:
+        strength: Higher keeps more of the old tasks, and learns less of the new one. A new
+            strength acts at once, also on tasks that were recorded with another.
+        interval: The steps from one pull to the next. By default 1 for a small model, and up to 16
+            where that keeps the pull's cost near a twentieth of the steps'.
+
+    Raises:
+        ValueError: `strength` is not a number above 0, or `interval` is not a whole one.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
+    >>> rule = gpm_tf.AnchoredRule(strength=1000)
+    >>> model.compile(gpm_tf.GPMOptimizer(keras.optimizers.SGD(0.1), rule=rule), loss="mse")
+    >>> old, new = np.eye(8)[:3], np.ones((3, 8))
+    >>> report = model.optimizer.update_memory(model, old)
+    >>> before = model(old)
+    >>> history = model.fit(new, np.ones((3, 2)), epochs=20, verbose=0)
+    >>> np.allclose(model(old), before, atol=0.01)
+    True
+    """
+
+    name: ClassVar[str] = "anchored"
+    soft: ClassVar[bool] = True
+    needs_errors: ClassVar[bool] = True
+    strength: float = 1.0
+    interval: int | None = None
+
+    def __post_init__(self) -> None:
+        value = self.strength
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, numbers.Real)
+            or not 0 < value < math.inf
+        ):
+            raise ValueError(f"`strength` must be a number above 0, such as 1. Received: {value!r}")
+        object.__setattr__(self, "strength", float(value))
+        if self.interval is not None and (type(self.interval) is not int or self.interval < 1):
+            raise ValueError(f"`interval` must be a positive integer. Received: {self.interval!r}")
+
+    def updated(
+        self,
+        old: MatrixMemory,
+        seen: Statistics,
+        threshold: float,
+        cap: int | None,
+        twin: MatrixMemory | None = None,
+    ) -> MatrixMemory:
+        if seen.errors is None or seen.mass is None or seen.weights is None:
+            # What the outputs feel is unknown, so the paper's rule protects all that they might.
+            return Rule().updated(old, seen, threshold, cap)
+        before, energy = old.curvature, seen.inputs.energy()
+        rank = cap or max(seen.weights.shape[1:])
+        if twin and twin.curvature:
+            inputs = twin.curvature.inputs
+        else:  # Tasks count on the input side as much as their outputs feel the matrix.
+            scale = seen.mass / np.where(energy > 0, energy, 1)
+            inputs = Factor.of(seen.inputs, scale, rank, before and before.inputs)
+        outputs = Factor.of(seen.errors, np.ones_like(energy), rank, before and before.outputs)
+        uses = seen.rows / seen.examples
+        curvature = Curvature(inputs, outputs, seen.weights, uses, self.strength, self.interval)
+        return dataclasses.replace(old, curvature=curvature)
+
+    def adopted(self, memory: MatrixMemory) -> MatrixMemory:
+        if memory.curvature is None:
+            return memory
+        curvature = dataclasses.replace(
+            memory.curvature, strength=self.strength, interval=self.interval
+        )
+        return dataclasses.replace(memory, curvature=curvature)

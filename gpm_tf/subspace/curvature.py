@@ -1,0 +1,158 @@
+"""How strongly the old tasks' outputs feel each change of a matrix, as a Kronecker product."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import scipy.linalg
+
+from gpm_tf.subspace.moments import Moment
+from gpm_tf.subspace.span import Subspace
+from gpm_tf.subspace.spectrum import eigen
+
+# Up to this width, all eigenvectors cost no more than the leading ones.
+EXACT_MAX_DIM = 1024
+# An eigenvalue below this share of the largest is the rounding of float32 sums.
+ROUNDING = 2e-7
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factor:
+    """A second moment, as its leading eigenvectors and one eigenvalue for all other directions.
+
+    Attributes:
+        vectors: `[groups, d, k]`, or `None` for a diagonal matrix.
+        values: Their eigenvalues `[groups, k]`, or the diagonal `[groups, d]`.
+        rest: The eigenvalue of the other d - k directions, `[groups]`.
+    """
+
+    vectors: np.ndarray | None
+    values: np.ndarray
+    rest: np.ndarray
+
+    @classmethod
+    def of(cls, moment: Moment, scale: np.ndarray, rank: int, old: Factor | None = None) -> Factor:
+        """Returns `old` plus `moment` times each group's `scale`, with `rank` eigenvectors."""
+        groups, dim = len(moment.values), moment.dim
+        if moment.form == "counts" and (old is None or old.vectors is None):
+            return cls(None, scale[:, None] * moment.values + (old.values if old else 0), 0 * scale)
+        trace = scale * moment.energy() + (old.trace() if old else 0)
+        unit = np.where(trace > 0, trace, 1)  # Keeps float32 products in range.
+        weight = (scale / unit).astype(np.float32)[:, None, None]
+        floor = (scale * moment.lost / unit / dim).astype(np.float32)[:, None, None]
+        earlier = old.scaled(1 / unit) if old else None
+
+        def times(matrix: np.ndarray) -> np.ndarray:
+            product = weight * _times(moment, matrix) + floor * matrix
+            return product + earlier.times(matrix) if earlier else product
+
+        rank = min(rank, dim)
+        if dim <= max(EXACT_MAX_DIM, 2 * rank):
+            values, vectors = eigen(times(np.eye(dim, dtype=np.float32)[None]))
+        else:  # Subspace iteration (Halko, Martinsson and Tropp, 2011).
+            span = np.random.default_rng(0).standard_normal((groups, dim, rank + 32), np.float32)
+            for _ in range(3):
+                span = np.stack([scipy.linalg.qr(one, mode="economic")[0] for one in times(span)])
+            values, turn = eigen(span.mT @ times(span))
+            vectors = span @ np.ascontiguousarray(turn)
+        values = values[:, :rank].astype(np.float64)
+        rest = np.maximum((trace > 0) - values.sum(axis=1), 0) / max(dim - rank, 1) * (rank < dim)
+        least = ROUNDING * values[:, :1]
+        values, rest = values * (values > least), rest * (rest > least[:, 0])
+        return cls(np.array(vectors[:, :, :rank], np.float32, order="C"), values, rest).scaled(unit)
+
+    @property
+    def dim(self) -> int:
+        return (self.values if self.vectors is None else self.vectors).shape[1]
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [self.values] if self.vectors is None else [self.vectors, self.values]
+
+    def trace(self) -> np.ndarray:
+        return self.values.sum(axis=1) + self.rest * (self.dim - self.values.shape[1])
+
+    def scaled(self, scale: np.ndarray) -> Factor:
+        return Factor(self.vectors, self.values * scale[:, None], self.rest * scale)
+
+    def normalised(self) -> Factor:
+        """Returns it with a trace of 1, unless it is all zeros."""
+        trace = self.trace()
+        return self.scaled(1 / np.where(trace > 0, trace, 1))
+
+    def blended(self, share: float) -> Factor:
+        """Spreads `share` of the trace evenly over all directions."""
+        mean = share * self.trace() / self.dim
+        values, rest = (1 - share) * self.values + mean[:, None], (1 - share) * self.rest + mean
+        return Factor(self.vectors, values, rest)
+
+    def times(self, matrix: np.ndarray) -> np.ndarray:
+        """Multiplies a matrix `[groups, d, n]` from the left."""
+        values, rest = self.values.astype(matrix.dtype), self.rest.astype(matrix.dtype)[:, None]
+        if self.vectors is None:
+            return values[:, :, None] * matrix
+        inside = (values - rest)[:, :, None] * (self.vectors.mT @ matrix)
+        return self.vectors @ inside + rest[:, :, None] * matrix
+
+    def longer(self, dim: int) -> Factor:
+        """Adds directions that no recorded data has used."""
+        rows = [(0, 0), (0, dim - self.dim)]
+        if self.vectors is None:
+            return Factor(None, np.pad(self.values, rows), self.rest)
+        return Factor(np.pad(self.vectors, [*rows, (0, 0)]), self.values, self.rest)
+
+
+def _times(moment: Moment, matrix: np.ndarray) -> np.ndarray:
+    """As `Moment.times`, in float32."""
+    values = moment.values.astype(np.float32, copy=False)
+    if moment.form == "counts":
+        return values[:, :, None] * matrix
+    return values.mT @ (values @ matrix) if moment.form == "rows" else values @ matrix
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Curvature:
+    """The penalty strength / 2 · tr(Dᵀ A D G) on the distance D of a matrix from its anchor.
+
+    Attributes:
+        inputs: A, up to its scale: it is used with a trace of 1.
+        outputs: G, which carries the scale.
+        anchor: The matrix at the last update, `[groups, d, out]`.
+        uses: How many rows one example sends through the matrix, which tells a step's cost.
+        strength: See `AnchoredRule`.
+        interval: Likewise.
+    """
+
+    inputs: Factor
+    outputs: Factor
+    anchor: np.ndarray
+    uses: float
+    strength: float
+    interval: int | None = None
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [*self.inputs.arrays, *self.outputs.arrays, self.anchor]
+
+    def subspace(self) -> Subspace:
+        """Returns the input side in the terms of the other rules, for people to look at.
+
+        A direction's importance is e / (e + the mean of all e), for its eigenvalue e.
+        """
+        values = self.inputs.normalised().values * self.inputs.dim
+        used, importance = values > 0, values / (1 + values)
+        if self.inputs.vectors is None:
+            return Subspace(used.astype(np.float32), importance)
+        rank = int(used.sum(axis=1).max())
+        basis = self.inputs.vectors[:, :, :rank]
+        return Subspace(basis if used.all() else basis * used[:, None, :rank], importance[:, :rank])
+
+    def drift(self, weights: np.ndarray) -> float:
+        """Returns how far the responses to the recorded inputs have moved from the anchor's."""
+        inputs = self.inputs.normalised()
+        change, size = (
+            max(0.0, float((matrix * inputs.times(matrix)).sum(dtype=np.float64)))
+            for matrix in (weights - self.anchor, self.anchor)
+        )
+        return (change / size) ** 0.5 if size > 0 else float("inf") if change > 0 else 0.0
