@@ -1,0 +1,151 @@
+"""A pretrained ResNet18 learns PACS's four domains in turn, with one head and no old images.
+
+    pip install ".[hub]"
+    python examples/new_domain.py PACS_DIR
+
+PACS_DIR has a folder for each domain, and in it a folder of images for each class. The network's
+last two stages and the head learn. Batch norm stays as pretrained, in every way that is compared.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import pathlib
+import time
+import warnings
+
+import keras
+import numpy as np
+
+import gpm_tf
+
+DOMAINS = ("photo", "art_painting", "cartoon", "sketch")
+WAYS = ("fine-tuning", "head alone", "averaged weights", "gpm", "anchored", "joint")
+SIZE, BATCH_SIZE, RATE, HEAD_RATE = 64, 32, 3e-4, 3e-3
+VALIDATION_IMAGES, TEST_IMAGES = 300, 500
+
+# Inputs and their labels.
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """The examples to learn from, and those to score on."""
+
+    train: Pair
+    held_out: Pair
+
+
+def pretrained(classes: int) -> tuple[keras.Model, keras.Model]:
+    """Returns the frozen first half of the network, and the half that learns."""
+    import keras_hub
+
+    backbone = keras_hub.models.Backbone.from_preset(
+        "hf://timm/resnet18.a1_in1k", image_shape=(SIZE, SIZE, 3)
+    )
+    for layer in backbone.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = False
+    middle = backbone.pyramid_outputs["P3"]
+    pooled = keras.layers.GlobalAveragePooling2D()(backbone.output)
+    logits = keras.layers.Dense(classes, kernel_initializer="zeros", name="head")(pooled)
+    return keras.Model(backbone.input, middle), keras.Model(middle, logits)
+
+
+def read(folder: pathlib.Path, stem: keras.Model, images: int, validation: bool) -> Domain:
+    """Splits a domain's images the same way every time, and sends them through the frozen half."""
+    classes = sorted(path for path in folder.iterdir() if path.is_dir())
+    files = [(file, label) for label, one in enumerate(classes) for file in sorted(one.iterdir())]
+    order = np.random.default_rng(0).permutation(len(files))
+    held_out = order[TEST_IMAGES:][:VALIDATION_IMAGES] if validation else order[:TEST_IMAGES]
+
+    def pair(chosen: np.ndarray) -> Pair:
+        pixels = np.stack(
+            [keras.utils.load_img(files[i][0]).resize((SIZE, SIZE)) for i in chosen], dtype="f4"
+        )
+        scaled = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]  # As on ImageNet.
+        return stem.predict(scaled, verbose=0), np.array([files[i][1] for i in chosen])
+
+    return Domain(pair(order[TEST_IMAGES + VALIDATION_IMAGES :][:images]), pair(held_out))
+
+
+def fit(model: keras.Model, pair: Pair, epochs: int, memory: gpm_tf.ProjectionMemory | None) -> None:
+    """Every way trains alike. Only the wrapper around the optimizer differs."""
+    rate = RATE if len(model.trainable_weights) > 2 else HEAD_RATE
+    steps = epochs * -(-len(pair[0]) // BATCH_SIZE)
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps))
+    model.compile(
+        optimizer if memory is None else gpm_tf.GPMOptimizer(optimizer, memory=memory),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    )
+    model.fit(*pair, batch_size=BATCH_SIZE, epochs=epochs, verbose=0)
+
+
+def learn(
+    model: keras.Model, domains: list[Domain], way: str, epochs: int, strength: float
+) -> gpm_tf.ProjectionMemory | None:
+    """Teaches the later domains to a model that has learned the first."""
+    if way == "joint":
+        x, y = map(np.concatenate, zip(*(domain.train for domain in domains), strict=True))
+        fit(model, (x, y), epochs, None)
+        return None
+    rules = {"gpm": "gpm", "anchored": gpm_tf.AnchoredRule(strength)}
+    memory = gpm_tf.ProjectionMemory(keep_statistics=False, rule=rules[way]) if way in rules else None
+    for layer in model.layers[:-1] if way == "head alone" else []:
+        layer.trainable = False
+    for number, (old, new) in enumerate(zip(domains, domains[1:], strict=False), 2):
+        if memory is not None:
+            memory.update(model, old.train[0], outputs="logits")
+        before = model.get_weights()
+        fit(model, new.train, epochs, memory)
+        if way == "averaged weights":  # Each domain gets an equal share.
+            pairs = zip(before, model.get_weights(), strict=True)
+            model.set_weights([a + (b - a) / number for a, b in pairs])
+    return memory
+
+
+def compare(
+    model: keras.Model, domains: list[Domain], ways: list[str], epochs: int, strength: float
+) -> dict[str, list[float]]:
+    """Returns the final accuracy on each domain, for each way."""
+    fit(model, domains[0].train, epochs, None)
+    weights, results = model.get_weights(), {}
+    for way in ways:
+        start, copy = time.perf_counter(), keras.models.clone_model(model)
+        copy.set_weights(weights)
+        memory = learn(copy, domains, way, epochs, strength)
+        results[way] = [
+            100 * float(np.mean(copy.predict(x, verbose=0).argmax(-1) == y))
+            for x, y in (domain.held_out for domain in domains)
+        ]
+        size = f", memory {memory.nbytes / 1e6:.0f} MB" if memory else ""
+        print(
+            f"{way}: mean {np.mean(results[way]):.1f}, by domain {np.round(results[way], 1)}, "
+            f"{time.perf_counter() - start:.0f} s{size}",
+            flush=True,
+        )
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=pathlib.Path)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--images", type=int, default=480, help="training images a domain")
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--strength", type=float, default=gpm_tf.AnchoredRule().strength)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--validation", action="store_true", help="score the validation images")
+    options = parser.parse_args()
+    if missing := [name for name in DOMAINS if not (options.folder / name).is_dir()]:
+        parser.error(f"'{options.folder}' has no folder for the domains {missing}.")
+    warnings.filterwarnings("ignore", "The memory is saturated")
+    keras.utils.set_random_seed(options.seed)
+    stem, model = pretrained(classes=7)
+    domains = [read(options.folder / n, stem, options.images, options.validation) for n in DOMAINS]
+    compare(model, domains, options.ways, options.epochs, options.strength)
+
+
+if __name__ == "__main__":
+    main()
