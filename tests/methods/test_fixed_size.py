@@ -177,15 +177,23 @@ class Images(Blobs):
 
 
 @pytest.mark.parametrize(
-    "architecture", [architectures.LeNet((4, 4, 8, 8)), architectures.ResNet18((4, 4, 4, 4))]
+    "architecture", [architectures.LeNet((4, 4, 8, 8)), architectures.ResNet18((12,) * 4)]
 )
 def test_hat_leaves_alone_what_an_old_task_uses(architecture):
     method, images = small.new("hat"), Images(2)
     options = {"optimizer": keras.optimizers.AdamW, "learning_rate": 0.01, "epochs": 1}
     tasks = small.learning(method, 2, architecture, images, **options)
     next(tasks)
-    for embedding in method.embeddings[0]:  # As after a long training: every gate is decided.
-        embedding.assign(6 * np.resize([1, -1], embedding.shape))
+    gates = small.flat([gate for _, gate in method.substitutes(0)])
+    assert (
+        0.2 < np.mean(gates > 0.5) < 0.8
+    )  # As learned: the task uses some units, and leaves some.
+    undecided = 0
+    for embedding in method.embeddings[0]:  # A half-open gate protects by half: settle those few.
+        learned = embedding.numpy()
+        undecided += np.sum(np.abs(learned) < 0.05)
+        embedding.assign(np.sign(learned) * np.maximum(np.abs(learned), 0.05))
+    assert undecided < 0.15 * len(gates)
     before, weights = small.logits(method, 0, images), method.network.body.trainable_weights
     values = [weight.numpy() for weight in weights]
     next(tasks)
