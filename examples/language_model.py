@@ -111,7 +111,9 @@ def compare(
         memory, began = gpm_tf.ProjectionMemory(rule=way), time.perf_counter()
         sample = examples(old.train[: RECORDED_TOKENS // LENGTH])[0]
         memory.update(model, sample, include="trainable")
-        print(f"{way}: {memory.nbytes / 1e6:.0f} MB, recorded in {time.perf_counter() - began:.0f} s")
+        print(
+            f"{way}: {memory.nbytes / 1e6:.0f} MB, recorded in {time.perf_counter() - began:.0f} s"
+        )
         for rule in map(gpm_tf.AnchoredRule, strengths) if way == "anchored" else [way]:
             restart(gpm_tf.GPMOptimizer(keras.optimizers.Adam(rate), memory=memory, rule=rule))
             fit(0, steps)
@@ -125,7 +127,11 @@ def plot(curves: Curves, path: pathlib.Path) -> None:
     axes = figure.subplots()
     for name, points in curves.items():
         if name in ("averaged weights", "stopping early"):  # Both run from plain to untouched.
-            axes.plot(*zip(*curves["plain"], *points, *curves["untouched"], strict=True), ".--", label=name)
+            axes.plot(
+                *zip(*curves["plain"], *points, *curves["untouched"], strict=True),
+                ".--",
+                label=name,
+            )
         else:
             axes.plot(*zip(*points, strict=True), "o-", label=name, zorder=3)
     axes.set(xlabel="Loss on the new text", ylabel="Loss on the old text")

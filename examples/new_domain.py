@@ -70,7 +70,9 @@ def read(folder: pathlib.Path, stem: keras.Model, images: int, validation: bool)
     return Domain(pair(order[TEST_IMAGES + VALIDATION_IMAGES :][:images]), pair(held_out))
 
 
-def fit(model: keras.Model, pair: Pair, epochs: int, memory: gpm_tf.ProjectionMemory | None) -> None:
+def fit(
+    model: keras.Model, pair: Pair, epochs: int, memory: gpm_tf.ProjectionMemory | None
+) -> None:
     """Every way trains alike. Only the wrapper around the optimizer differs."""
     rate = RATE if len(model.trainable_weights) > 2 else HEAD_RATE
     steps = epochs * -(-len(pair[0]) // BATCH_SIZE)
@@ -91,7 +93,9 @@ def learn(
         fit(model, (x, y), epochs, None)
         return None
     rules = {"gpm": "gpm", "anchored": gpm_tf.AnchoredRule(strength)}
-    memory = gpm_tf.ProjectionMemory(keep_statistics=False, rule=rules[way]) if way in rules else None
+    memory = (
+        gpm_tf.ProjectionMemory(keep_statistics=False, rule=rules[way]) if way in rules else None
+    )
     for layer in model.layers[:-1] if way == "head alone" else []:
         layer.trainable = False
     for number, (old, new) in enumerate(zip(domains, domains[1:], strict=False), 2):

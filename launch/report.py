@@ -23,8 +23,8 @@ def main(argv: Sequence[str]) -> None:
             raise ValueError("Pass the folders of runs, as in: python -m launch.report runs")
         console.import_tensorflow(_DEBUG.value)
         from gpm_tf.benchmarks import local_path
+        from gpm_tf.files import atomic
         from gpm_tf.reports import document, groups
-        from gpm_tf.runner.folder import atomic
 
         folder = local_path("--output_dir", _OUTPUT.value)
         files = document.files(groups.find(argv[1:]))

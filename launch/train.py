@@ -31,8 +31,8 @@ def _train() -> None:
     import tensorflow as tf
 
     from gpm_tf import benchmarks, runner, training
+    from gpm_tf.files import atomic
     from gpm_tf.reports import text
-    from gpm_tf.runner.folder import atomic
     from launch import experiment
 
     experiment.configure(options.FILES.value, options.PARAMS.value, options.overrides(_SEED.value))

@@ -1,26 +1,32 @@
-"""Imports run one way."""
+"""Imports run one way, and private names stay in their module."""
 
 import ast
+import re
 
 import pytest
 
 from tests.helpers import ROOT
 
-LIBRARY = {"subspace", "adapters", "memory", "optimizer", "api"}
 MAY_IMPORT = {
+    "files": set(),
+    "graphs": set(),
     "subspace": set(),
     "adapters": set(),
-    "benchmarks": set(),
+    "benchmarks": {"files"},
     "architectures": set(),
     "results": set(),
-    "memory": {"subspace", "adapters"},
-    "optimizer": {"memory"},
-    "__init__": {"adapters", "memory", "optimizer"},
+    "memory": {"subspace", "adapters", "files", "graphs"},
+    "optimizer": {"memory", "subspace", "adapters"},
+    "classes": {"memory", "subspace", "adapters", "files"},
+    "__init__": {"adapters", "memory", "optimizer", "classes"},
     "training": {"benchmarks"},
-    "methods": LIBRARY | {"training", "architectures", "benchmarks"},
-    "runner": {"methods", "benchmarks", "architectures", "training", "results"},
+    # "api" is what `gpm_tf/__init__.py` exports: methods see no more of the library than users do.
+    "methods": {"api", "graphs", "training", "architectures", "benchmarks"},
+    "runner": {"methods", "benchmarks", "architectures", "training", "results", "files"},
     "reports": {"results"},
 }
+# These wrap the private names of Keras and TensorFlow.
+WRAPPERS = {"adapters/internals.py", "memory/tracing.py", "architectures/statistics.py"}
 PARTS = [
     p for p in (ROOT / "gpm_tf").iterdir() if p.suffix == ".py" or (p / "__init__.py").exists()
 ]
@@ -47,3 +53,26 @@ def test_a_part_imports_only_what_lies_below_it(part):
     assert not {"gin", "absl", "launch", "perf"} & {name[0] for name in names}
     if part.stem == "runner":
         assert {name[2] for name in names if name[:2] == ["gpm_tf", "methods"]} == {"base"}
+
+
+def foreign_private_names(source):
+    """Returns the `_names` that the source imports, or reads without defining them."""
+    nodes, defined, used = list(ast.walk(ast.parse(source))), set(), set()
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Attribute):
+            own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+            (defined if own else used).add(node.attr)
+    imported = {a.name for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names}
+    return {name for name in imported | (used - defined) if re.fullmatch(r"_[^_].*", name)}
+
+
+def test_no_module_reads_the_private_names_of_another():
+    assert foreign_private_names("from a import _b\nmemory._state") == {"_b", "_state"}
+    found = {
+        path.relative_to(ROOT / folder).as_posix(): foreign_private_names(path.read_text("utf-8"))
+        for folder in ("gpm_tf", "launch", "examples", "perf")
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    assert {name for name, private in found.items() if private} == WRAPPERS

@@ -8,10 +8,11 @@ import hashlib
 import numbers
 import os
 import pathlib
-import re
 from collections.abc import Sequence
 
 import numpy as np
+
+from gpm_tf import files
 
 
 class DataError(ValueError):
@@ -30,14 +31,7 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
 
 def local_path(name: str, value: str | os.PathLike[str]) -> pathlib.Path:
     """Returns the setting `value` as a path, and refuses an address such as `gs://bucket/run`."""
-    # `pathlib` has already made one slash of the two in a path object. `C:/` is a drive.
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", os.fspath(value)):
-        raise DataError(
-            f"`{name}` must be a folder on this machine, but '{value}' is an address. Mount the "
-            "storage (with gcsfuse, say) and give the mounted folder, or use a local folder and "
-            "copy it."
-        )
-    return pathlib.Path(value).expanduser()
+    return files.local_path(name, value, DataError)
 
 
 @dataclasses.dataclass(frozen=True)

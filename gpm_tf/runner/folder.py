@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import pathlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 import filelock
 
+from gpm_tf.files import atomic
 from gpm_tf.runner.settings import differences
 
 FORMAT_VERSION = 1
@@ -18,20 +18,6 @@ FORMAT_VERSION = 1
 
 class RunError(RuntimeError):
     """The run cannot start or go on. The message names the cause and the fix."""
-
-
-@contextlib.contextmanager
-def atomic(path: pathlib.Path) -> Iterator[IO[bytes]]:
-    """Opens a file that takes `path`'s place only once it is whole and on disk."""
-    temporary = path.with_name(f".{path.name}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_json(path: pathlib.Path, data: Any) -> None:

@@ -360,3 +360,13 @@ def test_files_of_every_format_version_open(name, version):
     np.testing.assert_allclose(
         model(expected["x"]), expected["y"], atol=1e-5 if version == 1 else 0.01
     )
+
+
+@pytest.mark.parametrize("version", range(3, storage.FORMAT_VERSION + 1))
+def test_a_stored_anchored_model_trains_on_as_it_would_have(version):
+    from tests.stored.make import trained_on
+
+    stored = ROOT / "tests" / "stored" / f"v{version}"
+    model = keras.saving.load_model(stored / "anchored.keras")
+    assert model.optimizer.memory.rule == gpm_tf.AnchoredRule(strength=30)
+    np.testing.assert_allclose(trained_on(model), np.load(stored / "anchored.npy"), atol=1e-4)

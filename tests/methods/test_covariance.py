@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 
@@ -40,3 +41,13 @@ def test_a_step_is_shrunk_on_both_sides_in_convolutions_and_dense_layers():
     found = change_of_one_step(step, x, y)[: small.flat(expected).size]
     assert np.abs(found).max() > 0.01
     np.testing.assert_allclose(found, small.flat(expected), atol=1e-4)
+
+
+def test_mixed_precision_computes_the_same_moments():
+    found = []
+    for policy in "float32", "mixed_float16":
+        keras.config.set_dtype_policy(policy)
+        method = small.new("covariance")
+        list(small.learning(method, 1, epochs=1, learning_rate=1e-4))
+        found.append(small.flat(method.errors))
+    np.testing.assert_allclose(*found, atol=0.02)

@@ -17,6 +17,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf.runner import checkpoints
+from tests.helpers import train
 from tests.runner import tiny
 
 
@@ -56,6 +57,21 @@ def write_library_files(folder):
     np.savez(folder / "expected.npz", x=x, y=model(x), drift=list(memory.drift().values()), **bases)
 
 
+def trained_on(model):
+    """Returns the weights after a few steps, which depend on all that the memory holds."""
+    train(model, model.optimizer, np.arange(20).reshape(5, 4) % 9, steps=8)
+    return np.concatenate([np.ravel(weight) for weight in model.get_weights()])
+
+
+def write_anchored(folder):
+    keras.utils.set_random_seed(0)
+    model = build()
+    model.optimizer.memory.rule = gpm_tf.AnchoredRule(strength=30)
+    model.optimizer.update_memory(model, np.array([[1, 2, 3, 4], [4, 4, 1, 0]]))
+    model.save(folder / "anchored.keras")
+    np.save(folder / "anchored.npy", trained_on(model))
+
+
 def write_run(folder):
     """Writes a run that was interrupted in its second task."""
 
@@ -74,4 +90,5 @@ if __name__ == "__main__":
     target = pathlib.Path(sys.argv[1])
     target.mkdir()
     write_library_files(target)
+    write_anchored(target)
     write_run(target / "run")

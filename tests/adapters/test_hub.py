@@ -1,0 +1,142 @@
+"""KerasHub's models as they come: tiny and random here, and with real weights on request.
+
+`GPM_TF_TEST_PRETRAINED=1` adds the models that have to be downloaded.
+"""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+
+import gpm_tf
+from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory
+from tests.helpers import normal, train
+
+hub = pytest.importorskip("keras_hub", reason="needs the `hub` extra")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tied|saturated|not a matrix).*")
+
+M, RNG = hub.models, np.random.default_rng(0)
+SIZES = {"vocabulary_size": 50, "num_layers": 1, "hidden_dim": 32, "intermediate_dim": 32}
+HEADS = {"num_query_heads": 2, "num_key_value_heads": 1}
+TINY = {
+    "gpt2": lambda: M.GPT2Backbone(**SIZES, num_heads=2, max_sequence_length=16, dropout=0),
+    "bert": lambda: M.BertBackbone(**SIZES, num_heads=2, max_sequence_length=16, dropout=0),
+    "llama": lambda: M.LlamaBackbone(**SIZES, **HEADS),
+    "gemma": lambda: M.GemmaBackbone(**SIZES, **HEADS, head_dim=16),
+}
+OLD, NEW = RNG.integers(1, 9, (2, 4)), RNG.integers(1, 50, (6, 8))
+FIRM = pytest.mark.parametrize("rule", ["gpm", AnchoredRule(1e7)], ids=["gpm", "anchored"])
+
+
+def tokens(model, ids, padding=0):
+    ids = np.pad(ids, [(0, 0), (0, padding)]).astype("int32")
+    inputs = {"token_ids": ids, "padding_mask": np.sign(ids), "segment_ids": 0 * ids}
+    return {name: inputs[name] for name in model.input}
+
+
+def assert_keeps_and_learns(model, rule, old, new, rate=0.01, **options):
+    def outputs(x):
+        return np.concatenate([np.ravel(y) for y in keras.tree.flatten(model(x))])
+
+    optimizer = GPMOptimizer(keras.optimizers.Adam(rate), rule=rule)
+    optimizer.update_memory(model, old, 1.0, outputs="regression", **options)
+    before = outputs(old), outputs(new)
+    train(model, optimizer, new, steps=2)
+    optimizer.finalize_variable_values(model.trainable_variables)
+    kept, moved = (np.abs(outputs(x) - y).max() for x, y in zip((old, new), before, strict=True))
+    assert moved > 1e-3 and kept < (2e-3 if rule == "gpm" else 0.05) * moved
+    return optimizer.memory
+
+
+@FIRM
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("name", TINY)
+def test_a_backbone_keeps_old_outputs_and_learns(name, lora, rule):
+    model = TINY[name]()
+    if lora:
+        model.enable_lora(4)
+    old, new = tokens(model, OLD), tokens(model, NEW)
+    memory = assert_keeps_and_learns(model, rule, old, new, include="trainable")
+    if lora:
+        before = keras.tree.flatten(model(new))[0]
+        gpm_tf.merge_lora(model)
+        np.testing.assert_allclose(keras.tree.flatten(model(new))[0], before, atol=1e-4)
+    elif name in ("gpt2", "bert"):
+        assert memory.ranks()["position_embedding/embeddings"] == 4
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_further_padding_changes_no_rank(name):
+    def ranks(padding):
+        keras.utils.set_random_seed(0)
+        model, memory = TINY[name](), ProjectionMemory()
+        memory.update(model, tokens(model, OLD, padding), 1.0)
+        return list(memory.ranks().values())
+
+    assert ranks(0) == ranks(9)
+
+
+@FIRM
+def test_a_tied_output_embedding_is_protected(rule):
+    model = M.GPT2CausalLM(TINY["gpt2"]())
+    model.compile(GPMOptimizer("sgd"))
+    assert_keeps_and_learns(model, rule, tokens(model, OLD), tokens(model, NEW))
+
+
+def test_lora_on_quantized_weights_learns():
+    model = TINY["gpt2"]()
+    model.quantize("int8")
+    model.enable_lora(4)
+    optimizer, old, new = GPMOptimizer("adam"), tokens(model, OLD), tokens(model, NEW)
+    optimizer.update_memory(model, old, 1.0, include="trainable")
+    before = model(old), model(new)
+    train(model, optimizer, new, steps=3)
+    assert np.abs(model(old) - before[0]).max() < 0.2 * np.abs(model(new) - before[1]).max()
+
+
+def test_raw_strings_go_through_the_preprocessor():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "book", "a", "flight", "cancel", "it"]
+    preprocessor = M.BertTextClassifierPreprocessor(M.BertTokenizer(words), sequence_length=12)
+    texts, found = ["book a flight", "cancel it"], []
+    for data in texts, preprocessor(texts):
+        keras.utils.set_random_seed(0)
+        model, memory = M.BertTextClassifier(TINY["bert"](), 2, preprocessor), ProjectionMemory()
+        assert memory.update(model, data, 1.0).examples == 2
+        found.append(list(memory.ranks().values()))
+    assert found[0] == found[1] and max(found[0]) == 9
+
+
+@pytest.mark.skipif(not os.environ.get("GPM_TF_TEST_PRETRAINED"), reason="downloads weights")
+@pytest.mark.parametrize(
+    ("task", "preset"),
+    [
+        ("CausalLM", "distilbert/distilgpt2"),
+        ("TextClassifier", "sentence-transformers/all-MiniLM-L6-v2"),
+        ("ImageClassifier", "google/vit-base-patch16-224"),
+        ("ImageClassifier", "timm/resnet18.a1_in1k"),
+    ],
+)
+def test_real_weights_with_raw_inputs(task, preset):
+    options = {} if task == "CausalLM" else {"num_classes": 3}
+    model = getattr(M, task).from_preset(f"hf://{preset}", **options)
+    if task == "ImageClassifier":
+        old, new = np.clip(128 + 60 * normal(RNG, 2, 1, 40, 40, 3), 0, 255)
+    else:
+        model.preprocessor.sequence_length = 12
+        old, new = ["The river rose in the night."], ["Book me a flight to Oslo.", "Play jazz!"]
+    if "resnet" not in preset:
+        model.backbone.enable_lora(4)
+    optimizer = GPMOptimizer(keras.optimizers.Adam(1e-3))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer=optimizer, loss=loss, jit_compile=False)
+    optimizer.update_memory(model, old, 1.0, include="trainable")
+
+    def outputs(raw):
+        x = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(raw))[0]
+        return model(x)[x["padding_mask"]] if task == "CausalLM" else model(x)
+
+    before = outputs(old), outputs(new)
+    model.fit(new, None if task == "CausalLM" else np.arange(len(new)), batch_size=2, verbose=0)
+    kept, moved = (np.abs(outputs(x) - y).max() for x, y in zip((old, new), before, strict=True))
+    assert moved > 1e-3 and kept < 0.01 * moved

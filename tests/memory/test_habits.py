@@ -1,0 +1,278 @@
+"""Ordinary Keras habits keep protection and learning, or the user is told the cause and the fix."""
+
+import itertools
+import shutil
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers as L
+
+import gpm_tf
+from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning, UpdateMemory
+from gpm_tf.adapters import batches
+from tests.helpers import compiled, low_rank, mlp, normal, python, train
+
+pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
+
+RNG = np.random.default_rng(0)
+OLD, NEW, TARGETS = normal(RNG, 3, 12), normal(RNG, 16, 12), normal(RNG, 16, 3)
+
+
+def recorded(**dense):
+    model = mlp(**dense)
+    optimizer = compiled(model)
+    train(model, optimizer, OLD, steps=1)
+    optimizer.update_memory(model, OLD, 1.0)
+    return model, optimizer.memory
+
+
+def fit(model, **options):
+    model.fit(NEW, TARGETS, epochs=2, verbose=0, **options)
+
+
+def assert_protects_and_learns(model, learn=None, atol=2e-5):
+    old, new = model(OLD), model(NEW)
+    (learn or (lambda model: train(model, model.optimizer, NEW)))(model)
+    np.testing.assert_allclose(model(OLD), old, atol=atol)
+    assert np.abs(model(NEW) - new).max() > 1e-3
+
+
+def cloned(model, folder):
+    copy = keras.models.clone_model(model)
+    copy.set_weights(model.get_weights())
+    return copy
+
+
+def from_config(model, folder):
+    copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(model))
+    copy.set_weights(model.get_weights())
+    return copy
+
+
+def rebuilt(model, folder):
+    copy = mlp()
+    copy.set_weights(model.get_weights())
+    compiled(copy)
+    return copy
+
+
+def loaded_without_its_optimizer(model, folder):
+    model.save(folder / "m.keras")
+    copy = keras.saving.load_model(folder / "m.keras", compile=False)
+    compiled(copy)
+    return copy
+
+
+@pytest.mark.parametrize("copy", [cloned, from_config, rebuilt, loaded_without_its_optimizer])
+def test_a_copy_without_the_memory_warns_and_the_named_fix_works(tmp_path, copy):
+    model, memory = recorded()
+    unprotected, fixed = copy(model, tmp_path), copy(model, tmp_path)
+    if getattr(unprotected, "optimizer", None) is None:  # Older Keras does not compile a clone.
+        compiled(unprotected)
+    with pytest.warns(ProtectionWarning, match=r"copies of protected weights.*memory\.attach"):
+        train(unprotected, unprotected.optimizer, NEW, steps=1)
+    compiled(fixed, memory=memory)
+    memory.attach(fixed)
+    assert_protects_and_learns(fixed)
+
+
+def test_a_config_notices_its_missing_memory_after_the_original_is_gone():
+    model, _ = recorded()
+    config, weights = keras.optimizers.serialize(model.optimizer), model.get_weights()
+    model.optimizer.memory.release(model)
+    copy = mlp()
+    copy.set_weights(weights)
+    with pytest.warns(ProtectionWarning, match="copies of protected weights"):
+        train(copy, keras.optimizers.deserialize(config), NEW, steps=1)
+
+
+def test_a_clone_with_fresh_weights_is_no_copy():
+    model, _ = recorded()
+    clone = keras.models.clone_model(model)
+    before = clone(OLD)
+    train(clone, keras.optimizers.deserialize(keras.optimizers.serialize(model.optimizer)), NEW)
+    assert np.abs(clone(OLD) - before).max() > 1e-3
+
+
+@pytest.mark.parametrize("name", ["best.keras", "best.weights.h5"])
+def test_a_checkpoint_from_before_its_task_was_recorded_warns(tmp_path, name):
+    model, path = mlp(), str(tmp_path / name)
+    compiled(model)
+    saver = keras.callbacks.ModelCheckpoint(
+        path, "loss", save_best_only=True, save_weights_only=name.endswith("h5")
+    )
+    fit(model, callbacks=[UpdateMemory(OLD, 1.0), saver])
+    with pytest.warns(ProtectionWarning) as caught:
+        if name.endswith("h5"):
+            model.load_weights(path)
+        else:
+            model = keras.saving.load_model(path)
+        train(model, model.optimizer, NEW, steps=1)
+    assert any("before `UpdateMemory` recorded" in str(one.message) for one in caught)
+    model.optimizer.update_memory(model, OLD, 1.0)
+    assert_protects_and_learns(model)
+
+
+def test_stores_that_cannot_hold_the_memory_say_so(tmp_path):
+    model, _ = recorded()
+    with pytest.warns(ProtectionWarning, match=r"\.h5 format cannot hold the memory"):
+        model.save(tmp_path / "m.h5")
+    with pytest.warns(ProtectionWarning, match="state tree does not hold the memory"):
+        model.get_state_tree()
+
+
+def test_a_head_that_was_widened_by_hand_is_recognised():
+    model, memory = recorded()
+    wide = keras.Sequential([keras.Input((12,)), model.layers[0], L.Dense(5)])
+    for new, old in zip(wide.layers[1].weights, model.layers[1].weights, strict=True):
+        new[..., :3].assign(old)
+    compiled(wide, memory=memory)
+    before = wide(OLD).numpy()
+    wide.fit(NEW, np.ones((16, 5)), epochs=2, verbose=0)
+    np.testing.assert_allclose(wide(OLD)[:, :3], before[:, :3], atol=2e-5)
+    assert np.abs(wide(OLD)[:, 3:] - before[:, 3:]).min() > 1e-4
+
+
+def test_a_new_optimizer_without_the_memory_warns_at_its_first_update():
+    model, _ = recorded()
+    with pytest.warns(ProtectionWarning, match="protected by another memory"):
+        compiled(model).update_memory(model, NEW[:2], 1.0)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda: [OLD[:1], OLD[1:]],
+        lambda: [(OLD[:2], TARGETS[:2]), (OLD[2:], TARGETS[:1])],
+        lambda: list(OLD),
+        lambda: tf.sparse.from_dense(OLD),
+    ],
+    ids=["batches", "labelled batches", "examples", "sparse"],
+)
+def test_all_of_the_data_is_recorded(data):
+    report = ProjectionMemory().update(mlp(), data(), 1.0)
+    assert (report.examples, report.matrices[0].rank) == (3, 3)
+
+
+def test_a_huge_column_hides_no_other(rng):
+    x = low_rank(rng, 200, 12, 5) + np.eye(12, dtype="f4")[0] * 1e7 * rng.uniform(1, 2, (200, 1))
+    model = keras.Sequential([keras.Input((12,)), L.Dense(3, use_bias=False, name="out")])
+    memory = ProjectionMemory()
+    with pytest.warns(ProtectionWarning, match="Scale the columns alike"):
+        memory.update(model, x)
+    memory.update(model, x, 1.0)
+    assert memory.ranks() == {"out/kernel": 6}
+
+
+@pytest.mark.parametrize("rule", ["gpm", gpm_tf.AnchoredRule(1e6)], ids=["gpm", "anchored"])
+def test_lora_on_a_quantized_layer_learns(rule):
+    model, memory = mlp(), ProjectionMemory(rule=rule)
+    memory.update(model, OLD, 1.0, outputs="regression")
+    model.quantize("int8")
+    for layer in model.layers:
+        layer.enable_lora(8)
+    compiled(model, memory=memory)
+    old, new = model(OLD), model(NEW)
+    train(model, model.optimizer, NEW, steps=8)
+    assert np.abs(model(NEW) - new).max() > 10 * np.abs(model(OLD) - old).max()
+
+
+def test_recording_and_reading_change_no_weight(tmp_path):
+    model = mlp(lora_rank=8)
+    start = model.get_weights()
+    memory = compiled(model).memory
+    memory.update(model, OLD, 1.0)
+    layer = model.layers[0]
+    assert memory.nbytes and memory.ranks() and memory.summary() and memory.variables
+    assert memory.basis(layer.lora_kernel_a).shape == (12, 3)
+    assert not any(memory.drift().values())
+    memory.save(tmp_path / "m.gpm")
+    np.testing.assert_equal(model.get_weights(), start)
+    model.set_weights(start)
+    assert_protects_and_learns(model)
+    model.set_weights(start)
+    assert_protects_and_learns(model)
+
+
+def test_an_address_is_refused_and_makes_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, memory = recorded()
+    for use in (
+        memory.save,
+        lambda path: gpm_tf.export(model, path),
+        lambda path: ProjectionMemory.load(path, model),
+    ):
+        with pytest.raises(ValueError, match="is an address"):
+            use("ram://bucket/m")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["schedule", "callback"])
+def test_a_learning_rate_that_is_used_up_warns(kind):
+    model, schedule = mlp(), keras.optimizers.schedules.CosineDecay(0.1, 2)
+    optimizer = compiled(model, keras.optimizers.SGD(schedule if kind == "schedule" else 0.1))
+    train(model, optimizer, OLD, steps=2)
+    if kind == "callback":
+        optimizer.learning_rate = 1e-6
+    optimizer.update_memory(model, OLD, 1.0)
+    with pytest.warns(ProtectionWarning, match="learning rate has fallen"):
+        train(model, optimizer, NEW, steps=1)
+
+
+def test_endless_data_is_refused_or_cut_at_the_stated_limit(monkeypatch):
+    model, dataset = mlp(), tf.data.Dataset.from_tensors(OLD)
+    for endless in (
+        dataset.repeat(),
+        dataset.filter(lambda x: True).repeat(),
+        itertools.cycle([OLD]),
+    ):
+        with pytest.raises(ValueError, match="never ends"):
+            ProjectionMemory().update(model, endless)
+    assert ProjectionMemory().update(mlp(), dataset.repeat(), steps=2).examples == 6
+    monkeypatch.setattr(batches, "MAX_UNKNOWN_BATCHES", 4)
+    with pytest.warns(ProtectionWarning, match="length is unknown"):
+        assert ProjectionMemory().update(model, (OLD for _ in itertools.count())).examples == 12
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs a newer Keras")
+def test_a_plateau_callback_reaches_the_members_of_a_multi_optimizer():
+    def rates(wrap):
+        members = keras.optimizers.SGD(0.1), keras.optimizers.Adam(0.01)
+        by_name = keras.optimizers.OptimizerMap(members[0], {".*bias": members[1]})
+        model = mlp()
+        model.compile(wrap(keras.optimizers.MultiOptimizer(by_name)), "mse", run_eagerly=True)
+        plateau = keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=1e9)
+        fit(model, callbacks=[plateau])
+        return [float(member.learning_rate) for member in members]
+
+    assert rates(GPMOptimizer) == rates(lambda inner: inner)
+
+
+def test_another_backend_gets_one_clear_error():
+    code = "import keras; keras.config.backend = lambda: 'jax'; import gpm_tf"
+    assert "KERAS_BACKEND=tensorflow" in python("-c", code, check=False).stderr.splitlines()[-1]
+
+
+def test_a_truncated_keras_file_is_named(tmp_path):
+    model, _ = recorded()
+    model.save(path := tmp_path / "m.keras")
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(ValueError, match=r"m\.keras"):
+        ProjectionMemory.load(path, model)
+
+
+def test_an_export_removes_what_a_killed_one_left(tmp_path):
+    model, _ = recorded()
+    gpm_tf.export(model, tmp_path / "saved_model")
+    shutil.move(tmp_path / "saved_model", tmp_path / ".saved_model.3f9a.tmp")
+    gpm_tf.export(model, tmp_path / "saved_model")
+    assert [path.name for path in tmp_path.iterdir()] == ["saved_model"]
+
+
+def test_an_optimizer_from_before_a_new_head_names_the_fix():
+    model, _ = recorded()
+    longer = keras.Sequential([keras.Input((12,)), *model.layers, L.Dense(3)])
+    with pytest.raises(ValueError, match="memory=old_optimizer.memory"):
+        train(longer, model.optimizer, NEW)

@@ -1,0 +1,175 @@
+"""The anchored rule has every layer, optimizer, loop and stored form that hard protection has."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers as L
+from keras import optimizers as O
+
+import gpm_tf
+from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, ProtectionWarning
+from gpm_tf.subspace import spring
+from tests.adapters import test_promise as promise
+from tests.helpers import low_rank, matrix, mlp, normal, train
+from tests.memory import test_saving as saving
+from tests.optimizer.test_inner_optimizers import OPTIONS, PLAIN
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading"
+)
+
+
+@pytest.mark.parametrize("name", promise.CASES)
+def test_a_firm_anchor_keeps_the_promise_in_every_layer(name):
+    model, old, new = promise.build(name)
+    optimizer = GPMOptimizer(O.AdamW(0.02, weight_decay=0.5), rule=AnchoredRule(1e7))
+    optimizer.update_memory(model, old, outputs="regression")
+    before = [promise.outputs(model, x) for x in (old, new)]
+    train(model, optimizer, new, steps=2)
+    kept, moved = (
+        np.abs(promise.outputs(model, x) - y).max() for x, y in zip((old, new), before, strict=True)
+    )
+    assert (moved > 1e-3 and kept < 0.05 * moved) if promise.CASES[name][2] else kept < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("inner", "interval", "error"),
+    [
+        (lambda: O.SGD(0.1), 1, 0.03),
+        (lambda: O.SGD(0.01), 4, 0.06),
+        (lambda: O.SGD(0.01, momentum=0.9), 1, 0.03),
+    ],
+    ids=["sgd", "every fourth step", "momentum"],
+)
+def test_a_linear_model_ends_where_training_on_both_tasks_would(
+    rng, monkeypatch, inner, interval, error
+):
+    """Its loss is quadratic, so the penalty at a strength of 1 is the old task's loss itself."""
+    monkeypatch.setattr(spring, "BLEND", 0.0)
+    old, new = normal(rng, 2, 4000, 4) * np.float32([[[2, 1, 0.5, 0.1]], [[0.3, 1, 1, 1]]])
+    model = keras.Sequential([keras.Input((4,)), L.Dense(2)])
+    model.compile(
+        GPMOptimizer(inner(), rule=AnchoredRule(1, interval)), "mse", steps_per_execution=200
+    )
+    model.optimizer.update_memory(model, old, batch_size=8)
+    x, y = np.vstack([old, new]), np.vstack([model(old), new @ normal(rng, 4, 2) + 1])
+    start, joint = matrix(model.layers[0]), np.linalg.lstsq(np.c_[x, np.ones(8000)], y)[0]
+    model.fit(tf.data.Dataset.from_tensors((new, y[4000:])).repeat(1200), verbose=0)
+    assert np.linalg.norm(matrix(model.layers[0]) - joint) < error * np.linalg.norm(joint - start)
+
+
+def moves(rng, make, strength, steps=3):
+    keras.utils.set_random_seed(0)
+    old, new = low_rank(rng, 4, 12, 3), normal(rng, 16, 12)
+    model, optimizer = mlp(), GPMOptimizer(make(), rule=AnchoredRule(strength))
+    optimizer.update_memory(model, old, outputs="regression")
+    before = model(old), model(new)
+    train(model, optimizer, new, steps)
+    optimizer.finalize_variable_values(model.trainable_variables)
+    return np.linalg.norm(model(old) - before[0]), np.linalg.norm(model(new) - before[1])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda n=n: getattr(O, n)(5.0 if n == "Adadelta" else 0.03) for n in PLAIN]
+    + [lambda o=o: O.SGD(0.2, **o) for o in OPTIONS],
+    ids=[*PLAIN, *map(str, OPTIONS)],
+)
+def test_every_optimizer_is_pulled_back_and_still_learns(rng, make):
+    kept, learned = moves(rng, make, 1e5)
+    assert kept < 0.01 * learned
+
+
+def trained(rng, scope=None, **options):
+    keras.utils.set_random_seed(0)
+    x, y = normal(np.random.default_rng(0), 2, 32, 12)
+    with (scope or tf.distribute.get_strategy()).scope():
+        model = mlp(out=12)
+        model.compile(GPMOptimizer(O.SGD(0.3), rule=AnchoredRule(30, 3)), "mse", **options)
+    model.fit(x, y, batch_size=8, shuffle=False, verbose=0, callbacks=[gpm_tf.UpdateMemory(x[:5])])
+    model.fit(-x, y, batch_size=8, shuffle=False, verbose=0)
+    return matrix(model.layers[0])
+
+
+def test_eager_xla_two_replicas_and_mixed_precision_give_the_same_weights(rng, mirrored):
+    expected = trained(rng, run_eagerly=True)
+    np.testing.assert_allclose(trained(rng, jit_compile=True), expected, atol=1e-4)
+    np.testing.assert_allclose(trained(rng, mirrored), expected, atol=1e-4)
+    keras.config.set_dtype_policy("mixed_float16")
+    np.testing.assert_allclose(trained(rng), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("route", saving.ROUTES)
+def test_the_anchor_and_the_curvature_come_back(tmp_path, route):
+    model = saving.fresh(saving.functional)
+    model.optimizer.memory.rule = AnchoredRule(20)
+    model.optimizer.update_memory(model, saving.OLD)
+    restored = saving.ROUTES[route](model, model.optimizer.memory, saving.functional, tmp_path)
+    for one in model, restored:
+        train(one, GPMOptimizer(O.SGD(0.1), one.optimizer.memory), saving.NEW[0], steps=2)
+    np.testing.assert_allclose(restored(saving.NEW[0]), model(saving.NEW[0]), atol=1e-6)
+    assert restored.optimizer.memory.rule == AnchoredRule(20)
+
+
+def curvatures(activation=None, loss=None, **options):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((6,)), L.Dense(3, activation)])
+    if loss:
+        model.compile("sgd", loss)
+    memory = ProjectionMemory(rule="anchored")
+    memory.update(model, 3 * normal(np.random.default_rng(0), 40, 6), **options)
+    (bound,) = memory.binding.layers().values()
+    return bound.memory.matrices["kernel"].curvature.outputs.values
+
+
+@pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
+def test_the_kind_of_output_comes_from_the_loss_or_the_activation():
+    logits, sigmoid, linear = (
+        curvatures(outputs=kind) for kind in ("logits", "sigmoid_logits", "regression")
+    )
+    assert not np.allclose(logits, sigmoid, rtol=0.1) and not np.allclose(sigmoid, linear, rtol=0.1)
+    for found, expected in [
+        (curvatures(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True)), logits),
+        (curvatures("softmax", "categorical_crossentropy"), logits),
+        (curvatures("softmax"), logits),
+        (curvatures(loss=keras.losses.BinaryCrossentropy(from_logits=True)), sigmoid),
+        (curvatures("sigmoid"), sigmoid),
+        (curvatures(loss="mae"), linear),
+    ]:
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)
+    with pytest.warns(ProtectionWarning, match="protected as a regression.*`outputs=`"):
+        curvatures()
+    with pytest.raises(ValueError, match="from_logits=True"):
+        curvatures(loss="categorical_crossentropy")
+    with pytest.raises(ValueError, match="`outputs` must be one of"):
+        curvatures(outputs="softmax")
+
+
+def test_several_outputs_and_a_norms_scale_are_all_anchored(rng):
+    inputs = keras.Input((12,))
+    hidden = L.LayerNormalization(name="norm")(L.Dense(16, "tanh")(inputs))
+    heads = {"kind": L.Dense(3, "softmax")(hidden), "size": L.Dense(1)(hidden)}
+    old, new, found = normal(rng, 3, 12), normal(rng, 16, 12), []
+    model = keras.Model(inputs, heads)
+    losses = {"kind": "sparse_categorical_crossentropy", "size": "mse"}
+    model.compile(GPMOptimizer(O.Adam(0.01), rule=AnchoredRule(1e-6)), losses)
+    model.optimizer.update_memory(model, old)
+    start, before = model.get_weights(), model(old)
+    for strength in 1e-6, 100:
+        model.set_weights(start)
+        model.optimizer.memory.rule = AnchoredRule(strength)
+        train(model, model.optimizer, new, steps=6)
+        found.append([np.linalg.norm(model(old)[name] - before[name]) for name in heads])
+        assert np.abs(model.get_layer("norm").gamma - 1).numpy().max() > 1e-4
+    assert np.all(np.less(found[1], 0.2 * np.array(found[0])))
+
+
+def test_the_memory_does_not_grow_with_the_tasks(rng):
+    model, memory, sizes = mlp(), ProjectionMemory(rule="anchored"), set()
+    for _ in range(4):
+        memory.update(model, normal(rng, 5, 12), outputs="logits")
+        sizes.add(memory.nbytes)
+    assert len(sizes) == 1
+    with pytest.raises(ValueError, match="no threshold"):
+        memory.set_threshold(0.9)
