@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import pathlib
 import time
 import warnings
@@ -98,7 +99,7 @@ def learn(
     )
     for layer in model.layers[:-1] if way == "head alone" else []:
         layer.trainable = False
-    for number, (old, new) in enumerate(zip(domains, domains[1:], strict=False), 2):
+    for number, (old, new) in enumerate(itertools.pairwise(domains), 2):
         if memory is not None:
             memory.update(model, old.train[0], outputs="logits")
         before = model.get_weights()

@@ -106,8 +106,9 @@ def _replaced(model: keras.Layer, old: keras.Layer, new: keras.Layer) -> keras.L
     """Rebuilds each model on the way down to `old`, and shares every other layer."""
     rebuilt = {id(old): new}
 
-    def replace(layer: keras.Layer) -> keras.Layer:
-        if id(layer) not in rebuilt and any(one is old for one in internals.all_layers(layer)):
+    def replace(layer: keras.Operation) -> keras.Operation:
+        within = internals.all_layers(layer) if isinstance(layer, keras.Layer) else []
+        if id(layer) not in rebuilt and any(one is old for one in within):
             plain = isinstance(layer, keras.Sequential | keras.Function)
             if not plain or type(layer).call not in (keras.Sequential.call, _FUNCTIONAL_CALL):
                 raise ValueError(

@@ -274,5 +274,5 @@ def test_an_export_removes_what_a_killed_one_left(tmp_path):
 def test_an_optimizer_from_before_a_new_head_names_the_fix():
     model, _ = recorded()
     longer = keras.Sequential([keras.Input((12,)), *model.layers, L.Dense(3)])
-    with pytest.raises(ValueError, match="memory=old_optimizer.memory"):
+    with pytest.raises(ValueError, match=r"memory=old_optimizer\.memory"):
         train(longer, model.optimizer, NEW)

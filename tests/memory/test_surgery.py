@@ -53,7 +53,7 @@ def test_the_next_update_protects_the_new_outputs_too_and_both_survive_a_file(tm
         wide = keras.saving.load_model(tmp_path / "wide.keras")
         before = wide(OLD)
         train(wide, wide.optimizer, NEW)
-        assert list(np.abs(wide(OLD) - before).max(axis=0) < 2e-5) == [*np.arange(5) < protected]
+        assert list(np.abs(wide(OLD) - before).max(axis=0) < 2e-5) == list(np.arange(5) < protected)
         wide.optimizer.update_memory(wide, OLD, 1.0)
 
 
