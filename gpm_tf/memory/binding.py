@@ -42,6 +42,7 @@ class Binding:
         roots: The models that were last recorded or loaded.
         input_specs: What the batches of the last recorded model looked like, by its id.
         trained: The variables of the last optimizer that was built with this memory.
+        in_use: Whether a step has run with this memory, or it came from a file.
         learning: Whether a `fit` is running whose task will be recorded when it ends.
         unrecorded: Whether the memory was loaded from a file that was saved in such a `fit`.
         devices: The memory's arrays in TensorFlow.
@@ -52,7 +53,7 @@ class Binding:
         self.roots: list[keras.Layer] = []
         self.input_specs: dict[int, Any] = {}
         self.trained: list[Any] = []
-        self.learning = self.unrecorded = False
+        self.in_use = self.learning = self.unrecorded = False
         self.devices = Devices([])
         self._rule = Rule()
         self._layers: Layers = {}
@@ -129,6 +130,7 @@ class Binding:
         """Returns what a step on `variables` must do, and ties the current trace to it."""
         self.prepare()
         self._traces.stamp()
+        self.in_use = True
         keys = frozenset(map(variable_key, variables))
         if keys not in self._plans:
             with tf.init_scope():
@@ -209,7 +211,7 @@ class Binding:
         self.commit({**kept, **place(snapshot, guess or [])}, snapshot.tasks, roots)
         self._unchecked, self._guess = snapshot if snapshot.memories else None, guess
         resumes = tracing.called_from("keras.src.callbacks.backup_and_restore")
-        self.unrecorded = snapshot.unrecorded and not resumes
+        self.in_use, self.unrecorded = True, snapshot.unrecorded and not resumes
 
     def _checked(
         self, snapshot: Snapshot, model: keras.Layer | None

@@ -117,4 +117,4 @@ def _copied_from_others(binding: Binding, variables: Sequence[Any]) -> list[Any]
 def _was_trained(binding: Binding) -> bool:
     optimizers = [getattr(root, "optimizer", None) for root in binding.roots]
     counters = [internals.tf_variable(one.iterations) for one in optimizers if one is not None]
-    return any(int(getattr(counter, "values", [counter])[0]) for counter in counters)
+    return binding.in_use or any(int(getattr(c, "values", [c])[0]) for c in counters)

@@ -352,7 +352,7 @@ class ProjectionMemory(tf.train.experimental.PythonState):
         )
         memory = cls(**snapshot.settings)
         memory.binding.commit(place(snapshot, live), snapshot.tasks, [model])
-        memory.binding.unrecorded = snapshot.unrecorded
+        memory.binding.in_use, memory.binding.unrecorded = True, snapshot.unrecorded
         return memory
 
     def to_bytes(self) -> bytes:

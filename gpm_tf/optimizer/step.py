@@ -8,6 +8,7 @@ otherwise act twice. Anchored weights are pulled back after the step.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,31 +60,56 @@ def protected_apply(
     ]
     stepped = [variable for grad, variable in pairs if grad is not None]
 
+    pulled = [one for one in averaged if plan.pull and one.key in plan.pull.variables]
+    unpulled: list[tf.Tensor] = []
+
     def apply() -> None:
         optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+        unpulled.extend(tf.convert_to_tensor(one.weight) for one in pulled)
 
     def step() -> None:
-        if plan.pull:
-            plan.pull.around(apply, by_key, optimizer.loss_scale_factor or 1.0)
-        else:
+        if not plan.pull:
             apply()
+            return
+        shares = [one.next_share() for one in pulled]
+        plan.pull.around(apply, by_key, optimizer.loss_scale_factor or 1.0)
+        # The averages took in the weights before the pull, so they get their share of it.
+        for one, share, before in zip(pulled, shares, unpulled, strict=True):
+            one.average.assign_add(share * (one.weight - before))
 
     if once:
         step()
         return
     # An average may overwrite any weight, with or without a gradient.
-    watched = {variable_key(v): v for v in [*stepped, *(weight for weight, _ in averaged)]}
+    watched = {variable_key(v): v for v in [*stepped, *(one.weight for one in averaged)]}
     (plan_for(list(watched.values())) if averaged else plan).guard(step, list(watched.values()))
     if averaged:
-        weights = {variable_key(weight): tf.convert_to_tensor(weight) for weight, _ in averaged}
-        averages = {variable_key(weight): average for weight, average in averaged}
-        plan_for([weight for weight, _ in averaged]).enforce(averages, weights)
+        weights = {one.key: tf.convert_to_tensor(one.weight) for one in averaged}
+        averages = {one.key: one.average for one in averaged}
+        plan_for([one.weight for one in averaged]).enforce(averages, weights)
 
 
-def _averaged(optimizer: Any) -> list[tuple[Any, Any]]:
-    """Returns each weight that has a moving average, with that average."""
+@dataclasses.dataclass(frozen=True)
+class _Averaged:
+    """A weight, its moving average, and the optimizer that keeps it."""
+
+    weight: Any
+    average: Any
+    optimizer: Any
+
+    @property
+    def key(self) -> int:
+        return variable_key(self.weight)
+
+    def next_share(self) -> tf.Tensor:
+        """Returns the weight's share in the next average. Keras starts with all of it."""
+        started = tf.cast(tf.convert_to_tensor(self.optimizer.iterations) > 0, self.weight.dtype)
+        return 1 - started * self.optimizer.ema_momentum
+
+
+def _averaged(optimizer: Any) -> list[_Averaged]:
     return [
-        (weight, average)
+        _Averaged(weight, average, member)
         for member in members(optimizer)
         if member.use_ema and member.built
         for weight, average in zip(

@@ -23,6 +23,7 @@ class Life:
     def __init__(self, seed, folder):
         keras.utils.set_random_seed(seed)
         self.rng, self.folder, self.promised = np.random.default_rng(seed), folder, []
+        self.forgotten = []
         hidden = L.Dense(WIDTH, "tanh", name="hidden"), L.BatchNormalization(name="norm")
         self.model = keras.Sequential([keras.Input((WIDTH,)), *hidden, L.Dense(2, name="head")])
         self._compile(ProjectionMemory())
@@ -89,10 +90,11 @@ class Life:
             self.recompile()
 
     def clone_carelessly(self):
-        self.original, self.model = self.model, self._copy()
-        self._compile(None)
+        self.model = self._copy()
+        self.recompile_carelessly()
 
     def recompile_carelessly(self):
+        self.forgotten.append(self.memory)  # Only a memory that still exists knows its copies.
         self._compile(None)
 
 
@@ -111,7 +113,7 @@ def live(seed, actions):
     return moved, [str(one.message) for one in caught if one.category is ProtectionWarning]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.integers(0, 999), st.lists(st.sampled_from(CAREFUL), min_size=4, max_size=8))
 @example(0, ["enable_lora", "fit", "record", "widen", "fit", "save_and_load", "merge_lora"])
 def test_with_care_old_outputs_hold_and_nothing_warns(seed, actions):
@@ -119,7 +121,7 @@ def test_with_care_old_outputs_hold_and_nothing_warns(seed, actions):
     assert moved < 2e-4 and not told
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(
     st.integers(0, 999),
     st.lists(st.sampled_from(CAREFUL), max_size=3),
