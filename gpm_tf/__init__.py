@@ -9,6 +9,7 @@ if keras.config.backend() != "tensorflow":
     )
 
 from gpm_tf.adapters import Adapter, Call, Part, Site, register_adapter
+from gpm_tf.classes import IncrementalHead, learn_classes
 from gpm_tf.memory import (
     AnchoredRule,
     CovarianceRule,
@@ -31,6 +32,7 @@ __all__ = [
     "Call",
     "CovarianceRule",
     "GPMOptimizer",
+    "IncrementalHead",
     "Part",
     "ProjectionMemory",
     "ProtectionWarning",
@@ -40,6 +42,7 @@ __all__ = [
     "UpdateMemory",
     "UpdateReport",
     "export",
+    "learn_classes",
     "merge_lora",
     "register_adapter",
     "widen",

@@ -14,6 +14,8 @@ import tensorflow as tf
 
 from gpm_tf import files
 from gpm_tf.adapters import internals
+from gpm_tf.classes.head import IncrementalHead, heads_in
+from gpm_tf.classes.learning import check_current
 from gpm_tf.memory import storage
 from gpm_tf.memory.lookup import memory_of
 from gpm_tf.memory.memory import ProjectionMemory
@@ -34,6 +36,10 @@ def export(
     soft rule, `gpm_importances()` gives the importance of each of their columns.
     `ProjectionMemory.load(path, model)` puts the memory back on the Keras model.
 
+    A model that ends in an `IncrementalHead` needs no memory. Its export also has `labels(inputs)`,
+    which gives each example's most probable class, and `classes()`, the label of each score.
+    In a dict of models, these are `labels_NAME` and `classes_NAME`.
+
     Args:
         model: A model, or a dict of models that take the same inputs, such as one per head.
             Then `serve` returns a dict, and `serve_NAME` one model's predictions.
@@ -44,7 +50,8 @@ def export(
 
     Raises:
         ValueError: The model is not built or has no memory, or `path` is an address such as
-            `gs://bucket/model`.
+            `gs://bucket/model`. Or its `IncrementalHead` is empty, or has not been corrected
+            since the backbone changed.
         FileExistsError: `path` holds something other than a SavedModel.
 
     Example:
@@ -63,7 +70,7 @@ def export(
         )
     first = next(iter(models.values()))
     memory = memory or memory_of(first)
-    if include_memory and memory is None:
+    if include_memory and memory is None and not heads_in(first):
         raise ValueError(
             f"Model '{first.name}' is not compiled with a GPMOptimizer. Pass "
             "`memory=optimizer.memory`, or `include_memory=False` to export it without one."
@@ -111,7 +118,29 @@ def _archive(models: dict[str, keras.Model], signature: list[Any]) -> Any:
         archive.add_endpoint(
             "serve_" + re.sub(r"\W", "_", name, flags=re.A), endpoint(name), signature
         )
+    for name, model in models.items():
+        heads = heads_in(model)
+        if len(heads) == 1:
+            suffix = "_" + re.sub(r"\W", "_", name, flags=re.A) if name else ""
+            _add_labels(archive, model, heads[0], signature, suffix)
     return archive
+
+
+def _add_labels(
+    archive: Any, model: keras.Model, head: IncrementalHead, signature: list[Any], suffix: str
+) -> None:
+    check_current(model, head)
+
+    def labels(*args: Any) -> tf.Tensor:
+        with head.watched() as calls:
+            scores = model(*args, training=False)
+        scores = calls[-1][1] if keras.tree.is_nested(scores) else scores
+        return tf.gather(tf.constant(head.classes), tf.argmax(scores, axis=-1))
+
+    archive.add_endpoint("labels" + suffix, labels, signature)
+    classes = tf.function(lambda: tf.constant(head.classes))
+    classes.get_concrete_function()
+    archive.add_endpoint("classes" + suffix, classes)
 
 
 def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, Any]) -> None:

@@ -1,0 +1,226 @@
+"""The layer that holds a growing set of classes."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import io
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gpm_tf.adapters import internals
+from gpm_tf.classes import labels, lift
+from gpm_tf.classes.state import HeadState, decode, encode
+
+NO_CLASSES = "The IncrementalHead has no classes yet. Call `gpm_tf.learn_classes(model, x, y)`."
+
+
+@keras.saving.register_keras_serializable(package="gpm_tf")
+class IncrementalHead(keras.layers.Layer):
+    """A classifier's last layer, to which `learn_classes` adds classes at any time.
+
+    It takes one vector of features per example, and gives a probability for each of `classes`.
+    It lifts the features to `width` fixed random ones, keeps sums of those, and solves a ridge
+    regression in closed form. All classes count as equally likely, however many examples each had.
+
+    The sums take about 4 width² bytes: 4 MB at a width of 1,024, and 151 MB at 6,144. They are not
+    Keras weights, so no optimizer changes them. `model.save`, `model.save_weights` and
+    `tf.train.Checkpoint` keep them, and `get_weights` does not.
+
+    Args:
+        width: The number of random features. By default 16 for each input feature, but at least
+            1,024 and at most 6,144. More are more accurate, and slower.
+        penalty: The ridge penalty, as a multiple of a random feature's mean variance. By default
+            it is chosen anew in each `learn_classes`, by generalised cross-validation.
+        follow_drift: Whether to keep a copy of the backbone's weights, with which `learn_classes`
+            corrects the sums after the backbone has learned. By default True. False saves that
+            space, and a backbone that has changed is then refused.
+        seed: For the random features. By default 0.
+        **kwargs: Those of any Keras layer, such as `name`.
+
+    Raises:
+        ValueError: An argument is out of range, or the input is not one vector per example.
+
+    Example:
+
+    >>> head = gpm_tf.IncrementalHead()
+    >>> model = keras.Sequential([keras.layers.Flatten(), head])
+    >>> x = np.eye(4).reshape(4, 2, 2)
+    >>> gpm_tf.learn_classes(model, x[:2], ["cat", "dog"])
+    >>> gpm_tf.learn_classes(model, x[2:], ["bee", "ant"])
+    >>> head.classes[model.predict(x, verbose=0).argmax(-1)].tolist()
+    ['cat', 'dog', 'bee', 'ant']
+
+    Reference:
+        McDonnell et al., "RanPAC: Random Projections and Pre-trained Models for Continual
+        Learning", NeurIPS 2023.
+    """
+
+    def __init__(
+        self,
+        width: int | None = None,
+        penalty: float | None = None,
+        follow_drift: bool = True,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        if width is not None and (not isinstance(width, numbers.Integral) or width < 1):
+            raise ValueError(f"`width` must be a positive integer or None. Received: {width!r}")
+        if penalty is not None and not (
+            isinstance(penalty, int | float | np.floating) and 1e-8 <= penalty < math.inf
+        ):
+            raise ValueError(f"`penalty` must be None, or at least 1e-8. Received: {penalty!r}")
+        if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**32:
+            raise ValueError(f"`seed` must be an integer in [0, 2**32). Received: {seed!r}")
+        super().__init__(**{**kwargs, "dtype": "float32"})  # Also under mixed precision.
+        self.width = None if width is None else int(width)
+        self.penalty = None if penalty is None else float(penalty)
+        self.follow_drift, self.seed = bool(follow_drift), int(seed)
+        self._holder = _Holder()
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels learned so far, sorted, which is the order of the outputs."""
+        return np.zeros(0, np.int64) if self.state is None else self.state.sums.classes.copy()
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The number of examples that each of `classes` was learned from."""
+        return np.zeros(0, np.int64) if self.state is None else self.state.sums.counts.copy()
+
+    def indices(self, y: Any) -> np.ndarray:
+        """Returns each label's place in `classes`, which is what `fit` and `evaluate` take.
+
+        Raises:
+            ValueError: A label is not among `classes`.
+        """
+        y, classes = labels.as_labels(y), self.classes
+        labels.check_same_kind(classes, y)
+        if len(unknown := y[~np.isin(y, classes)]):
+            raise ValueError(
+                f"The head has no class {unknown[0].item()!r}. Add it with `learn_classes` first."
+            )
+        return np.searchsorted(classes, y)
+
+    @property
+    def state(self) -> HeadState | None:
+        """All that the head has learned, as a value that can be assigned back. `None` at first."""
+        return self._holder.state
+
+    @state.setter
+    def state(self, state: HeadState | None) -> None:
+        self._holder.install(state)
+
+    @property
+    def lift_settings(self) -> tuple[int, int, int]:
+        """The number of inputs, the number of random features and their seed, once it is built."""
+        return self._holder.lift
+
+    def build(self, input_shape: Any) -> None:
+        if not isinstance(input_shape, tuple) or len(input_shape) != 2 or not input_shape[1]:
+            raise ValueError(
+                "An IncrementalHead takes one vector of a fixed size per example, but its input "
+                f"has shape {input_shape}. End the backbone with a pooling or Flatten layer."
+            )
+        features = int(input_shape[1])
+        self._holder.build((features, self.width or lift.default_width(features), self.seed))
+        self.input_spec = keras.InputSpec(shape=(None, features))
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, None]:
+        return input_shape[0], None
+
+    def lifted(self, features: Any) -> tf.Tensor:
+        """Returns the wide features that the head is linear in."""
+        return lift.lift(tf.cast(features, tf.float32), self._holder.matrix)
+
+    def call(self, features: Any) -> tf.Tensor:
+        holder = self._holder
+        if isinstance(features, tf.SparseTensor):
+            features = tf.sparse.to_dense(features)
+        if not tf.executing_eagerly() and holder.calls is None:  # An eager call may only build.
+            tf.debugging.Assert(tf.shape(holder.kernel)[1] > 0, [NO_CLASSES])
+        logits = (self.lifted(features) - holder.centre) @ holder.kernel
+        probabilities = keras.activations.softmax(logits)  # Keras' losses find the logits on it.
+        if holder.calls is not None:
+            holder.calls.append((features, probabilities))
+        return probabilities
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[list[tuple[tf.Tensor, tf.Tensor]]]:
+        """Gives a list, to which each call within the block adds its input and its output."""
+        self._holder.calls = calls = []
+        try:
+            yield calls
+        finally:
+            self._holder.calls = None
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, array in ({} if self.state is None else encode(self.state)).items():
+            store[name] = array
+
+    def load_own_variables(self, store: Any) -> None:
+        self.state = decode(store)
+
+    def get_config(self) -> dict[str, Any]:
+        names = "width", "penalty", "follow_drift", "seed"
+        return super().get_config() | {name: getattr(self, name) for name in names}
+
+
+def heads_in(model: keras.Layer) -> list[IncrementalHead]:
+    """Returns the incremental heads in a model, which may be one itself."""
+    return [layer for layer in internals.all_layers(model) if isinstance(layer, IncrementalHead)]
+
+
+class _Holder(tf.train.experimental.PythonState):
+    """A head's state, and the variables that its forward pass reads.
+
+    The kernel has no fixed shape, so a function that was traced earlier sees new classes.
+    """
+
+    def __init__(self) -> None:
+        self.state: HeadState | None = None
+        self.lift = (0, 0, 0)
+        self.calls: list[tuple[tf.Tensor, tf.Tensor]] | None = None
+
+    def build(self, settings: tuple[int, int, int]) -> None:
+        if self.lift[0]:
+            self._check(settings)
+            return
+        features, width, _ = self.lift = settings
+        columns = lift.direct_columns(features) + width
+        with tf.init_scope():
+            self.matrix = tf.Variable(lift.random_matrix(*settings), trainable=False)
+            self.centre = tf.Variable(tf.zeros(columns), trainable=False)
+            self.kernel = tf.Variable(tf.zeros((columns, 0)), False, shape=[columns, None])
+
+    def install(self, state: HeadState | None) -> None:
+        if state is not None:
+            self.build(state.lift)
+            self.centre.assign(state.solution.centre.astype(np.float32))
+            self.kernel.assign(state.solution.kernel.astype(np.float32))
+        elif self.lift[0]:
+            self.kernel.assign(tf.zeros((self.kernel.shape[0], 0)))
+        self.state = state
+
+    def _check(self, settings: tuple[int, int, int]) -> None:
+        if settings != self.lift:
+            raise ValueError(
+                f"Two heads differ in their (input features, width, seed): {self.lift} and "
+                f"{settings}. Give this one the backbone and the arguments of the saved one."
+            )
+
+    def serialize(self) -> str:
+        """Called by `tf.train.Checkpoint`."""
+        arrays: dict[str, Any] = {} if self.state is None else encode(self.state)
+        np.savez(buffer := io.BytesIO(), **arrays)
+        return base64.b64encode(buffer.getbuffer()).decode()
+
+    def deserialize(self, string_value: str) -> None:
+        """Called by `tf.train.Checkpoint`."""
+        self.install(decode(np.load(io.BytesIO(base64.b64decode(string_value)))))
