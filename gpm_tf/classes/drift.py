@@ -2,7 +2,8 @@
 
 The old examples are gone, so the new ones stand in: they go through the backbone as it was and as
 it is, and a linear map D is fitted from their old lifted features to their new ones. The old sums
-then become Dᵀ S D and Q D. Fitting such a map is the idea of DPCR (He et al., 2025).
+then become Dᵀ S D and Q D. Fitting such a map is the idea of DPCR (He et al., 2025). Here D is
+pulled towards "no change", since a few new classes do not show how all directions have moved.
 """
 
 from __future__ import annotations
@@ -13,41 +14,77 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import blas
 
-from gpm_tf.classes.sums import Sums, add_products, packed, symmetric
+from gpm_tf.classes.sums import Sums, packed
 
-# Pulls the map towards "no change", as a share of each column's mean square.
-PENALTY = 0.01
+# The map is fitted on a random sample of at most this many examples, which bounds time and RAM.
+MAX_EXAMPLES = 2048
+# Candidates for the ridge penalty on D - I, as multiples of an example's squared distance from the
+# mean. An orderly drift is best followed with a low one, and an erratic drift with a high one.
+PENALTIES = np.logspace(-2, 2, 9)
 
 
-class Drift:
-    """Sums over pairs of lifted features, before and after the backbone moved."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Correction:
+    """The corrected sums, and two sizes as shares of the lifted features' spread.
 
-    def __init__(self, columns: int) -> None:
-        self.examples = 0
-        self._before, self._cross, self._change = (
-            np.zeros((columns, columns), order="F") for _ in range(3)
-        )
+    Attributes:
+        moved: How far the features have moved.
+        unexplained: The part of that move which the map misses, on examples that it has not seen.
+    """
+
+    sums: Sums
+    moved: float
+    unexplained: float
+
+
+class Sample:
+    """A uniform sample of a stream of features, as the old backbone and the new one give them."""
+
+    def __init__(self, features: int) -> None:
+        self.before = self.after = np.zeros((0, features), np.float32)
+        self._lots, self._random = np.zeros(0), np.random.default_rng(0)
 
     def add(self, before: np.ndarray, after: np.ndarray) -> None:
-        """Adds a chunk of examples, as both backbones see them."""
-        change = after - before
-        self.examples += len(before)
-        self._before = add_products(self._before, before)
-        self._change = add_products(self._change, change)
-        self._cross = blas.dgemm(
-            1.0, before.T, change.T, beta=1.0, c=self._cross, trans_b=True, overwrite_c=True
-        )
+        """Offers a chunk of examples."""
+        lots = np.concatenate([self._lots, self._random.random(len(before))])
+        kept = np.argsort(lots)[:MAX_EXAMPLES]
+        self._lots = lots[kept]
+        self.before = np.concatenate([self.before, before])[kept]
+        self.after = np.concatenate([self.after, after])[kept]
 
-    def corrected(self, sums: Sums) -> Sums:
-        """Returns an estimate of what `sums` would be, had today's backbone made them."""
-        squares = sums.squares() + self._before.diagonal() / self.examples
-        penalty = PENALTY * self.examples * np.where(squares > 0, squares, 1.0)
-        factor = scipy.linalg.cho_factor(self._before + np.diag(penalty), overwrite_a=True)
-        shift = scipy.linalg.cho_solve(factor, self._cross)
-        del factor
-        # The change that the map does not explain is taken for noise, which old examples have too.
-        noise = symmetric(self._change) - shift.T @ (self._cross + penalty[:, None] * shift)
-        noise *= sums.counts.sum() / self.examples
-        shift[np.diag_indices_from(shift)] += 1
-        noise += shift.T @ (symmetric(sums.upper()) @ shift)
-        return dataclasses.replace(sums, totals=sums.totals @ shift, products=packed(noise))
+
+def correct(sums: Sums, before: np.ndarray, after: np.ndarray, scale: np.ndarray) -> Correction:
+    """Estimates what `sums` would be, had today's backbone made them.
+
+    D - I is the product of two matrices with a row for each example, and is never formed.
+
+    Args:
+        sums: As the old backbone made them.
+        before: Lifted features of some examples under that backbone, `[examples, columns]`.
+        after: Those of the same examples under today's.
+        scale: A factor for each column that gives them comparable variances, of about 1.
+    """
+    change, scaled, old = after - before, before * scale, sums.counts.sum()
+    inverse = _regularised_inverse(scaled, change * scale)
+    reach = (scaled * scale).T @ inverse  # D = I + reach change.
+    left_out = inverse / inverse.diagonal()[:, None]  # Turns the change into held-out errors.
+
+    products = sums.upper()
+    seen = blas.dsymm(1.0, products, reach)
+    # What the map misses is taken for noise, which the old examples have too.
+    inner = reach.T @ seen + left_out.T @ left_out * (old / len(before))
+    seen += change.T @ inner / 2
+    products = blas.dsyr2k(1.0, seen, change.T, beta=1.0, c=products, overwrite_c=True)
+    totals = sums.totals + sums.totals @ reach @ change
+
+    change *= scale
+    moved, missed = (float(np.sqrt(np.mean(part**2))) for part in (change, left_out @ change))
+    return Correction(Sums(sums.classes, sums.counts, totals, packed(products)), moved, missed)
+
+
+def _regularised_inverse(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Returns (rows rowsᵀ + rI)⁻¹, for the r that generalised cross-validation prefers."""
+    values, vectors = scipy.linalg.eigh(rows @ rows.T, driver="evd", check_finite=False)
+    inverses = 1 / (np.maximum(values, 0) + rows.shape[1] * PENALTIES[:, None])
+    errors = inverses**2 @ ((vectors.T @ targets) ** 2).sum(axis=1) / inverses.sum(axis=1) ** 2
+    return vectors * inverses[np.argmin(errors)] @ vectors.T

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -45,12 +45,8 @@ class Features:
                 return self._traced(batch).numpy()
             except _HiddenCallError:  # The model has a `tf.function` of its own around the head.
                 self._eager = True
-        before = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(before or self._model is not self._head)
-        try:
+        with _eagerly():
             return self._run(batch).numpy()
-        finally:
-            tf.config.run_functions_eagerly(before)
 
     def _run(self, batch: Any) -> tf.Tensor:
         with self._head.watched() as calls, self._scope:
@@ -74,4 +70,15 @@ def build(model: keras.Layer, head: IncrementalHead, batch: Any) -> None:
     if not model.built and isinstance(model, keras.Sequential) and isinstance(batch, tf.Tensor):
         model.build((None, *batch.shape[1:]))
     if not (model.built and head.built):
-        model(tree.map_structure(lambda leaf: take(leaf, slice(0, 1)), batch), training=False)
+        with _eagerly(), head.watched():
+            model(tree.map_structure(lambda leaf: take(leaf, slice(0, 1)), batch), training=False)
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)

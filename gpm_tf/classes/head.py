@@ -7,6 +7,7 @@ import contextlib
 import io
 import math
 import numbers
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,6 +57,8 @@ class IncrementalHead(keras.layers.Layer):
     >>> gpm_tf.learn_classes(model, x[2:], ["bee", "ant"])
     >>> head.classes[model.predict(x, verbose=0).argmax(-1)].tolist()
     ['cat', 'dog', 'bee', 'ant']
+    >>> head.classes.tolist()
+    ['ant', 'bee', 'cat', 'dog']
 
     Reference:
         McDonnell et al., "RanPAC: Random Projections and Pre-trained Models for Continual
@@ -99,6 +102,13 @@ class IncrementalHead(keras.layers.Layer):
 
         Raises:
             ValueError: A label is not among `classes`.
+
+        Example:
+
+        >>> head = gpm_tf.IncrementalHead(width=16)
+        >>> gpm_tf.learn_classes(head, np.eye(2), ["dog", "cat"])
+        >>> head.indices(["dog", "dog", "cat"]).tolist()
+        [1, 1, 0]
         """
         y, classes = labels.as_labels(y), self.classes
         labels.check_same_kind(classes, y)
@@ -115,6 +125,8 @@ class IncrementalHead(keras.layers.Layer):
 
     @state.setter
     def state(self, state: HeadState | None) -> None:
+        if state is not None:
+            self._holder.build(self._lift_for(state.lift[0]))
         self._holder.install(state)
 
     @property
@@ -123,21 +135,27 @@ class IncrementalHead(keras.layers.Layer):
         return self._holder.lift
 
     def build(self, input_shape: Any) -> None:
-        if not isinstance(input_shape, tuple) or len(input_shape) != 2 or not input_shape[1]:
+        flat = isinstance(input_shape, tuple | list) and len(input_shape) == 2
+        if not flat or not isinstance(input_shape[1], numbers.Integral) or not input_shape[1]:
             raise ValueError(
                 "An IncrementalHead takes one vector of a fixed size per example, but its input "
                 f"has shape {input_shape}. End the backbone with a pooling or Flatten layer."
             )
         features = int(input_shape[1])
-        self._holder.build((features, self.width or lift.default_width(features), self.seed))
+        self._holder.build(self._lift_for(features))
         self.input_spec = keras.InputSpec(shape=(None, features))
+
+    def _lift_for(self, features: int) -> tuple[int, int, int]:
+        return features, self.width or lift.default_width(features), self.seed
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, None]:
         return input_shape[0], None
 
     def lifted(self, features: Any) -> tf.Tensor:
         """Returns the wide features that the head is linear in."""
-        return lift.lift(tf.cast(features, tf.float32), self._holder.matrix)
+        return lift.lift(
+            tf.cast(features, tf.float32), self._holder.matrices, self.lift_settings[1]
+        )
 
     def call(self, features: Any) -> tf.Tensor:
         holder = self._holder
@@ -145,8 +163,10 @@ class IncrementalHead(keras.layers.Layer):
             features = tf.sparse.to_dense(features)
         if not tf.executing_eagerly() and holder.calls is None:  # An eager call may only build.
             tf.debugging.Assert(tf.shape(holder.kernel)[1] > 0, [NO_CLASSES])
-        logits = (self.lifted(features) - holder.centre) @ holder.kernel
-        probabilities = keras.activations.softmax(logits)  # Keras' losses find the logits on it.
+        logits = (self.lifted(features) - holder.centre) @ holder.kernel + holder.bias
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You are using a softmax")  # Of a first, only class.
+            probabilities = keras.activations.softmax(logits)  # Losses find the logits on it.
         if holder.calls is not None:
             holder.calls.append((features, probabilities))
         return probabilities
@@ -195,17 +215,20 @@ class _Holder(tf.train.experimental.PythonState):
         features, width, _ = self.lift = settings
         columns = lift.direct_columns(features) + width
         with tf.init_scope():
-            self.matrix = tf.Variable(lift.random_matrix(*settings), trainable=False)
+            self.matrices = tf.Variable(lift.random_matrices(*settings), trainable=False)
             self.centre = tf.Variable(tf.zeros(columns), trainable=False)
             self.kernel = tf.Variable(tf.zeros((columns, 0)), False, shape=[columns, None])
+            self.bias = tf.Variable(tf.zeros(0), False, shape=[None])
 
     def install(self, state: HeadState | None) -> None:
         if state is not None:
             self.build(state.lift)
             self.centre.assign(state.solution.centre.astype(np.float32))
             self.kernel.assign(state.solution.kernel.astype(np.float32))
+            self.bias.assign(state.solution.bias.astype(np.float32))
         elif self.lift[0]:
             self.kernel.assign(tf.zeros((self.kernel.shape[0], 0)))
+            self.bias.assign(tf.zeros(0))
         self.state = state
 
     def _check(self, settings: tuple[int, int, int]) -> None:

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from gpm_tf.adapters.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
-from gpm_tf.classes import backbone, features, labels, lift
-from gpm_tf.classes.drift import Drift
+from gpm_tf.adapters.batches import MAX_UNKNOWN_BATCHES, Batches, Data
+from gpm_tf.classes import backbone, drift, features, lift, reading
 from gpm_tf.classes.head import NO_CLASSES, IncrementalHead, heads_in
-from gpm_tf.classes.solve import solve
+from gpm_tf.classes.solve import scales, solve
 from gpm_tf.classes.state import HeadState
-from gpm_tf.classes.sums import RunningSums
+from gpm_tf.classes.sums import RunningSums, Sums
 
-# Features are lifted and summed about this many at a time.
-CHUNK_ROWS = 512
+# A correction for drift warns if it has fewer examples, or misses more of the features' spread.
+FEWEST_DRIFT_EXAMPLES, MOST_UNEXPLAINED = 20, 0.5
 
 
 def learn_classes(
@@ -50,9 +48,11 @@ def learn_classes(
             needs no labels. Use it after `fit` on examples that the head has already. By default
             False.
         batch_size: For arrays. By default chosen from the size of an example.
-        steps: The most batches to read. By default all, and 10,000 if their number is unknown.
-        verbose: Whether a reading that takes over three seconds shows a progress bar. By default
-            True.
+        steps: The most batches to read. By default all, but a stream of unknown length is refused
+            once it passes 10,000.
+        verbose: Whether a reading that takes over three seconds shows a progress bar, and a
+            correction for a changed backbone is reported. By default True. A correction that
+            cannot be trusted warns either way.
 
     Raises:
         TypeError: `model` is not a Keras model, or `x` is not data.
@@ -73,7 +73,7 @@ def learn_classes(
     old = head.state
     if correct_only and old is None:
         raise ValueError(NO_CLASSES)
-    batches = Batches(model, _with_labels(x, y), batch_size, steps)
+    batches = Batches(model, reading.with_labels(model, x, y), batch_size, steps)
     pairs = batches.labelled("Learning classes" if verbose else None)
     first = next(pairs, None)
     if first is None:
@@ -86,24 +86,51 @@ def learn_classes(
 
     inputs, width, _ = head.lift_settings
     direct = lift.direct_columns(inputs)
-    running, drift = RunningSums(direct + width), Drift(direct + width) if moved else None
+    running, sample = RunningSums(direct + width), drift.Sample(inputs)
     views = [features.Features(model, head, v) for v in ([[], moved] if moved else [[]])]
     known = None if correct_only else head.classes
-    for found, chunk_labels in _chunks(itertools.chain([first], pairs), views, known):
-        after, *before = (head.lifted(one).numpy().astype(np.float64) for one in found)
+    for found, tags in reading.chunks(itertools.chain([first], pairs), views, known):
         if not correct_only:
-            running.add(after, chunk_labels)
-        if drift:
-            drift.add(before[0], after)
-    _warn_of_gaps(batches, drift, inputs)
+            running.add(_lifted(head, found[0]), tags)
+        if moved:
+            sample.add(before=found[1], after=found[0])
+    if batches.cut_short:
+        raise ValueError(
+            f"The data's length is unknown, and it goes on past {MAX_UNKNOWN_BATCHES:,} batches. "
+            "Say how many to read at most with `steps`. The head is unchanged."
+        )
 
     sums = running.result()
     del running
     if old is not None:
-        earlier = drift.corrected(old.sums) if drift else old.sums
+        earlier = _corrected(head, old.sums, sample, verbose) if moved else old.sums
         sums = earlier if correct_only else earlier + sums
         now = now if now.digests else old.backbone  # The head alone was given its features.
     head.state = HeadState(head.lift_settings, sums, solve(sums, direct, head.penalty), now)
+
+
+def _lifted(head: IncrementalHead, found: np.ndarray) -> np.ndarray:
+    return head.lifted(found).numpy().astype(np.float64)
+
+
+def _corrected(head: IncrementalHead, sums: Sums, sample: drift.Sample, verbose: bool) -> Sums:
+    """Carries the sums over to today's backbone, and says so."""
+    if np.array_equal(sample.before, sample.after):  # The weights that moved feed other outputs.
+        return sums
+    scale = scales(sums, lift.direct_columns(head.lift_settings[0]))
+    found = drift.correct(sums, _lifted(head, sample.before), _lifted(head, sample.after), scale)
+    news = f"The backbone has changed: its features moved by {found.moved:.0%} of their spread"
+    count = len(sample.after)
+    if found.unexplained > MOST_UNEXPLAINED or count < FEWEST_DRIFT_EXAMPLES:
+        warnings.warn(
+            f"{news}. A correction from {count:,} examples cannot be trusted to follow that, so "
+            "old classes may suffer. Pass all the inputs that `fit` trained on. To move the "
+            "features less, lower the learning rate, or protect the backbone with a GPMOptimizer.",
+            stacklevel=3,
+        )
+    elif verbose:
+        print(f"{news}. The head's old sums were corrected for that.", file=sys.stderr)
+    return found.sums
 
 
 def check_current(model: keras.Layer, head: IncrementalHead) -> None:
@@ -129,87 +156,3 @@ def _head_of(model: keras.Layer) -> IncrementalHead:
             "it as `keras.Sequential([backbone, gpm_tf.IncrementalHead()])`."
         )
     return heads[0]
-
-
-def _with_labels(x: Data, y: Any) -> Data:
-    listed = isinstance(x, list) and all(
-        isinstance(item, tuple) and item and not np.isscalar(item[0]) for item in x
-    )
-    if y is None:
-        return iter(x) if listed else x  # A model that is not built cannot tell batches apart.
-    streams = tf.data.Dataset | tf.distribute.DistributedDataset | keras.utils.PyDataset | Iterator
-    if isinstance(x, streams):
-        raise ValueError(
-            "`y` goes with arrays only. Leave it out, and let each batch be `(inputs, labels)`."
-        )
-    return x, labels.as_labels(y)
-
-
-def _chunks(
-    pairs: Iterator[tuple[Any, Any]], views: list[features.Features], known: np.ndarray | None
-) -> Iterator[tuple[list[np.ndarray], Any]]:
-    """Yields the features under each view, with checked labels unless `known` is `None`."""
-    waiting: list[list[np.ndarray]] = []
-    tags: list[np.ndarray] = []
-    read = 0
-    for pair in itertools.chain(pairs, [None]):
-        if pair is not None:
-            if known is not None:
-                tags.append(_checked_labels(*pair, known))
-                known = known if len(known) else tags[-1]
-            waiting.append([_checked_features(view, pair[0], read) for view in views])
-            read += size_of(pair[0])
-        rows = sum(len(one[0]) for one in waiting)
-        if pair is None or rows >= CHUNK_ROWS:
-            joined = [np.concatenate(parts) for parts in zip(*waiting, strict=True)]
-            y = np.concatenate(tags) if tags else np.zeros(0)
-            for start in range(0, rows, 2 * CHUNK_ROWS):
-                part = slice(start, start + 2 * CHUNK_ROWS)
-                yield [one[part] for one in joined], y[part]
-            waiting, tags = [], []
-
-
-def _checked_labels(batch: Any, y: Any, known: np.ndarray) -> np.ndarray:
-    if y is None:
-        raise ValueError(
-            "The data has no labels. Pass `y` with arrays, or batches of `(inputs, labels)`."
-        )
-    y = labels.as_labels(y)
-    if len(y) != size_of(batch):
-        raise ValueError(f"A batch has {size_of(batch)} inputs and {len(y)} labels.")
-    labels.check_same_kind(known, y)
-    return y
-
-
-def _checked_features(view: features.Features, batch: Any, read: int) -> np.ndarray:
-    size = size_of(batch)
-    found = view(batch)
-    if len(found) != size:
-        raise ValueError(f"The head must get one vector per example, not {len(found)} for {size}.")
-    # A ReLU can turn NaN into zero, so the inputs are checked as well.
-    floats = [a for a in keras.tree.flatten(batch) if isinstance(a, tf.Tensor)]
-    floats = [a.numpy() for a in floats if a.dtype.is_floating and a.shape[:1] == [size]]
-    for what, array in [*(("input", a) for a in floats), ("backbone's output", found)]:
-        bad = np.flatnonzero(~np.isfinite(array.reshape(size, -1)).all(axis=1))
-        if len(bad):
-            raise ValueError(
-                f"The {what} holds NaN or infinity for example {read + bad[0]}. Fill in or drop "
-                "missing values, and check that training has not diverged. The head is unchanged."
-            )
-    return found
-
-
-def _warn_of_gaps(batches: Batches, drift: Drift | None, inputs: int) -> None:
-    if batches.cut_short:
-        warnings.warn(
-            f"The data's length is unknown, and only its first {MAX_UNKNOWN_BATCHES:,} batches "
-            "were learned. Pass `steps` to read another number.",
-            stacklevel=3,
-        )
-    if drift and drift.examples < inputs:
-        warnings.warn(
-            f"The backbone has changed, and {drift.examples} examples are too few to tell how its "
-            f"{inputs} features moved, so old classes may suffer. After `fit`, pass all the inputs "
-            "that it trained on.",
-            stacklevel=3,
-        )

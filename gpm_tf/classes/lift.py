@@ -23,21 +23,26 @@ def direct_columns(features: int) -> int:
     return features if features <= NARROW else 0
 
 
-def random_matrix(features: int, width: int, seed: int) -> np.ndarray:
-    """Draws the projection. Files hold only its seed, as `RandomState` never changes its stream."""
-    rows = features + (features <= NARROW)
-    return np.random.RandomState(seed).standard_normal((width, rows)).T.astype(np.float32)
+def random_matrices(features: int, width: int, seed: int) -> np.ndarray:
+    """Draws a projection for each of `lift`'s two views, `[2, rows, width / 2]`.
 
-
-def lift(features: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
-    """Returns relu(u R), where u is asinh(features) scaled to unit length.
-
-    The asinh leaves small values alone, and keeps a column of large ones from drowning the rest.
-    A narrow input gets two more things: a constant in u, so that its length is not lost, and its
-    own columns ahead of the random ones, which the solver standardises.
+    Files hold only the seed, as `RandomState` never changes its stream.
     """
-    squashed, narrow = tf.asinh(features), features.shape[-1] <= NARROW
+    shape = -(-width // 2), 2, features + (features <= NARROW)
+    return np.random.RandomState(seed).standard_normal(shape).transpose(1, 2, 0).astype(np.float32)
+
+
+def lift(features: tf.Tensor, matrices: tf.Tensor, width: int) -> tf.Tensor:
+    """Returns `width` random features relu(u R), for two views u of unit length in turn.
+
+    One view is of the features, and the other of their asinh, which leaves small values alone and
+    keeps a column of large ones from drowning the rest. A narrow input gets two more things: a
+    constant in u, so that its length is not lost, and its own columns ahead of the random ones,
+    which the solver standardises.
+    """
+    views, narrow = tf.stack([features, tf.asinh(features)]), features.shape[-1] <= NARROW
     if narrow:
-        squashed = tf.pad(squashed, [[0, 0], [0, 1]], constant_values=1.0)
-    lifted = tf.nn.relu(tf.math.l2_normalize(squashed, -1, epsilon=1e-30) @ matrix)
+        views = tf.pad(views, [[0, 0], [0, 0], [0, 1]], constant_values=1.0)
+    lifted = tf.nn.relu(tf.math.l2_normalize(views, -1, epsilon=1e-30) @ matrices)
+    lifted = tf.reshape(tf.transpose(lifted, [1, 2, 0]), [-1, 2 * matrices.shape[-1]])[:, :width]
     return tf.concat([features, lifted], -1) if narrow else lifted

@@ -49,6 +49,7 @@ def encode(state: HeadState) -> dict[str, np.ndarray]:
         "products": sums.products,
         "centre": state.solution.centre,
         "kernel": state.solution.kernel,
+        "bias": state.solution.bias,
         **{f"backbone_{index}": value for index, value in enumerate(backbone.values.values())},
     }
 
@@ -72,6 +73,6 @@ def decode(store: Mapping[str, np.ndarray]) -> HeadState | None:
     return HeadState(
         tuple(manifest["lift"]),
         Sums(classes, arrays["counts"], arrays["totals"], arrays["products"]),
-        Solution(arrays["centre"], arrays["kernel"], manifest["penalty"]),
+        Solution(arrays["centre"], arrays["kernel"], arrays["bias"], manifest["penalty"]),
         Imprint(manifest["digests"], copies),
     )

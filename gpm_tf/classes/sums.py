@@ -83,8 +83,3 @@ def add_products(upper: np.ndarray, rows: np.ndarray, weight: float = 1.0) -> np
 def packed(upper: np.ndarray) -> np.ndarray:
     """Returns a matrix's upper triangle in the form of `Sums.products`."""
     return lapack.dtrttp(upper)[0]
-
-
-def symmetric(upper: np.ndarray) -> np.ndarray:
-    """Fills in the lower triangle of a matrix, where it holds zeros."""
-    return upper + np.triu(upper, 1).T

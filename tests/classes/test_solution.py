@@ -1,0 +1,143 @@
+"""The head's maths, against NumPy workings that have the examples."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpm_tf
+from gpm_tf.classes import drift, solve
+from gpm_tf.classes.sums import RunningSums
+from tests.classes.blobs import accuracy, blobs
+
+
+def sums_of(rows, y):
+    running = RunningSums(rows.shape[1])
+    running.add(np.asarray(rows, "f8"), y)
+    return running.result()
+
+
+def learned(x, y, **options):
+    head = gpm_tf.IncrementalHead(**options)
+    gpm_tf.learn_classes(head, x, y)
+    return head
+
+
+def test_equal_classes_give_ordinary_ridge_regression_on_the_lifted_features():
+    x, y = blobs(dim=300, spread=0.2)
+    views = [view / np.linalg.norm(view, axis=1, keepdims=True) for view in (x, np.arcsinh(x))]
+    matrix = np.random.RandomState(5).standard_normal((40, 300))
+    rows = np.maximum([views[i % 2] @ matrix[i] for i in range(40)], 0).T
+    rows -= rows.mean(0)
+    inverse = np.linalg.inv(rows.T @ rows + 0.3 * len(y) * rows.var(0).mean() * np.eye(40))
+    hat = rows @ inverse @ rows.T
+    scores = hat @ np.eye(6)[y]
+    profiles = np.array([scores[y == label].mean(0) for label in range(6)])
+    expected = scores @ profiles.T / np.linalg.norm(profiles, axis=1)
+
+    logits = np.log(learned(x, y, width=40, penalty=0.3, seed=5)(x))
+    logits, expected = (one - one.mean(1, keepdims=True) for one in (logits, expected))
+    np.testing.assert_allclose(logits / logits.std(), expected / expected.std(), atol=1e-4)
+    assert solve.ridge(sums_of(rows, y), 0, 0.3).freedom == pytest.approx(np.trace(hat))
+
+
+@pytest.mark.parametrize("spread", [0.15, 0.6])
+def test_the_penalty_is_about_the_best_on_unseen_examples(spread):
+    (x, y), (x_new, y_new) = (blobs(4, n, 60, spread, draw=n) for n in (25, 500))
+    sums = sums_of(x, y)
+
+    def error(penalty):
+        fit = solve.ridge(sums, 0, penalty)
+        return np.mean(((x_new - fit.centre) @ fit.weights + 1 / 4 - np.eye(4)[y_new]) ** 2)
+
+    errors = [error(penalty) for penalty in solve.PENALTIES]
+    assert error(solve.best_penalty(sums, 0)) < 1.05 * min(errors) < min(errors[0], errors[-1])
+
+
+@given(st.integers(0, 2**16), st.integers(1, 10), st.booleans())
+def test_any_grouping_in_any_order_equals_one_call(seed, calls, by_class):
+    rng = np.random.default_rng(seed)
+    x, y = blobs(10, rng.integers(1, 8, size=10), draw=seed)
+    order = np.argsort(-y) if by_class else rng.permutation(len(y))
+    head, whole = gpm_tf.IncrementalHead(24), learned(x, y, width=24)
+    for part in np.array_split(order, calls):
+        gpm_tf.learn_classes(head, x[part], y[part])
+    assert head.counts.tolist() == np.bincount(y).tolist()
+    np.testing.assert_allclose(head(x), whole(x), atol=1e-4)
+
+
+@pytest.mark.parametrize(("classes", "each", "spread"), [(2, 200, 0.2), (20, 40, 0.7), (7, 10, 1)])
+def test_confidence_matches_accuracy_on_unseen_examples(classes, each, spread):
+    head = learned(*blobs(classes, each, 16, spread), width=128)
+    x, y = blobs(classes, 3000 // classes, 16, spread, draw=1)
+    p = np.array(head(x))
+    sure, right = p.max(1) > np.median(p.max(1)), p.argmax(1) == y
+    np.testing.assert_allclose(p.sum(1), 1, atol=1e-5)
+    for half in sure, ~sure:
+        assert p.max(1)[half].mean() == pytest.approx(right[half].mean(), abs=0.1)
+
+
+def test_a_class_of_three_examples_holds_its_own_among_classes_of_hundreds():
+    head = learned(*blobs(6, [3, 300, 300, 300, 300, 3], 64, 0.8), width=256)
+    x, y = blobs(6, 100, 64, 0.8, draw=1)
+    for group in (0, 5), (1, 2, 3, 4):
+        assert accuracy(head, head, x[np.isin(y, group)], y[np.isin(y, group)]) > 0.9
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda x: x * 1e-6,
+        lambda x: x * 1e6,
+        lambda x: x + 1e4,
+        lambda x: x * np.logspace(-4, 4, 8),
+        lambda x: np.c_[x, np.zeros(len(x)), np.full(len(x), 7.0)],
+        lambda x: np.round(10 * x).astype(int),
+        lambda x: np.tile(x, 40) + 30,
+    ],
+)
+def test_the_inputs_units_do_not_matter(transform):
+    (x, y), (x_new, y_new) = blobs(each=60), blobs(each=60, draw=1)
+    head = learned(transform(x), y, width=128)
+    assert accuracy(head, head, transform(x_new), y_new) > 0.93
+
+
+def test_classes_need_not_be_linearly_separable(rng):
+    x = rng.normal(size=(800, 2))
+    y = np.where(np.hypot(*x.T) < 0.7, 2, x.prod(1) > 0)
+    head = learned(x[:600], y[:600], width=128)
+    assert accuracy(head, head, x[600:], y[600:]) > 0.9
+
+
+def test_examples_that_cannot_be_told_apart_get_even_odds():
+    head = learned(np.ones((4, 3)), [0, 0, 1, 1], width=16)
+    np.testing.assert_allclose(head(np.ones((1, 3))), [[0.5, 0.5]], atol=1e-3)
+
+
+def test_the_correction_equals_its_formula_written_out(rng, monkeypatch):
+    monkeypatch.setattr(drift, "PENALTIES", np.array([0.3]))
+    old, y = rng.normal(size=(50, 6)), np.arange(50) % 3
+    before, scale = rng.normal(size=(9, 6)), rng.uniform(0.5, 2, 6)
+    change = 0.3 * rng.normal(size=(9, 6))
+
+    def shift(rows):
+        penalty = np.diag(0.3 * 6 / scale**2)
+        return np.linalg.solve(
+            before[rows].T @ before[rows] + penalty, before[rows].T @ change[rows]
+        )
+
+    missed = np.array([change[i] - before[i] @ shift(np.arange(9) != i) for i in range(9)])
+    moved = old + old @ shift(slice(None))
+    found = drift.correct(sums_of(old, y), before, before + change, scale)
+    expected = moved.T @ moved + 50 / 9 * missed.T @ missed
+    np.testing.assert_allclose(found.sums.upper(), np.triu(expected), atol=1e-9)
+    np.testing.assert_allclose(found.sums.totals, np.eye(3)[y].T @ moved, atol=1e-9)
+    assert found.unexplained == pytest.approx(np.sqrt(np.mean((missed * scale) ** 2)))
+
+
+def test_the_drift_sample_is_bounded_paired_and_from_the_whole_stream():
+    sample, rows = drift.Sample(1), np.arange(20_000, dtype="f4")[:, None]
+    for chunk in np.split(rows, 20):
+        sample.add(chunk, -chunk)
+    assert len(np.unique(sample.before)) == drift.MAX_EXAMPLES
+    assert (sample.before == -sample.after).all() and 9_500 < sample.before.mean() < 10_500
