@@ -43,6 +43,16 @@ def forgetting(matrix: Matrix, higher_is_better: bool = True) -> float | None:
     return _mean([max(sign * (row[i] - matrix[-1][i]) for row in matrix[i:-1]) for i in tasks])
 
 
+def pooled_accuracies(matrix: Matrix, examples: Sequence[int]) -> list[float | None]:
+    """The accuracy after each task on the examples of all tasks so far, each counting alike."""
+    return [
+        None
+        if None in row[: i + 1]
+        else sum(row[j] * examples[j] for j in range(i + 1)) / sum(examples[: i + 1])
+        for i, row in enumerate(matrix)
+    ]
+
+
 @dataclasses.dataclass
 class Results:
     """What ran, and what was measured. Every list has an entry per finished task.
@@ -56,7 +66,10 @@ class Results:
         ceiling: The most numbers that GPM's bases could hold on this network.
         analyses: Further measurements that the method made.
         complete: Whether every task that was asked for is finished.
-        class_names: For each task, the class that each output stands for.
+        class_names: For each task, the class that each output stands for. In a class-incremental
+            run these are the outputs that the task adds, so the lists joined name all of them.
+        class_incremental: Whether tasks added classes to one head, and all competed at test time.
+        scored_examples: The number of examples that each task was scored on.
     """
 
     method: str
@@ -76,6 +89,8 @@ class Results:
     ceiling: int | None = None
     analyses: dict[str, Any] = dataclasses.field(default_factory=dict)
     class_names: list[list[str]] = dataclasses.field(default_factory=list)
+    class_incremental: bool = False
+    scored_examples: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def acc(self) -> float | None:
@@ -84,6 +99,20 @@ class Results:
     @property
     def bwt(self) -> float | None:
         return backward_transfer(self.accuracy_matrix)
+
+    @property
+    def final_accuracy(self) -> float | None:
+        """Of a class-incremental run: the accuracy over all classes, after the last task."""
+        return _mean(self._pooled()[-1:])
+
+    @property
+    def average_incremental_accuracy(self) -> float | None:
+        """Of a class-incremental run: the mean over tasks of the accuracy on the classes so far."""
+        return _mean(self._pooled())
+
+    def _pooled(self) -> list[float | None]:
+        matrix = self.accuracy_matrix if self.class_incremental else []
+        return pooled_accuracies(matrix, self.scored_examples)
 
     @property
     def capacity(self) -> float | None:
@@ -98,6 +127,8 @@ class Results:
             "acc": self.acc,
             "bwt": self.bwt,
             "forgetting": forgetting(self.accuracy_matrix),
+            "final_accuracy": self.final_accuracy,
+            "average_incremental_accuracy": self.average_incremental_accuracy,
             "capacity": self.capacity,
             **dataclasses.asdict(self),
             "accuracy_matrix": [row + [None] * (tasks - len(row)) for row in self.accuracy_matrix],

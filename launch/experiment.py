@@ -33,6 +33,7 @@ _KINDS = {
 # they do not count for a folder's name, so a command finds the run that it began in that release.
 _LATER_SETTINGS: list[tuple[str, Any]] = [
     ("benchmark.bit_depth", 16),
+    ("benchmark.class_incremental", False),
     ("benchmark.csv_options", None),
     ("benchmark.ignore_columns", []),
     ("benchmark.label_column", "label"),

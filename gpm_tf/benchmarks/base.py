@@ -13,6 +13,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+# The head of a class-incremental benchmark, which gains outputs from task to task.
+GROWING_HEAD = "growing"
+
 
 class DataError(ValueError):
     """Data is missing or unusable. The message names the cause and the fix."""
@@ -56,7 +59,8 @@ class Scaling:
 class TaskSpec:
     """What is known of a task before its examples are loaded.
 
-    Tasks that name the same `head` share one output layer.
+    Tasks that name the same `head` share one output layer. Under `GROWING_HEAD`, `classes` counts
+    those of this task and all earlier ones, and labels number them in the order that they came.
 
     Attributes:
         scaling: What the task's examples have been through, and so what an export must do first.
@@ -72,9 +76,16 @@ class TaskSpec:
     columns: tuple[str, ...] = ()
 
 
+def adds_classes(specs: Sequence[TaskSpec]) -> bool:
+    """Whether the tasks are class-incremental: each adds its classes to one head."""
+    return specs[0].head == GROWING_HEAD
+
+
 def shares_head(specs: Sequence[TaskSpec]) -> bool:
-    """Whether test examples come without their task: a head is repeated, or named `shared`."""
-    return specs[0].head == "shared" or len({spec.head for spec in specs}) < len(specs)
+    """Whether test examples come without their task: a head is repeated, shared or growing."""
+    return specs[0].head in ("shared", GROWING_HEAD) or len({spec.head for spec in specs}) < len(
+        specs
+    )
 
 
 class Examples(abc.ABC):
@@ -87,7 +98,7 @@ class Examples(abc.ABC):
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns model-ready float32 inputs `[n, *input_shape]` and int32 labels `[n]`.
 
-        Labels count from 0 within the task. Indices come in any order, and may repeat.
+        Labels number the outputs of the task's head. Indices come in any order, and may repeat.
         """
 
 
@@ -140,8 +151,13 @@ class Benchmark(abc.ABC):
         """Returns one task's test set. Only the runner calls this."""
 
     def class_names(self, index: int) -> list[str]:
-        """Returns the class that each output of a task's head stands for; by default its number."""
-        return [str(output) for output in range(self._spec(index).classes)]
+        """Returns the class that each output of a task's head stands for; by default its number.
+
+        For a growing head these are the outputs that the task adds.
+        """
+        spec, specs = self._spec(index), self.specs()
+        first = specs[index - 1].classes if index and adds_classes(specs) else 0
+        return [str(output) for output in range(first, spec.classes)]
 
     def follow(self, fingerprint: str) -> None:  # noqa: B027
         """Takes the first task's fingerprint from the run that is being resumed.

@@ -50,6 +50,8 @@ class OwnData(UserTasks):
         standardise: Whether each column of a table gets mean 0 and deviation 1 on the first task.
             By default for a CSV file, and for an array whose values are far from 1 in size.
         bit_depth: How many bits of 16-bit grey image files are in use, such as 12.
+        class_incremental: Whether each task adds its classes to one head, so that a test example
+            does not come with its task. Classes of one name are one class.
     """
 
     name = "own_data"
@@ -71,9 +73,17 @@ class OwnData(UserTasks):
         csv_options: Mapping[str, Any] | None = None,
         standardise: bool | None = None,
         bit_depth: int = 16,
+        class_incremental: bool = False,
     ) -> None:
         super().__init__(
-            data_dir, seed, tasks, shared_head, test_share, validation_share, standardise
+            data_dir,
+            seed,
+            tasks,
+            shared_head,
+            test_share,
+            validation_share,
+            standardise,
+            class_incremental,
         )
         self.label_column, self.ignore_columns = label_column, ignore_columns
         self.csv_options = csv_options

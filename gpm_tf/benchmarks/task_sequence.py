@@ -34,6 +34,8 @@ class TaskSequence(UserTasks):
         validation_share: The share of the rest that validates, in a task without such a set.
         standardise: Whether each column of a table gets mean 0 and deviation 1 on the first task.
             By default only if the values are far from 1 in size.
+        class_incremental: Whether each task adds its classes to one head, so that a test example
+            does not come with its task. Classes of one name are one class.
     """
 
     name = "task_sequence"
@@ -49,9 +51,17 @@ class TaskSequence(UserTasks):
         test_share: float = 0.2,
         validation_share: float = 0.1,
         standardise: bool | None = None,
+        class_incremental: bool = False,
     ) -> None:
         super().__init__(
-            data_dir, seed, tasks, shared_head, test_share, validation_share, standardise
+            data_dir,
+            seed,
+            tasks,
+            shared_head,
+            test_share,
+            validation_share,
+            standardise,
+            class_incremental,
         )
         if not isinstance(data, list | tuple) or not data:
             raise DataError(

@@ -11,7 +11,15 @@ import warnings
 import numpy as np
 
 from gpm_tf.benchmarks import scaling, splits
-from gpm_tf.benchmarks.base import Benchmark, DataError, Examples, Scaling, Task, TaskSpec
+from gpm_tf.benchmarks.base import (
+    GROWING_HEAD,
+    Benchmark,
+    DataError,
+    Examples,
+    Scaling,
+    Task,
+    TaskSpec,
+)
 from gpm_tf.benchmarks.examples import Pixels, RowExamples
 from gpm_tf.benchmarks.readers import listing
 from gpm_tf.benchmarks.readers.cache import Dataset
@@ -29,9 +37,15 @@ class UserTasks(Benchmark):
         test_share: float,
         validation_share: float,
         standardise: bool | None = None,
+        class_incremental: bool = False,
     ) -> None:
         super().__init__(data_dir, seed, tasks)
-        self.shared_head = shared_head
+        if shared_head and class_incremental:
+            raise DataError(
+                "`shared_head` keeps the first task's classes, and `class_incremental` adds those "
+                "of each task. Set only one of them."
+            )
+        self.shared_head, self.class_incremental = shared_head, class_incremental
         self.test_share = splits.checked_share("test_share", test_share)
         self.validation_share = splits.checked_share("validation_share", validation_share)
         if standardise not in (None, True, False):
@@ -48,12 +62,13 @@ class UserTasks(Benchmark):
 
     def specs(self) -> list[TaskSpec]:
         columns = next((data.columns for _, data in self._tasks if data.columns), ())
+        head = GROWING_HEAD if self.class_incremental else "shared" if self.shared_head else None
         return [
             TaskSpec(
                 index,
                 name,
-                "shared" if self.shared_head else f"task_{index}",
-                len(self.class_names(index)),
+                head or f"task_{index}",
+                len(self._outputs(index)),
                 data.splits["train"].x.shape[1:],
                 self._scaling,
                 columns,
@@ -62,7 +77,14 @@ class UserTasks(Benchmark):
         ]
 
     def class_names(self, index: int) -> list[str]:
+        known = len(self._outputs(index - 1)) if self.class_incremental and index else 0
+        return self._outputs(index)[known:]
+
+    def _outputs(self, index: int) -> list[str]:
         """Returns the class that each output of a task's head stands for."""
+        if self.class_incremental:
+            so_far = self._tasks[: index + 1]
+            return list(dict.fromkeys(name for _, data in so_far for name in data.classes))
         return list(self._tasks[0 if self.shared_head else index][1].classes)
 
     def prepare(self) -> None:
@@ -141,7 +163,7 @@ class UserTasks(Benchmark):
                     f"also has: {listing.some(new)}. Add them to the first task, or set "
                     "`shared_head` to False."
                 )
-            if len((first if self.shared_head else data).classes) < 2:
+            if len((first if self.shared_head or self.class_incremental else data).classes) < 2:
                 raise DataError(
                     f"Task {name} has only the class {data.classes[0]}, so there is nothing to "
                     "learn. Give it at least two classes."
@@ -156,7 +178,7 @@ class UserTasks(Benchmark):
 
     def _unscaled_split(self, index: int) -> dict[str, RowExamples]:
         name, data = self._tasks[index]
-        outputs = {label: output for output, label in enumerate(self.class_names(index))}
+        outputs = {label: output for output, label in enumerate(self._outputs(index))}
         table = np.array([outputs[label] for label in data.classes], np.int32)
         parts = {
             split: RowExamples(part.x, np.arange(len(part.y)), table[part.y], self._pixels(data))

@@ -12,7 +12,9 @@ from gpm_tf.methods.finetune import Finetune
 from gpm_tf.methods.gem import GEM
 from gpm_tf.methods.gpm import GPM
 from gpm_tf.methods.hat import HAT
+from gpm_tf.methods.incremental_head import ClosedForm
 from gpm_tf.methods.multitask import Multitask
+from gpm_tf.methods.nearest_mean import NearestMean
 from gpm_tf.methods.ogd import OGD
 from gpm_tf.methods.owm import OWM
 from gpm_tf.methods.pgn import PGN
@@ -37,9 +39,11 @@ __all__ = [
     "STL",
     "TRGP",
     "Anchored",
+    "ClosedForm",
     "Covariance",
     "ERRes",
     "Finetune",
     "Method",
     "Multitask",
+    "NearestMean",
 ]

@@ -20,10 +20,12 @@ class Method(abc.ABC):
     Attributes:
         name: As in the results.
         needs_identity: Whether testing needs an example's task even where tasks share a head.
+        only_adds_classes: Whether it runs class-incremental benchmarks alone.
     """
 
     name: str
     needs_identity = False
+    only_adds_classes = False
 
     @abc.abstractmethod
     def build(self, architecture: Architecture, specs: Sequence[TaskSpec], seed: int) -> None:

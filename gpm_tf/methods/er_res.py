@@ -59,6 +59,8 @@ class ERRes(Finetune):
         )
         order(epochs - 1)
         self.x, self.y = pool.take(np.array(slots))
+        if self.network.grows:  # One set of statistics serves all classes so far.
+            task = Task(task.spec, ArrayExamples(self.x, self.y), task.validation)
         self.network.measure_statistics(task, trainer.evaluation_batch_size)
 
     def _with_replay(

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpm_tf import architectures
 from gpm_tf.architectures import Architecture, Tap, TaskModel
-from gpm_tf.benchmarks import Task, TaskSpec, shares_head
+from gpm_tf.benchmarks import Task, TaskSpec, adds_classes, shares_head
 from gpm_tf.training.scoring import mixed_batches
 
 STATISTICS = ("per_task", "test_batch")
@@ -40,6 +40,8 @@ class Network:
 
     Attributes:
         shares_head: Whether tasks are told apart by nothing, not even batch-norm statistics.
+        grows: Whether tasks add classes to one head. It is made of a layer for each task's new
+            classes, and every task is tested with all of them.
     """
 
     def __init__(
@@ -52,11 +54,13 @@ class Network:
         tap: Tap | None = None,
     ) -> None:
         self.specs, self.shares_head = list(specs), shares_head(specs)
+        self.grows = adds_classes(specs)
         self.body = architecture.body(specs[0].input_shape, seed=seed, widths=widths, tap=tap)
         self.norms = architectures.norm_layers(self.body)
         self._learning_norms = [norm for norm in self.norms if norm.trainable]
         self._architecture, self._seed = architecture, seed
-        self._by_test_batch = statistics == "test_batch" and bool(self.norms)
+        # A test batch is from one task, so its statistics would give that task's classes away.
+        self._by_test_batch = statistics == "test_batch" and bool(self.norms) and not self.grows
         self._heads: dict[str, keras.layers.Dense] = {}
         self._models: dict[str, keras.Model] = {}
         self._statistics: dict[str, list[np.ndarray]] = {}
@@ -65,6 +69,8 @@ class Network:
     def model(self, index: int) -> keras.Model:
         """Returns the body with a task's head, for training."""
         spec = self.specs[index]
+        if self.grows:
+            return self._grown(index)
         if spec.head not in self._models:
             seed = self.seed_for(index)
             head = self._architecture.head(
@@ -74,6 +80,27 @@ class Network:
             self._models[spec.head] = keras.Model(self.body.input, head(self.body.output))
         return self._models[spec.head]
 
+    def _grown(self, index: int) -> keras.Model:
+        """Returns the body with the outputs of the tasks up to `index`."""
+        features, known, names = self.body.output, 0, []
+        for spec in self.specs[: index + 1]:
+            if spec.classes > known:
+                names.append(name := f"task_{spec.index}")
+                if name not in self._heads:
+                    size, seed = spec.classes - known, self.seed_for(spec.index)
+                    self._heads[name] = self._architecture.head(
+                        features.shape[-1], size, name=f"head_{name}", seed=seed
+                    )
+                known = spec.classes
+        if names[-1] not in self._models:
+            logits = keras.ops.concatenate([self._heads[name](features) for name in names], axis=1)
+            self._models[names[-1]] = keras.Model(self.body.input, logits)
+        return self._models[names[-1]]
+
+    def _newest(self) -> keras.Model:
+        """Returns the model with all the outputs that a growing head has so far."""
+        return max(self._models.values(), key=lambda model: model.output.shape[-1])
+
     def seed_for(self, index: int) -> int:
         """Returns a seed for what is created in one task."""
         return int(np.random.SeedSequence([self._seed, index]).generate_state(1)[0] >> 1)
@@ -81,7 +108,7 @@ class Network:
     def shared(self) -> keras.Model:
         """Returns the part that all tasks train: the body, and the head if there is just one."""
         one_head = self.shares_head and len({spec.head for spec in self.specs}) == 1
-        return self.model(0) if one_head else self.body
+        return self.model(0) if one_head and not self.grows else self.body
 
     def learning(self, index: int) -> list[keras.Variable]:
         """Returns a task's weights, without batch norm's scale and offset after the first task."""
@@ -144,10 +171,12 @@ class Network:
 
     def stored(self, index: int) -> keras.Model:
         """Returns a task's model with stored statistics, which can be served."""
-        return self._view(self.specs[index].head)
+        return self._newest() if self.grows else self._view(self.specs[index].head)
 
     def for_serving(self) -> keras.Model | dict[str, keras.Model]:
         """Returns the one model, or a model per head, each with its stored statistics."""
+        if self.grows:
+            return self._newest()
         views = {name: self._view(name) for name in self._heads}
         return next(iter(views.values())) if self.shares_head and len(views) == 1 else views
 
@@ -181,9 +210,9 @@ class Network:
         for variable, value in zip(self.body.variables, state["body"], strict=True):
             variable.assign(value)
         for spec in self.specs:
-            if spec.head in state["heads"]:
+            if (name := f"task_{spec.index}" if self.grows else spec.head) in state["heads"]:
                 self.model(spec.index)
-                self._heads[spec.head].set_weights(state["heads"][spec.head])
+                self._heads[name].set_weights(state["heads"][name])
         self._statistics, self._views = dict(state["statistics"]), {}
 
 

@@ -67,6 +67,8 @@ def _row(group: Group) -> dict[str, Any]:
         "minutes": group.mean(lambda run: (sum(run.train_seconds) + sum(run.memory_seconds)) / 60),
         "task_identity": "given" if run.task_identity_given else "not given",
         "budget": _budget(group, column),
+        "final_accuracy": group.mean(lambda run: run.final_accuracy),
+        "average_incremental_accuracy": group.mean(lambda run: run.average_incremental_accuracy),
     }
 
 
@@ -99,6 +101,8 @@ def as_markdown(groups: Sequence[Group]) -> str:
             "Seeds": str(row["seeds"]),
             "ACC": number(row["acc"], 2, row["acc_deviation"]),
             "Published ACC": number(row["published_acc"], 2),
+            "Final accuracy": number(row["final_accuracy"], 2),
+            "Average incremental accuracy": number(row["average_incremental_accuracy"], 2),
             "BWT": number(row["bwt"], 2, row["bwt_deviation"]),
             "Capacity, %": number(row["capacity"], 0),
             "Published capacity": number(row["published_capacity"], 0),

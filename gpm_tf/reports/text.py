@@ -26,6 +26,12 @@ def describe(results: Results) -> str:
     bwt = undefined if results.bwt is None else f"{results.bwt:+.2f} points"
     identity = "given" if results.task_identity_given else "not given"
     lines += ["", f"ACC {results.acc:.2f}%   BWT {bwt}   (task identity {identity} at test time)"]
+    if results.class_incremental:
+        average = results.average_incremental_accuracy
+        lines.append(
+            f"Final accuracy over all classes {results.final_accuracy:.2f}%   Average incremental "
+            f"accuracy {'undefined' if average is None else f'{average:.2f}%'}"
+        )
     if results.capacity not in (None, 100):
         lines.append(f"Capacity: {results.capacity:.0f}% of the base network's weights")
     if results.ranks[-1]:
@@ -39,10 +45,11 @@ def _classes(results: Results, shown: list[int]) -> list[str]:
     if not results.class_names:
         return []
     same = all(names == results.class_names[0] for names in results.class_names)
+    kind = "New classes" if results.class_incremental else "Classes"
     lines = []
     for task in shown[:1] if same else shown:
         names = results.class_names[task]
         more = f" and {len(names) - MAX_CLASSES_SHOWN} more" if names[MAX_CLASSES_SHOWN:] else ""
         owner = "every task" if same else f"task {task + 1} ({results.task_names[task]})"
-        lines.append(f"Classes of {owner}: {', '.join(names[:MAX_CLASSES_SHOWN])}{more}")
+        lines.append(f"{kind} of {owner}: {', '.join(names[:MAX_CLASSES_SHOWN]) or 'none'}{more}")
     return [*lines, ""]

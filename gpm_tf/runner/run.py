@@ -16,7 +16,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from gpm_tf.architectures import Architecture
-from gpm_tf.benchmarks import Benchmark, Examples, local_path, shares_head
+from gpm_tf.benchmarks import Benchmark, Examples, adds_classes, local_path, shares_head
 from gpm_tf.methods.base import Method
 from gpm_tf.results import Results
 from gpm_tf.runner import folder, labels
@@ -115,6 +115,12 @@ class _Run:
     def prepare(self, stack: contextlib.ExitStack) -> None:
         """Finds every mistake that can be found before training, then loads the checkpoints."""
         self.specs = self.benchmark.specs()
+        if self.method.needs_identity and adds_classes(self.specs):
+            raise ValueError(
+                f"{self.method.name} needs the task's identity at test time, which a "
+                "class-incremental benchmark does not give. Choose another method, such as "
+                "incremental_head."
+            )
         self.method.build(self.architecture, self.specs, self.benchmark.seed)
         self.benchmark.prepare()
         if self.results.split == "validation" and not all(
@@ -127,6 +133,8 @@ class _Run:
         done = range(len(self.results.accuracy_matrix))
         self.results.class_names = [self.benchmark.class_names(index) for index in done]
         self.results.task_identity_given = self.method.needs_identity or not shares_head(self.specs)
+        self.results.class_incremental = adds_classes(self.specs)
+        self.results.scored_examples = [len(self._scored(index)) for index in done]
         if len(np.unique(self.cluster.gather([self.position()]))) > 1:
             raise RunError(
                 f"The workers see different checkpoints in '{self.path}'. To resume, give them one "
@@ -193,6 +201,7 @@ class _Run:
         self.method.consolidate(task, trainer)
         results.memory_seconds.append(time.perf_counter() - start)
         results.accuracy_matrix.append([self._accuracy(earlier) for earlier in range(index + 1)])
+        results.scored_examples.append(len(self._scored(index)))
         results.task_names.append(task.spec.name)
         results.class_names.append(self.benchmark.class_names(index))
         results.epochs.append(journal.epochs)
@@ -218,12 +227,12 @@ class _Run:
         model, size = self.method.model_for(index), self.trainer.evaluation_batch_size
         if model is None:
             return None
-        examples: Examples
+        return score(lambda x: model(x, training=False), self._scored(index), size).accuracy
+
+    def _scored(self, index: int) -> Examples:
         if self.results.split == "test":
-            examples = self.benchmark.test_set(index)
-        else:
-            examples = self.benchmark.load(index).validation
-        return score(lambda x: model(x, training=False), examples, size).accuracy
+            return self.benchmark.test_set(index)
+        return self.benchmark.load(index).validation
 
     def finish(self) -> None:
         if self.cluster.distributed or self.trainer.mixed_precision:

@@ -18,6 +18,8 @@ CASES = {
     "Quickstart": lambda folder: None,
     "SplitCIFAR100": fakes.write_cifar100,
     "CIFAR100Superclass": fakes.write_cifar100,
+    "SplitMNIST": fakes.write_mnist,
+    "CIFAR100Incremental": fakes.write_cifar100,
     "MiniImageNet": lambda folder: fakes.write_miniimagenet(folder, "cache_pickles"),
     "FiveDatasets": fakes.write_five_datasets,
     "OwnData": lambda folder: fakes.write_own_data(folder, (2, 3, 2)),
@@ -48,13 +50,14 @@ def test_tasks_match_their_specs_are_learnable_and_depend_only_on_the_seed(name,
     assert task.spec == benchmark.specs()[1]
     (x, y), (x_test, y_test) = everything(task.train), everything(benchmark.test_set(1))
     assert (x.dtype, y.dtype, x.shape[1:]) == (np.float32, np.int32, task.spec.input_shape)
-    assert set(y) == set(range(task.spec.classes))
+    labels = np.arange(task.spec.classes)[-len(benchmark.class_names(1)) :]
+    assert set(y) == set(labels)
     np.testing.assert_array_equal(task.train.take(np.array([3, 0, 3]))[0], x[[3, 0, 3]])
     assert task.train.take(np.array([], int))[0].shape == (0, *task.spec.input_shape)
 
-    means = [x[y == label].mean(0) for label in range(task.spec.classes)]
+    means = [x[y == label].mean(0) for label in labels]
     distances = [((x_test - mean) ** 2).reshape(len(x_test), -1).sum(1) for mean in means]
-    assert (np.argmin(distances, axis=0) == y_test).mean() > 0.6
+    assert (labels[np.argmin(distances, axis=0)] == y_test).mean() > 0.6
 
     train, validation, test = expected = task_rows(benchmark, 1)
     assert validation

@@ -8,11 +8,13 @@ import numpy as np
 from gpm_tf import architectures, methods, runner, training
 from tests.runner.tiny import Blobs
 
-KINDS = {
+ALL_KINDS = {
     kind.name: kind
     for kind in vars(methods).values()
     if inspect.isclass(kind) and not inspect.isabstract(kind)
 }
+# Those that run task-incremental benchmarks. The others are tested in tests/classes.
+KINDS = {name: kind for name, kind in ALL_KINDS.items() if not kind.only_adds_classes}
 SETTINGS = {
     "agem": {"examples_per_task": 9, "reference_batch_size": 6},
     "apd": {"cluster_every": 3, "drift": 1},

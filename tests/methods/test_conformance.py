@@ -29,7 +29,8 @@ def test_each_method_is_exported_and_has_a_gin_file():
         if inspect.isclass(kind) and issubclass(kind, methods.Method)
         if not inspect.isabstract(kind)
     }
-    assert found == set(small.KINDS) == {p.stem for p in gin_files.SHIPPED.glob("methods/*.gin")}
+    files = {path.stem for path in gin_files.SHIPPED.glob("methods/*.gin")}
+    assert found == set(small.ALL_KINDS) == files
 
 
 @pytest.fixture(scope="module", params=sorted(small.KINDS))
