@@ -13,7 +13,7 @@ import tensorflow as tf
 from gpm_tf.adapters import internals
 from gpm_tf.adapters.batches import Data
 from gpm_tf.adapters.outputs import Kinds
-from gpm_tf.memory import coverage, growing, matching, reports, selection, storage, tracing
+from gpm_tf.memory import coverage, growing, matching, picture, reports, selection, storage, tracing
 from gpm_tf.memory.binding import Binding, place, with_widened
 from gpm_tf.memory.low_rank import reached_through
 from gpm_tf.memory.recording import record
@@ -241,7 +241,7 @@ class ProjectionMemory(tf.train.experimental.PythonState):
         raise ValueError(f"'{getattr(kernel, 'path', kernel.name)}' has no basis: {why}.")
 
     def summary(self, model: keras.Layer | None = None) -> str:
-        """Returns a table of every weight: projected, anchored, frozen or free, and why."""
+        """Returns a table of each weight's treatment and its reason, with `model`'s new ones."""
         layers = self.binding.layers(model)
         others = [
             (f"{paths[id(layer)]}/{key}", weight)
@@ -273,6 +273,10 @@ class ProjectionMemory(tf.train.experimental.PythonState):
                         raise self._no_statistics(bound.memory, matrix)
                     found[f"{bound.memory.name}/{site.name}"] = drift
         return found
+
+    def plot(self) -> picture.Figure:
+        """Returns a Matplotlib figure: how full each matrix is, its inputs' spectrum, its drift."""
+        return picture.draw(self.binding.layers())
 
     def set_threshold(
         self, threshold: PerLayer[float], max_rank: PerLayer[float] | None = None
@@ -326,7 +330,7 @@ class ProjectionMemory(tf.train.experimental.PythonState):
         self.binding.attach(model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the memory to one file, atomically. The weights are not in it."""
+        """Writes the memory to the file `path`, atomically. Save the model's weights too."""
         storage.write(path, storage.encode(self.binding.snapshot(self.get_config())))
 
     @classmethod
