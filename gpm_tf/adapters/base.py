@@ -31,12 +31,13 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """One call of a layer.
+    """One call of a layer during a recording, as `Adapter.rows` receives it.
 
-    Attributes:
-        arguments: The arguments of `call` by name, as given, defaults included.
-        mask: False at padded positions, over the inputs' leading axes; `None` without padding.
-        sampler: Set when a convolution may take a sample of its patches.
+    Args:
+        arguments: The arguments of the layer's `call` by name, as given, defaults included.
+        mask: False at padded positions, over the inputs' leading axes. By default there is no
+            padding.
+        sampler: Set when a convolution may take a sample of its patches. By default it takes all.
 
     Example:
 
@@ -51,7 +52,7 @@ class Call:
 
     @property
     def inputs(self) -> np.ndarray:
-        """The first argument."""
+        """The first argument of the call, as a NumPy array."""
         return to_numpy(next(iter(self.arguments.values())))
 
     def unpadded(self, array: np.ndarray) -> np.ndarray:
@@ -65,19 +66,30 @@ class Call:
 class Adapter:
     """Describes a layer type as matrices. Subclass it, and pass it to `register_adapter`.
 
-    One law must hold for each site: its rows times its matrix are what the layer computes from
-    those weights, before any activation. Weights that belong to no site cannot be projected.
+    Override `sites`, which lists the layer's weight matrices, and `rows`, which gives the input
+    vectors that multiply each. One law must hold for each site: its rows times its matrix are what
+    the layer computes from those weights, before any activation. Weights that belong to no site
+    cannot be projected. The other methods are for layers with masks or loops of their own.
 
     Attributes:
-        method: The method of the layer that is watched.
+        method: The name of the layer's method whose calls are recorded. By default `"call"`.
 
     Example:
 
-    >>> class GainAdapter(gpm_tf.Adapter):  # For a layer that computes x @ self.w
+    >>> class Mix(keras.layers.Layer):
+    ...     def build(self, shape):
+    ...         self.w = self.add_weight(shape=(shape[-1], 2), name="w")
+    ...     def call(self, x):
+    ...         return x @ self.w
+    >>> class MixAdapter(gpm_tf.Adapter):
     ...     def sites(self, layer):
     ...         return [gpm_tf.Site("w", layer.w)]
     ...     def rows(self, layer, call):
     ...         yield "w", call.unpadded(call.inputs).reshape(-1, layer.w.shape[0])
+    >>> gpm_tf.register_adapter(Mix, MixAdapter())
+    >>> model = keras.Sequential([keras.Input((8,)), Mix(name="mix")])
+    >>> gpm_tf.ProjectionMemory().update(model, np.eye(8)[:3], threshold=1.0).ranks
+    {'mix/w': 3}
     """
 
     method = "call"
@@ -135,9 +147,18 @@ def register_adapter(layer_type: type, adapter: Adapter) -> None:
 
     Example:
 
-    >>> class Scale(keras.layers.Layer):
-    ...     pass
-    >>> gpm_tf.register_adapter(Scale, gpm_tf.Adapter())
+    >>> class Halved(keras.layers.Dense):  # With a `call` of its own, it loses Dense's adapter.
+    ...     def call(self, x):
+    ...         return super().call(x) / 2
+    >>> class HalvedAdapter(gpm_tf.Adapter):
+    ...     def sites(self, layer):
+    ...         return [gpm_tf.Site("kernel", layer.kernel, layer.bias)]
+    ...     def rows(self, layer, call):
+    ...         yield "kernel", call.inputs
+    >>> gpm_tf.register_adapter(Halved, HalvedAdapter())
+    >>> model = keras.Sequential([keras.Input((8,)), Halved(2, name="out")])
+    >>> gpm_tf.ProjectionMemory().update(model, np.eye(8)[:3], threshold=1.0).ranks
+    {'out/kernel': 3}
     """
     if not (isinstance(layer_type, type) and issubclass(layer_type, keras.Layer)):
         raise TypeError(f"`layer_type` must be a Keras layer class. Received: {layer_type!r}")

@@ -15,13 +15,17 @@ import tensorflow as tf
 class Part:
     """A variable, or a slice of one, seen as matrices `[groups, d, out]`.
 
+    Each of the `groups` matrices has d inputs and `out` outputs. Pass a part to `Site` in place of
+    a variable whose last axis is not its outputs, or whose channels have separate inputs.
+
     Args:
         variable: The weight.
         input_axes: Axes that the inputs multiply, in the rows' order. By default all but the
             last. Empty for a bias.
-        group_axes: Axes along which each index has inputs of its own.
-        shape: A reshape to apply first; the axes above refer to it.
-        window: `(axis, start, stop)`, to take a slice before anything else.
+        group_axes: Axes along which each index has inputs of its own. By default none.
+        shape: A reshape to apply first; the axes above refer to it. By default none.
+        window: `(axis, start, stop)`, to take a slice before anything else. By default the whole
+            variable.
 
     Example:
 
@@ -122,14 +126,16 @@ class LowRank:
 
 
 class Site:
-    """A weight matrix, with its bias as the last row.
+    """One weight matrix of a layer, with its bias as the last row, as `Adapter.sites` lists it.
 
     Args:
-        name: Unique within the layer.
+        name: Unique within the layer. Reports show it after the layer's name.
         kernel: A variable, flattened to `[d, out]`, or a `Part` for any other layout.
-        bias: Likewise, or `None`.
-        lookup: Whether the inputs are indices of rows, as in an embedding.
-        effective: Returns the kernel that the layer applies, if that is not the variable itself.
+        bias: A variable or a `Part` with one value for each output. By default there is none.
+        lookup: Whether the inputs are indices of rows, as in an embedding. By default they are
+            vectors.
+        effective: A function that returns the kernel that the layer applies. By default that is
+            the variable itself.
 
     Raises:
         ValueError: The bias does not have one value for each output.

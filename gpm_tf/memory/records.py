@@ -21,11 +21,17 @@ SKIPPED = "not trainable when it was recorded"
 class ProtectionWarning(UserWarning):
     """Protection is weaker than asked for, or leaves a layer no room to learn.
 
+    Its message names the cause and the fix. In a job that nobody watches, make it an error.
+
     Example:
 
     >>> import warnings
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
     >>> with warnings.catch_warnings():  # Within this block, each such warning is an error.
     ...     warnings.simplefilter("error", gpm_tf.ProtectionWarning)
+    ...     gpm_tf.ProjectionMemory().update(model, np.eye(2))  # Both directions are in use.
+    Traceback (most recent call last):
+    gpm_tf.memory.records.ProtectionWarning: The memory is saturated, ...
     """
 
 

@@ -61,9 +61,9 @@ class SiteReport:
 
 @dataclasses.dataclass(frozen=True)
 class UpdateReport:
-    """The outcome of an update. Printing it gives a table.
+    """What `update_memory` returns. Printing it gives a table with a row for each matrix.
 
-    Attributes:
+    Args:
         examples: The number of examples that were read.
         matrices: A row for each matrix, with its `name`, `rank`, the directions `added` to it, its
             number of inputs `dim`, and the share of their energy that is `protected`.

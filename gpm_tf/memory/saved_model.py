@@ -31,7 +31,7 @@ def export(
     """Writes a SavedModel, which `tf.saved_model.load` reads without gpm_tf.
 
     `serve(inputs)` gives predictions, and `gpm_bases()` a dict of bases by matrix name. Under a
-    soft rule, `gpm_importances()` gives the importance of each of their columns.
+    soft or anchored rule, `gpm_importances()` gives the importance of each of their columns.
     `ProjectionMemory.load(path, model)` puts the memory back on the Keras model.
 
     Args:
@@ -39,8 +39,8 @@ def export(
             Then `serve` returns a dict, and `serve_NAME` one model's predictions.
         path: A folder. An earlier export there is replaced once the new one is complete.
         memory: By default that of the model's optimizer.
-        include_memory: False leaves the memory out, for serving.
-        input_signature: A list of `tf.TensorSpec`, where the model's own would not do.
+        include_memory: By default True. False leaves the memory out, for serving.
+        input_signature: A list of `tf.TensorSpec`. By default the model's own.
 
     Raises:
         ValueError: The model is not built or has no memory, or `path` is an address such as
@@ -53,7 +53,8 @@ def export(
     >>> model.compile(gpm_tf.GPMOptimizer("sgd"), "mse")
     >>> report = model.optimizer.update_memory(model, np.eye(8)[:3], threshold=1.0)
     >>> gpm_tf.export(model, "saved_model")
-    >>> tf.saved_model.load("saved_model").gpm_bases()["out/kernel"].shape
+    >>> served = tf.saved_model.load("saved_model")
+    >>> served.gpm_bases()["out/kernel"].shape
     TensorShape([9, 3])
     """
     models = dict(model) if isinstance(model, Mapping) else {"": model}

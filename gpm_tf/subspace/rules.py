@@ -22,6 +22,9 @@ RULES: dict[str, type[Rule]] = {}
 class Rule:
     """The paper's rule, `"gpm"`: every direction in the memory is protected in full.
 
+    An update adds the fewest directions that cover `threshold` of a layer's input energy, and no
+    later step changes the layer's response along them. The rule takes no arguments.
+
     It is also the base class of the other rules. A rule of your own is a frozen dataclass that
     sets `name` and overrides `grown`.
 
@@ -107,19 +110,24 @@ class SoftRule(Rule):
 class ScaledRule(SoftRule):
     """Scaled Gradient Projection (Saha and Roy, AAAI 2023).
 
-    A direction in which the task's inputs have the length s gains the importance
-    (alpha + 1) s / (alpha s + max s), up to 1 in all.
+    It keeps the paper's basis, but takes away only a share of each step along a direction: the
+    direction's importance. One along which a task's inputs have the length s gains the importance
+    (alpha + 1) s / (alpha s + max s), up to 1 over all tasks. Its name is `"sgp"`.
 
     Args:
         alpha: Higher protects more, and infinity would be hard GPM. One number, a list with one
-            per projected layer, or a dict by layer name.
+            per projected layer, or a dict by layer name. By default 10.
 
     Raises:
         ValueError: `alpha` is not above 0.
 
     Example:
 
-    >>> optimizer = gpm_tf.GPMOptimizer("sgd", rule=gpm_tf.ScaledRule(alpha=10))
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+    >>> memory = gpm_tf.ProjectionMemory(rule=gpm_tf.ScaledRule(alpha=1))
+    >>> report = memory.update(model, np.diag([3.0, 1.0]))  # A strong and a weak direction.
+    >>> memory.importance(model.layers[0].kernel).numpy().round(2)
+    array([1. , 0.5], dtype=float32)
     """
 
     name: ClassVar[str] = "sgp"
@@ -142,18 +150,24 @@ class CovarianceRule(SoftRule):
     """Multiplies each gradient by (I + C / alpha)⁻¹, so that no layer ever stops learning.
 
     C sums the second moments of the tasks' inputs, each scaled to a mean eigenvalue of 1. So the
-    basis is C's eigenvectors, and an eigenvalue c has the importance c / (c + alpha).
+    basis is C's eigenvectors, and an eigenvalue c has the importance c / (c + alpha): that share of
+    each step along its direction is taken away. Its name is `"covariance"`, and its default
+    threshold is 1.
 
     Args:
         alpha: Lower protects more. One number, a list with one per projected layer, or a dict by
-            layer name.
+            layer name. By default 0.1.
 
     Raises:
         ValueError: `alpha` is not above 0.
 
     Example:
 
-    >>> optimizer = gpm_tf.GPMOptimizer("sgd", rule=gpm_tf.CovarianceRule(alpha=0.1))
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+    >>> memory = gpm_tf.ProjectionMemory(rule=gpm_tf.CovarianceRule(alpha=0.2))
+    >>> report = memory.update(model, np.diag([3.0, 1.0]))  # A strong and a weak direction.
+    >>> memory.importance(model.layers[0].kernel).numpy().round(2)
+    array([0.9, 0.5], dtype=float32)
     """
 
     name: ClassVar[str] = "covariance"
