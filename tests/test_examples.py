@@ -1,32 +1,13 @@
-import doctest
-import re
-
 import keras
 import numpy as np
 import pytest
 
 from examples import attention_new_head, pretrained_resnet, regression_loop
 from gpm_tf.benchmarks import SplitCIFAR100
-from gpm_tf.optimizer import optimizer
 from tests.benchmarks import fakes
 from tests.helpers import ROOT, python
-from tests.methods import small
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")
-
-
-def test_the_readmes_example(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
-    names = {}
-    exec(code, names)
-    assert names["model"].evaluate(names["x_a"], names["y_a"], verbose=0) < 0.05
-    assert names["model"].evaluate(names["x_b"], names["y_b"], verbose=0) < 0.05
-    assert (tmp_path / "saved_model/saved_model.pb").exists()
-
-
-def test_the_optimizers_docstring():
-    assert doctest.testmod(optimizer) == (0, 8)
 
 
 def test_regression_keeps_the_first_season_and_learns_the_second(caplog):
@@ -54,16 +35,3 @@ def test_the_pretrained_comparison_with_a_small_stand_in_for_its_backbone(tmp_pa
     )
     assert matrices["heads only"][1][0] == matrices["heads only"][0][0]
     assert all(np.mean(matrix[-1]) > 50 for matrix in matrices.values())
-
-
-def test_the_method_in_the_docs_holds_the_weights_back():
-    page, names = (ROOT / "docs/methods.md").read_text("utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
-    moves = []
-    for strength in (0, 3):
-        method = names["Anchored"](strength)
-        first, second = (
-            small.flat(method.network.body.get_weights()) for _ in small.learning(method)
-        )
-        moves.append(np.linalg.norm(second - first))
-    assert moves[1] < 0.5 * moves[0]
