@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from gpm_tf.memory.records import Layers, current
 from gpm_tf.subspace import MatrixMemory
@@ -77,6 +77,7 @@ def _rows(layers: Layers) -> list[_Row]:
 
 
 def _spectrum(matrix: MatrixMemory) -> np.ndarray | None:
+    values: np.ndarray
     if matrix.history:
         moment = matrix.history.moment
         values, total = moment.values.astype(np.float64), moment.energy().sum()
@@ -109,7 +110,9 @@ def _draw_spectra(axes: Axes, rows: list[_Row], colours: np.ndarray) -> None:
             dot = [min(row.rank, count) - 1] if row.rank else []
             axes.loglog(np.arange(count) + 1, row.spectrum, "o-", c=colour, markevery=dot, ms=5)
     if axes.lines:
-        axes.set(ylabel="Share of the energy")
+        axes.set(ylabel="Share of the energy", xlim=(0.9, max(10, axes.get_xlim()[1])))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
     else:
         _explain(axes)
 
@@ -125,6 +128,7 @@ def _draw_drift(axes: Axes, rows: list[_Row], colours: np.ndarray) -> None:
     labels = ["unknown" if np.isnan(value) else f"{value:.2%}" for value in values]
     axes.bar_label(bars, labels, padding=3, size=8)
     axes.set(xlim=(0, max(0.01, 1.25 * widths.max())), ylim=(len(rows) - 0.5, -0.5), yticks=[])
+    axes.locator_params(axis="x", nbins=4)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
 
 
