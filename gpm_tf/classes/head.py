@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpm_tf.adapters import internals
-from gpm_tf.classes import labels, lift
+from gpm_tf.classes import backbone, labels, lift
 from gpm_tf.classes.state import HeadState, decode, encode
 
 NO_CLASSES = "The IncrementalHead has no classes yet. Call `gpm_tf.learn_classes(model, x, y)`."
@@ -82,10 +82,11 @@ class IncrementalHead(keras.layers.Layer):
         if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**32:
             raise ValueError(f"`seed` must be an integer in [0, 2**32). Received: {seed!r}")
         super().__init__(**{**kwargs, "dtype": "float32"})  # Also under mixed precision.
-        self.width = None if width is None else int(width)
-        self.penalty = None if penalty is None else float(penalty)
-        self.follow_drift, self.seed = bool(follow_drift), int(seed)
-        self._holder = _Holder()
+        self.width: int | None = None if width is None else int(width)
+        self.penalty: float | None = None if penalty is None else float(penalty)
+        self.follow_drift: bool = bool(follow_drift)
+        self.seed: int = int(seed)
+        self._holder: _Holder = _Holder()
 
     @property
     def classes(self) -> np.ndarray:
@@ -117,6 +118,30 @@ class IncrementalHead(keras.layers.Layer):
                 f"The head has no class {unknown[0].item()!r}. Add it with `learn_classes` first."
             )
         return np.searchsorted(classes, y)
+
+    def check_current(self, model: keras.Layer) -> None:
+        """Checks that the head fits the backbone as it is now, which `predict` does not.
+
+        Args:
+            model: The model that ends in this head.
+
+        Raises:
+            ValueError: The head has no classes, or the backbone's weights have changed since the
+                last `learn_classes`.
+
+        Example:
+
+        >>> model = keras.Sequential([keras.layers.Dense(4), head := gpm_tf.IncrementalHead(16)])
+        >>> gpm_tf.learn_classes(model, np.eye(2), ["dog", "cat"])
+        >>> head.check_current(model)
+        """
+        if self.state is None:
+            raise ValueError(NO_CLASSES)
+        if self.state.backbone.differs_from(backbone.imprint(model, copy=False)):
+            raise ValueError(
+                "The backbone's weights have changed since its IncrementalHead last learned. Call "
+                "`gpm_tf.learn_classes(model, x, correct_only=True)` on the latest inputs first."
+            )
 
     @property
     def state(self) -> HeadState | None:
@@ -174,7 +199,8 @@ class IncrementalHead(keras.layers.Layer):
     @contextlib.contextmanager
     def watched(self) -> Iterator[list[tuple[tf.Tensor, tf.Tensor]]]:
         """Gives a list, to which each call within the block adds its input and its output."""
-        self._holder.calls = calls = []
+        calls: list[tuple[tf.Tensor, tf.Tensor]] = []
+        self._holder.calls = calls
         try:
             yield calls
         finally:

@@ -133,17 +133,6 @@ def _corrected(head: IncrementalHead, sums: Sums, sample: drift.Sample, verbose:
     return found.sums
 
 
-def check_current(model: keras.Layer, head: IncrementalHead) -> None:
-    """Raises a `ValueError` if the head is empty, or the backbone has moved since it learned."""
-    if head.state is None:
-        raise ValueError(NO_CLASSES)
-    if head.state.backbone.differs_from(backbone.imprint(model, copy=False)):
-        raise ValueError(
-            "The backbone's weights have changed since its IncrementalHead last learned. Call "
-            "`gpm_tf.learn_classes(model, x, correct_only=True)` on the latest inputs first."
-        )
-
-
 def _head_of(model: keras.Layer) -> IncrementalHead:
     if not isinstance(model, keras.Layer):
         raise TypeError(
