@@ -19,7 +19,8 @@ def as_labels(labels: Any) -> np.ndarray:
             "If they are one-hot, pass `y.argmax(-1)`."
         )
     if array.dtype.kind in "OST":
-        items = [item.decode() if isinstance(item, bytes) else item for item in array.tolist()]
+        items: list[Any] = array.tolist()
+        items = [item.decode() if isinstance(item, bytes) else item for item in items]
         items = [item.item() if getattr(item, "ndim", None) == 0 else item for item in items]
         kind = str if any(isinstance(item, str) for item in items) else numbers.Real
         for item in items:
