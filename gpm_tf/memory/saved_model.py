@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pathlib
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 import numpy as np
@@ -20,6 +21,18 @@ from gpm_tf.memory.memory import ProjectionMemory
 from gpm_tf.memory.records import named_matrices
 
 
+@runtime_checkable
+class _LabelledHead(Protocol):
+    """What an export needs of a layer that knows its classes, as an `IncrementalHead` does."""
+
+    @property
+    def classes(self) -> np.ndarray: ...
+
+    def check_current(self, model: keras.Layer) -> None: ...
+
+    def watched(self) -> contextlib.AbstractContextManager[list[tuple[tf.Tensor, tf.Tensor]]]: ...
+
+
 def export(
     model: keras.Model | Mapping[str, keras.Model],
     path: str | os.PathLike[str],
@@ -31,20 +44,25 @@ def export(
     """Writes a SavedModel, which `tf.saved_model.load` reads without gpm_tf.
 
     `serve(inputs)` gives predictions, and `gpm_bases()` a dict of bases by matrix name. Under a
-    soft rule, `gpm_importances()` gives the importance of each of their columns.
+    soft or anchored rule, `gpm_importances()` gives the importance of each of their columns.
     `ProjectionMemory.load(path, model)` puts the memory back on the Keras model.
+
+    A model that ends in an `IncrementalHead` needs no memory. Its export also has `labels(inputs)`,
+    which gives each example's most probable class, and `classes()`, the label of each score.
+    In a dict of models, these are `labels_NAME` and `classes_NAME`.
 
     Args:
         model: A model, or a dict of models that take the same inputs, such as one per head.
             Then `serve` returns a dict, and `serve_NAME` one model's predictions.
         path: A folder. An earlier export there is replaced once the new one is complete.
         memory: By default that of the model's optimizer.
-        include_memory: False leaves the memory out, for serving.
-        input_signature: A list of `tf.TensorSpec`, where the model's own would not do.
+        include_memory: By default True. False leaves the memory out, for serving.
+        input_signature: A list of `tf.TensorSpec`. By default the model's own.
 
     Raises:
         ValueError: The model is not built or has no memory, or `path` is an address such as
-            `gs://bucket/model`.
+            `gs://bucket/model`. Or its `IncrementalHead` is empty, or has not been corrected
+            since the backbone changed.
         FileExistsError: `path` holds something other than a SavedModel.
 
     Example:
@@ -53,7 +71,8 @@ def export(
     >>> model.compile(gpm_tf.GPMOptimizer("sgd"), "mse")
     >>> report = model.optimizer.update_memory(model, np.eye(8)[:3], threshold=1.0)
     >>> gpm_tf.export(model, "saved_model")
-    >>> tf.saved_model.load("saved_model").gpm_bases()["out/kernel"].shape
+    >>> served = tf.saved_model.load("saved_model")
+    >>> served.gpm_bases()["out/kernel"].shape
     TensorShape([9, 3])
     """
     models = dict(model) if isinstance(model, Mapping) else {"": model}
@@ -63,7 +82,7 @@ def export(
         )
     first = next(iter(models.values()))
     memory = memory or memory_of(first)
-    if include_memory and memory is None:
+    if include_memory and memory is None and not _heads(first):
         raise ValueError(
             f"Model '{first.name}' is not compiled with a GPMOptimizer. Pass "
             "`memory=optimizer.memory`, or `include_memory=False` to export it without one."
@@ -111,7 +130,33 @@ def _archive(models: dict[str, keras.Model], signature: list[Any]) -> Any:
         archive.add_endpoint(
             "serve_" + re.sub(r"\W", "_", name, flags=re.A), endpoint(name), signature
         )
+    for name, model in models.items():
+        heads = _heads(model)
+        if len(heads) == 1:
+            suffix = "_" + re.sub(r"\W", "_", name, flags=re.A) if name else ""
+            _add_labels(archive, model, heads[0], signature, suffix)
     return archive
+
+
+def _heads(model: keras.Model) -> list[_LabelledHead]:
+    return [layer for layer in internals.all_layers(model) if isinstance(layer, _LabelledHead)]
+
+
+def _add_labels(
+    archive: Any, model: keras.Model, head: _LabelledHead, signature: list[Any], suffix: str
+) -> None:
+    head.check_current(model)
+
+    def labels(*args: Any) -> tf.Tensor:
+        with head.watched() as calls:
+            scores = model(*args, training=False)
+        scores = calls[-1][1] if keras.tree.is_nested(scores) else scores
+        return tf.gather(tf.constant(head.classes), tf.argmax(scores, axis=-1))
+
+    archive.add_endpoint("labels" + suffix, labels, signature)
+    classes = tf.function(lambda: tf.constant(head.classes))
+    classes.get_concrete_function()
+    archive.add_endpoint("classes" + suffix, classes)
 
 
 def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, Any]) -> None:
