@@ -78,17 +78,15 @@ def compare(
     start, curves = [weight.numpy() for weight in weights], Curves()
 
     def score(name: str) -> None:
-        losses = [
-            model.evaluate(*examples(text.held_out), batch_size=BATCH_SIZE, verbose=0)
-            for text in (new, old)
-        ]
+        options = {"batch_size": BATCH_SIZE, "verbose": 0, "return_dict": True}
+        losses = [model.evaluate(*examples(t.held_out), **options)["loss"] for t in (new, old)]
         curves.setdefault(name, []).append((losses[0], losses[1]))
         print(f"{name}: new loss {losses[0]:.3f}, old loss {losses[1]:.3f}", flush=True)
 
     def restart(optimizer: keras.optimizers.Optimizer) -> None:
         for weight, value in zip(weights, start, strict=True):
             weight.assign(value)
-        model.compile(optimizer=optimizer, loss=loss, weighted_metrics=None, jit_compile=False)
+        model.compile(optimizer=optimizer, loss=loss, weighted_metrics=[], jit_compile=False)
 
     def fit(first: int, last: int) -> None:
         rows = new.train[first * BATCH_SIZE : last * BATCH_SIZE]

@@ -78,6 +78,13 @@ def check_step(binding: Binding, variables: Sequence[Any], expected: Sequence[Ma
             f'{_names(skipped)} are being trained, but `include="trainable"` did not record them: '
             "they were frozen then. Freeze them again, or record the old data once more."
         )
+    matrices = [m for b in binding.installed.values() for s, m in b.sites() if not s.quantized]
+    if binding.rule.needs_errors and matrices and not any(m.curvature for m in matrices):
+        warn(
+            "The memory was recorded under another rule, which goes on protecting those tasks: the "
+            "anchored rule starts with the next update. To anchor them, record their data into "
+            'ProjectionMemory(rule="anchored").'
+        )
     if binding.unrecorded:
         warn(
             "These weights were saved during a `fit`, before `UpdateMemory` recorded its task, so "

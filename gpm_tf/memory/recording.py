@@ -201,6 +201,7 @@ class _Pass:
     def _statistics(
         self, examples: int, called: frozenset[int], tied: frozenset[int]
     ) -> Iterator[tuple[Target, Statistics]]:
+        reused = tied | self._survey.shared
         loose = (([target], None, 0.0) for target in self._targets if target.loose)
         for group, summed, rows in (
             item for items in (self._inputs.take(), loose) for item in items
@@ -213,20 +214,17 @@ class _Pass:
             inputs = None if summed is None else self._total(group[0], summed)
             (rows,) = self._workers.sum([rows])
             felt = {target: self._felt(target, examples) for target in group}
-            mass = sum(pair[0].energy() for pair in felt.values() if pair)
+            mass = np.asarray(sum(pair[0].energy() for pair in felt.values() if pair))
             for target in group:
                 errors, own_rows = felt.pop(target) or (None, None)
                 weights = _weights(target)
-                elsewhere = any(id(v) in tied | self._survey.shared for v in target.site.variables)
+                elsewhere = any(id(v) in reused for v in target.site.variables)
                 if errors and own_rows and (target.site.lookup or elsewhere):
                     # Inputs are not all that this matrix is used on, so its gradients stand in.
-                    found = own_rows, rows, examples, weights, errors, errors.energy()
-                    yield target, Statistics(*found)
-                elif inputs is not None and id(target.site.kernel.variable) not in (
-                    tied | self._survey.shared
-                ):
-                    found = inputs, rows, examples, weights, errors, np.asarray(mass)
-                    yield target, Statistics(*found)
+                    felt_mass = errors.energy()
+                    yield target, Statistics(own_rows, rows, examples, weights, errors, felt_mass)
+                elif inputs is not None and id(target.site.kernel.variable) not in reused:
+                    yield target, Statistics(inputs, rows, examples, weights, errors, mass)
 
     def _felt(self, target: Target, examples: int) -> tuple[Moment, Moment] | None:
         """Returns the mean of ∇ᵀ∇, and the energy in each row of ∇."""

@@ -99,7 +99,7 @@ class InputSums:
                 seen[id(layer)] += [
                     (a.shape, zlib.crc32(np.ascontiguousarray(a).data)) for a in arrays
                 ]
-        groups = []
+        groups: list[list[Target]] = []
         for group in self._groups:
             parts: dict[Hashable, list[Target]] = collections.defaultdict(list)
             for target in group:

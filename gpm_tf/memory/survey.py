@@ -122,7 +122,8 @@ class Survey:
             sites, reason = sites_of(layer), "not a matrix"
         except Unprojectable as error:
             sites, reason = [], str(error)
-        if type(layer).__name__.endswith(("Normalization", "Norm")):
+        wraps = isinstance(layer, keras.layers.Wrapper)  # Spectral normalisation holds a kernel.
+        if type(layer).__name__.endswith(("Normalization", "Norm")) and not wraps:
             reason = NORMALISATION
         for site in sites:
             if why := self.left_out.get(id(site.kernel.variable)):
@@ -183,6 +184,8 @@ def _overwritten(weight: keras.Variable) -> str | None:
     """Says what would undo a weight's protection after each step, if anything would."""
     if weight.constraint is not None:
         return "its constraint would undo the projection"
+    if weight.overwrite_with_gradient:
+        return "each step overwrites it"
     if weight.dtype not in ("float32", "float64"):
         return f"rounding to {weight.dtype} would undo the projection"
     return None

@@ -81,8 +81,9 @@ class AnchoredRule(Rule):
             inputs = twin.curvature.inputs
         else:  # Tasks count on the input side as much as their outputs feel the matrix.
             scale = seen.mass / np.where(energy > 0, energy, 1)
-            inputs = Factor.of(seen.inputs, scale, rank, before and before.inputs)
-        outputs = Factor.of(seen.errors, np.ones_like(energy), rank, before and before.outputs)
+            inputs = Factor.of(seen.inputs, scale, rank, before.inputs if before else None)
+        earlier = before.outputs if before else None
+        outputs = Factor.of(seen.errors, np.ones_like(energy), rank, earlier)
         uses = seen.rows / seen.examples
         curvature = Curvature(inputs, outputs, seen.weights, uses, self.strength, self.interval)
         return dataclasses.replace(old, curvature=curvature)

@@ -276,3 +276,16 @@ def test_an_optimizer_from_before_a_new_head_names_the_fix():
     longer = keras.Sequential([keras.Input((12,)), *model.layers, L.Dense(3)])
     with pytest.raises(ValueError, match=r"memory=old_optimizer\.memory"):
         train(longer, model.optimizer, NEW)
+
+
+def test_the_anchored_rule_on_a_memory_of_another_says_when_it_starts():
+    model, memory = recorded()
+    with pytest.warns(ProtectionWarning, match="recorded under another rule"):
+        train(model, GPMOptimizer("sgd", memory, rule="anchored"), NEW, steps=1)
+
+
+@pytest.mark.parametrize("rule", ["gpm", "anchored"])
+def test_a_kernel_under_spectral_normalisation_does_not_freeze_in_silence(rule):
+    model = keras.Sequential([keras.Input((12,)), L.SpectralNormalization(L.Dense(3))])
+    with pytest.warns(ProtectionWarning, match="stop learning"):
+        ProjectionMemory(rule=rule).update(model, OLD, outputs="regression")
