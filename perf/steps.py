@@ -34,7 +34,9 @@ CONFIGS = {
     "lenet": "cifar100_superclass",
     "resnet18": "five_datasets",
 }
-ROUNDS, UPDATE_ROUNDS = 9, 3
+ROUNDS, UPDATE_ROUNDS = 3, 3
+# The anchored rule's recording is timed on a task of this many examples.
+TASK_EXAMPLES = 3000
 
 # Runs once, and returns the seconds that one step or update took.
 Timer = Callable[[], float]
@@ -60,6 +62,7 @@ def measure(network: str) -> dict[str, float]:
 
     from gpm_tf import GPMOptimizer
     from gpm_tf.benchmarks import ArrayExamples, Task
+    from gpm_tf.methods import Anchored
     from gpm_tf.training import Cluster
     from gpm_tf.training.loop import Loop
     from launch import experiment
@@ -73,9 +76,9 @@ def measure(network: str) -> dict[str, float]:
         parts.trainer.batch_size,
         parts.architecture.prefers_xla,
     )
-    steps = 2048 if network == "mlp" else 8
+    steps = 2048 if network == "mlp" else 16  # The longest wait for an anchored pull.
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(max(steps * size, 1024), *specs[0].input_shape)).astype("float32")
+    x = rng.normal(size=(max(steps * size, TASK_EXAMPLES), *specs[0].input_shape)).astype("float32")
     y = rng.integers(0, specs[0].classes, len(x))
     examples, order = ArrayExamples(x, y), np.arange(steps * size)
     task = Task(specs[1], examples, examples)
@@ -92,8 +95,15 @@ def measure(network: str) -> dict[str, float]:
     )
     step = gpm.step(task)
 
-    def loop(optimizer: Any) -> Timer:
+    anchored = Anchored(examples=TASK_EXAMPLES // 3)
+    anchored.build(parts.architecture, specs, 0)
+    first = Task(specs[0], examples, examples)
+    recording = timer(lambda: anchored.consolidate(first, parts.trainer))()
+    pulled = anchored.step(task)
+
+    def loop(optimizer: Any, step: Any = step) -> Timer:
         optimizer.build(step.trainable_variables)
+        optimizer.finalize_variable_values(step.trainable_variables)  # As after a first epoch.
         compiled = Loop(step, optimizer, Cluster(), specs[0].input_shape, xla)
         return timer(lambda: compiled.epoch(examples, order, size, lambda share: None), steps)
 
@@ -108,17 +118,19 @@ def measure(network: str) -> dict[str, float]:
         return keras.optimizers.SGD(1e-4)
 
     baseline = Baseline(network, list(gpm.ranks().values()))
-    few = min(steps // 2, 256)
+    few = min(steps // 4, 256)
     times = race(
         {
             "plain": loop(sgd()),
             "protected": loop(step.wrap(sgd())),
+            "anchored": loop(pulled.wrap(sgd()), pulled),
             "fit plain": fit(sgd()),
             "fit protected": fit(step.wrap(sgd())),
             "torch protected": timer(lambda: [baseline.protected_step() for _ in range(few)], few),
         },
         ROUNDS,
     )
+    times["recording / epoch"] = recording / (times["plain"] * TASK_EXAMPLES / size)
     state = gpm.get_state()
 
     def update() -> float:
@@ -144,9 +156,10 @@ def main(networks: list[str]) -> None:
     warnings.simplefilter("ignore")
     print(
         "| Network | Plain step | Protected step | Protected / plain | The same in `fit` "
-        "| Baseline step / ours | Baseline step / ours in `fit` | Update | Baseline update / ours |"
+        "| Baseline step / ours | Baseline step / ours in `fit` | Update | Baseline update / ours "
+        "| Anchored step / plain | Anchored recording / epoch |"
     )
-    print("|---" * 9 + "|")
+    print("|---" * 11 + "|")
     for network in networks or RANKS:
         t = measure(network)
         print(
@@ -154,7 +167,8 @@ def main(networks: list[str]) -> None:
             f"| {t['protected'] / t['plain']:.2f} | {t['fit protected'] / t['fit plain']:.2f} "
             f"| {t['torch protected'] / t['protected']:.2f} "
             f"| {t['torch protected'] / t['fit protected']:.2f} "
-            f"| {t['update']:.2f} s | {t['torch update'] / t['update']:.2f} |",
+            f"| {t['update']:.2f} s | {t['torch update'] / t['update']:.2f} "
+            f"| {t['anchored'] / t['plain']:.2f} | {t['recording / epoch']:.2f} |",
             flush=True,
         )
 

@@ -2,7 +2,13 @@ import keras
 import numpy as np
 import pytest
 
-from examples import attention_new_head, pretrained_resnet, regression_loop
+from examples import (
+    attention_new_head,
+    language_model,
+    new_domain,
+    pretrained_resnet,
+    regression_loop,
+)
 from gpm_tf.benchmarks import SplitCIFAR100
 from tests.benchmarks import fakes
 from tests.helpers import ROOT, python
@@ -35,3 +41,42 @@ def test_the_pretrained_comparison_with_a_small_stand_in_for_its_backbone(tmp_pa
     )
     assert matrices["heads only"][1][0] == matrices["heads only"][0][0]
     assert all(np.mean(matrix[-1]) > 50 for matrix in matrices.values())
+
+
+def test_the_new_domain_comparison_with_a_small_stand_in_for_its_network(rng, monkeypatch):
+    """The domains' inputs overlap, and their labels follow different rules."""
+
+    def domain(center):
+        x = (rng.normal(size=(400, 4)) + center).astype("f4")
+        y = (x @ np.roll([1, -1, 0, 0], center.argmax()) > 3).astype(int)
+        return new_domain.Domain((x[:320], y[:320]), (x[320:], y[320:]))
+
+    monkeypatch.setattr(new_domain, "RATE", 0.03)
+    inputs = keras.Input((4,))
+    model = keras.Model(inputs, keras.layers.Dense(2)(keras.layers.Dense(32, "relu")(inputs)))
+    domains = [domain(3 * np.eye(4)[axis]) for axis in (0, 1)]
+    results = new_domain.compare(model, domains, list(new_domain.WAYS), epochs=8, strength=1)
+    assert np.mean(results["anchored"]) > np.mean(results["fine-tuning"]) + 5
+    assert min(results["joint"]) > 85
+
+
+def test_the_language_comparison_with_a_small_stand_in_for_its_model(rng, tmp_path):
+    """Each text counts through six tokens of its own, and the model knows the old one."""
+
+    def text(first):
+        rows = first + (rng.integers(6, size=(136, 1)) + np.arange(9)) % 6
+        return language_model.Text(rows[:128], rows[128:])
+
+    inputs = {
+        name: keras.Input((8,), dtype="int32", name=name) for name in ("token_ids", "padding_mask")
+    }
+    hidden = keras.layers.Embedding(12, 16)(inputs["token_ids"] * inputs["padding_mask"])
+    model, new, old = keras.Model(inputs, keras.layers.Dense(12)(hidden)), text(6), text(0)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(0.1), loss)
+    model.fit(*language_model.examples(old.train), verbose=0)
+    curves = language_model.compare(model, new, old, ["plain", "anchored"], [1.0], 30, rate=0.1)
+    (start,), (plain,), (ours,) = (curves[name] for name in ("untouched", "plain", "anchored"))
+    assert ours[0] < start[0] / 4 and ours[1] < plain[1] / 2
+    language_model.plot(curves, tmp_path / "curves.png")
+    assert keras.utils.load_img(tmp_path / "curves.png").size == (720, 480)
