@@ -77,7 +77,8 @@ class ReadOut(Method):
                 f"Received: {self.feature_layer!r}"
             )
         features = body.output if self.feature_layer is None else outputs[self.feature_layer]
-        self.features = keras.Model(body.input, keras.layers.Flatten(dtype="float32")(features))
+        flat = keras.layers.Flatten(dtype="float32", name="read_out_features")(features)
+        self.features = keras.Model(body.input, flat)
 
     def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
         if self._learns(task.spec.index):
