@@ -42,7 +42,8 @@ class Features:
     def __call__(self, batch: Any) -> np.ndarray:
         if not self._eager:
             try:
-                return self._traced(batch).numpy()
+                # A direct call would log a warning that each `learn_classes` traces anew.
+                return self._traced.get_concrete_function(batch)(batch).numpy()
             except _HiddenCallError:  # The model has a `tf.function` of its own around the head.
                 self._eager = True
         with _eagerly():

@@ -103,6 +103,23 @@ def test_raw_text_goes_through_the_models_own_vectorizer():
     assert accuracy(model, head, tf.constant(["now bye bye", "hi you"]), ["out", "in"]) == 1
 
 
+def test_batches_of_many_lengths_share_their_traces(caplog, rng):
+    lengths = []
+
+    def average(x):
+        lengths.append(x.shape[1])
+        return tf.reduce_mean(x, axis=1)
+
+    model = keras.Sequential(
+        [keras.Input((None, 3)), keras.layers.Lambda(average, (3,)), gpm_tf.IncrementalHead(8)]
+    )
+    gpm_tf.learn_classes(model, [(rng.normal(size=(2, n, 3)), [0, 1]) for n in range(1, 9)])
+    assert len(lengths) <= 3
+    for _ in range(6):
+        gpm_tf.learn_classes(model, np.ones((1, 2, 3)), [0])
+    assert "retracing" not in caplog.text
+
+
 def test_replicas_predict_what_one_device_does(mirrored, expected):
     with mirrored.scope():
         model = keras.Sequential([keras.Input((8,)), gpm_tf.IncrementalHead(32)])
