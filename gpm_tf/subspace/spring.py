@@ -13,8 +13,11 @@ from gpm_tf.subspace.curvature import Curvature, Factor
 # This share of the output side's curvature is spread over all outputs. The recorded gradients are
 # few, and the later layers that shape them will move.
 BLEND = 0.1
-# Conjugate-gradient iterations for one LoRA factor. The next pull goes on where they stop.
-ITERATIONS = 8
+# Conjugate-gradient iterations for LoRA's second factor, which attention shares among its heads, so
+# that it has no closed form. The next pull goes on where they stop.
+ITERATIONS = 32
+# An eigenvalue below this share of the largest may be rounding, and is too small to divide by.
+ROUNDING = 1e-6
 
 Hold = Callable[[np.ndarray], Any]
 Filter = Callable[[tf.Tensor], tf.Tensor]
@@ -98,9 +101,11 @@ class Spring:
     def pull_left(self, distance: tf.Tensor, right: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
         """Returns what to take away from L, for a matrix that contains the product L @ right."""
         felt = self._outputs.times(right)
-        small = tf.matmul(felt, right, transpose_b=True)
-        slope = self._inputs.times(tf.matmul(distance, felt, transpose_b=True))
-        return _solved(lambda x: gain * self._inputs.times(x) @ small, gain * slope)
+        values, axes = tf.linalg.eigh(tf.matmul(felt, right, transpose_b=True))
+        values = tf.maximum(values, ROUNDING * values[:, -1:])[:, None, :]
+        along = tf.matmul(distance, felt, transpose_b=True) @ axes
+        change = self._inputs.times(along, lambda a: gain * a / (1 + gain * a * values))
+        return tf.matmul(change, axes, transpose_b=True)
 
     def pull_right(
         self, distance: tf.Tensor, left: tf.Tensor, gain: tf.Tensor, spread: Filter, fold: Filter
@@ -125,5 +130,9 @@ def _solved(hessian: Filter, target: tf.Tensor) -> tf.Tensor:
     scale = tf.reduce_max(tf.abs(target))  # Keeps the squares within float32's range.
     unit = tf.math.divide_no_nan(target, scale)
     start = [tf.zeros_like(unit), unit, unit]
-    x, _, _ = tf.while_loop(lambda *_: True, step, start, maximum_iterations=ITERATIONS)
+
+    def unsolved(x: tf.Tensor, residual: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(tf.abs(residual)) > ROUNDING
+
+    x, _, _ = tf.while_loop(unsolved, step, start, maximum_iterations=ITERATIONS)
     return scale * x

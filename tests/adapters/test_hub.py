@@ -80,7 +80,6 @@ def test_further_padding_changes_no_rank(name):
 @FIRM
 def test_a_tied_output_embedding_is_protected(rule):
     model = M.GPT2CausalLM(TINY["gpt2"]())
-    model.compile(GPMOptimizer("sgd"))
     assert_keeps_and_learns(model, rule, tokens(model, OLD), tokens(model, NEW))
 
 
