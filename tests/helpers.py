@@ -7,11 +7,19 @@ import sys
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from gpm_tf import GPMOptimizer
 
 ROOT = pathlib.Path(__file__).parent.parent
+
+
+def skip_without_channels_first():
+    try:
+        keras.layers.Conv1D(1, 1, data_format="channels_first")(np.zeros((1, 2, 2)))
+    except tf.errors.UnimplementedError:
+        pytest.skip("this Keras has no channels-first convolutions on a CPU")
 
 
 def low_rank(rng, count, dim, rank):

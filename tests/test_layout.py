@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "results": set(),
     "memory": {"subspace", "adapters", "files", "graphs"},
     "optimizer": {"memory", "subspace", "adapters"},
-    "classes": {"memory", "subspace", "adapters", "files"},
+    "classes": {"adapters"},
     "__init__": {"adapters", "memory", "optimizer", "classes"},
     "training": {"benchmarks"},
     # "api" is what `gpm_tf/__init__.py` exports: methods see no more of the library than users do.

@@ -10,7 +10,7 @@ from keras import layers as L
 from gpm_tf import Call
 from gpm_tf.adapters.base import adapter_for
 from gpm_tf.adapters.patches import Sampler, patches
-from tests.helpers import normal
+from tests.helpers import normal, skip_without_channels_first
 
 
 def response(layer, x):
@@ -79,6 +79,8 @@ def test_transposed_convolutions_of_any_geometry(size, stride, padding, length):
     ],
 )  # fmt: skip
 def test_other_layers(rng, layer, shape):
+    if getattr(layer(), "data_format", None) == "channels_first":
+        skip_without_channels_first()
     check(layer(), normal(rng, *shape))
 
 

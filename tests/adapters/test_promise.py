@@ -10,7 +10,7 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import GPMOptimizer
-from tests.helpers import normal, train
+from tests.helpers import normal, skip_without_channels_first, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")
 
@@ -107,6 +107,8 @@ def build(name):
     make, shape, _ = CASES[name]
     if not hasattr(L, name.split("/")[0]) and name != "GroupedQueryAttention":
         pytest.skip("not in this version of Keras")
+    if name.endswith("/first"):
+        skip_without_channels_first()
     rng = np.random.default_rng(0)
     if shape == TOKENS:
         inputs = keras.Input((3,), dtype="int32")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers as L
+from packaging.version import Version
 
 import gpm_tf
 from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
@@ -327,6 +328,13 @@ np.testing.assert_allclose(model(data["x"]), data["y"], atol=2e-5)
     python("-c", script, cwd=tmp_path)
 
 
+def load_stored(path):
+    written_by = json.loads(zipfile.Path(path, "metadata.json").read_text())["keras_version"]
+    if Version(written_by) > Version(keras.__version__):
+        pytest.skip("Keras cannot open the files of a later Keras")
+    return keras.saving.load_model(path)
+
+
 @pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
 @pytest.mark.parametrize(
     "name", ["model.keras", "model.weights.h5", "checkpoint", "memory.gpm", "export"]
@@ -337,15 +345,15 @@ def test_files_of_every_format_version_open(name, version):
     stored = ROOT / "tests" / "stored" / f"v{version}"
     expected, model = np.load(stored / "expected.npz"), build()
     if name == "model.keras":
-        model = keras.saving.load_model(stored / name)
+        model = load_stored(stored / name)
     elif name == "model.weights.h5":
         model.load_weights(stored / name)
     elif name == "checkpoint":
         tf.train.Checkpoint(model=model).read(str(stored / name)).expect_partial()
     else:
-        model.set_weights(
-            keras.saving.load_model(stored / "model.keras", compile=False).get_weights()
-        )
+        source = build()
+        source.load_weights(stored / "model.weights.h5")
+        model.set_weights(source.get_weights())
         compiled(model, memory=ProjectionMemory.load(stored / name, model))
     memory = model.optimizer.memory
     for layer, weight in [("embedding", "embeddings"), ("depthwise", "kernel"), ("out", "kernel")]:
@@ -367,6 +375,6 @@ def test_a_stored_anchored_model_trains_on_as_it_would_have(version):
     from tests.stored.make import trained_on
 
     stored = ROOT / "tests" / "stored" / f"v{version}"
-    model = keras.saving.load_model(stored / "anchored.keras")
+    model = load_stored(stored / "anchored.keras")
     assert model.optimizer.memory.rule == gpm_tf.AnchoredRule(strength=30)
     np.testing.assert_allclose(trained_on(model), np.load(stored / "anchored.npy"), atol=1e-4)
