@@ -95,7 +95,7 @@ def measure(network: str) -> dict[str, float]:
     )
     step = gpm.step(task)
 
-    anchored = Anchored(examples=TASK_EXAMPLES // 3)
+    anchored = Anchored(recorded=TASK_EXAMPLES // 3)
     anchored.build(parts.architecture, specs, 0)
     first = Task(specs[0], examples, examples)
     recording = timer(lambda: anchored.consolidate(first, parts.trainer))()

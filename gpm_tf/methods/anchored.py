@@ -25,9 +25,9 @@ class Anchored(GPM):
     Args:
         strength: See the rule.
         interval: See the rule.
-        examples: How many random training examples a task is recorded from. By default a third of
+        recorded: How many random training examples a task is recorded from. By default a third of
             them, but at least 1,000 and at most 10,000.
-        options: Those of `GPM`. Its thresholds have no effect.
+        options: Those of `GPM`. Its thresholds and `examples` have no effect.
     """
 
     name = "anchored"
@@ -36,12 +36,12 @@ class Anchored(GPM):
         self,
         strength: float = 1.0,
         interval: int | None = None,
-        examples: int | None = None,
+        recorded: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**{**options, "threshold": 1.0, "threshold_step": 0.0, "examples": 1})
         self.strength, self.interval = strength, interval
-        self.examples: Any = examples and checks.count("examples", examples)
+        self.recorded = None if recorded is None else checks.count("recorded", recorded)
         self.rule = AnchoredRule(strength, interval)
 
     def protected(self, index: int) -> keras.Model:
@@ -54,7 +54,7 @@ class Anchored(GPM):
 
     def consolidate(self, task: Task, trainer: Trainer) -> None:
         usual = min(max(FEWEST_EXAMPLES, int(EXAMPLES_SHARE * len(task.train))), MOST_EXAMPLES)
-        chosen = trainer.random(task, 1).permutation(len(task.train))[: self.examples or usual]
+        chosen = trainer.random(task, 1).permutation(len(task.train))[: self.recorded or usual]
         own = chosen[trainer.cluster.worker :: trainer.cluster.workers]
         model = self.protected(task.spec.index)
         head = [] if self.network.shares_head else [model.layers[-1]]
