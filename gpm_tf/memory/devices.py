@@ -16,6 +16,8 @@ from gpm_tf.subspace import MatrixMemory, Projector, Subspace
 class Devices:
     """Holds each array of one state of the memory once, however many matrices share it.
 
+    A projector is made when a step first needs it, so a layer that stays frozen has none.
+
     Args:
         matrices: Each matrix's memory, with a weight of its layer.
         earlier: That of the state before, from which unchanged arrays are taken over.
@@ -32,7 +34,6 @@ class Devices:
                 if id(array) not in self._variables:
                     found = earlier and earlier._variables.get(id(array))
                     self._variables[id(array)] = found or (array, variable_beside(weight, array))
-            self.projector(matrix.subspace, weight)
 
     def hold(self, weight: keras.Variable) -> Callable[[np.ndarray], Any]:
         """Returns a function that gives an array's variable, or makes one beside `weight`."""
