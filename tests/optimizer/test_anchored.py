@@ -45,12 +45,12 @@ def test_a_firm_anchor_keeps_the_promise_in_every_layer(name):
 def test_a_linear_model_ends_where_training_on_both_tasks_would(
     rng, monkeypatch, inner, interval, error
 ):
-    """Its loss is quadratic, so the penalty at a strength of 1 is the old task's loss itself."""
+    """Its loss is quadratic, so the penalty at a strength of a third is the old task's loss itself."""
     monkeypatch.setattr(spring, "BLEND", 0.0)
     old, new = normal(rng, 2, 1000, 4) * np.float32([[[2, 1, 0.5, 0.1]], [[0.3, 1, 1, 1]]])
     model = keras.Sequential([keras.Input((4,)), L.Dense(2)])
     model.compile(
-        GPMOptimizer(inner(), rule=AnchoredRule(1, interval)), "mse", steps_per_execution=200
+        GPMOptimizer(inner(), rule=AnchoredRule(1 / 3, interval)), "mse", steps_per_execution=200
     )
     model.optimizer.update_memory(model, old, batch_size=4)
     x, y = np.vstack([old, new]), np.vstack([model(old), new @ normal(rng, 4, 2) + 1])
