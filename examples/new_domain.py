@@ -38,6 +38,22 @@ class Domain:
     held_out: Pair
 
 
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The epochs a domain, and each way's one dial.
+
+    Attributes:
+        strength: The anchored rule's.
+        threshold: GPM's.
+        share: How much of each domain's change the averaged weights keep.
+    """
+
+    epochs: int = 4
+    strength: float = gpm_tf.AnchoredRule().strength
+    threshold: float = 0.97
+    share: float = 0.75
+
+
 def pretrained(classes: int) -> tuple[keras.Model, keras.Model]:
     """Returns the frozen first half of the network, and the half that learns."""
     import keras_hub
@@ -86,40 +102,40 @@ def fit(
 
 
 def learn(
-    model: keras.Model, domains: list[Domain], way: str, epochs: int, strength: float
+    model: keras.Model, domains: list[Domain], way: str, settings: Settings
 ) -> gpm_tf.ProjectionMemory | None:
     """Teaches the later domains to a model that has learned the first."""
     if way == "joint":
         x, y = map(np.concatenate, zip(*(domain.train for domain in domains), strict=True))
-        fit(model, (x, y), epochs, None)
+        fit(model, (x, y), settings.epochs, None)
         return None
-    rules = {"gpm": "gpm", "anchored": gpm_tf.AnchoredRule(strength)}
+    rules = {"gpm": "gpm", "anchored": gpm_tf.AnchoredRule(settings.strength)}
     memory = (
         gpm_tf.ProjectionMemory(keep_statistics=False, rule=rules[way]) if way in rules else None
     )
     for layer in model.layers[:-1] if way == "head alone" else []:
         layer.trainable = False
-    for number, (old, new) in enumerate(itertools.pairwise(domains), 2):
+    for old, new in itertools.pairwise(domains):
         if memory is not None:
-            memory.update(model, old.train[0], outputs="logits")
+            memory.update(model, old.train[0], settings.threshold, outputs="logits")
         before = model.get_weights()
-        fit(model, new.train, epochs, memory)
-        if way == "averaged weights":  # Each domain gets an equal share.
+        fit(model, new.train, settings.epochs, memory)
+        if way == "averaged weights":
             pairs = zip(before, model.get_weights(), strict=True)
-            model.set_weights([a + (b - a) / number for a, b in pairs])
+            model.set_weights([a + settings.share * (b - a) for a, b in pairs])
     return memory
 
 
 def compare(
-    model: keras.Model, domains: list[Domain], ways: list[str], epochs: int, strength: float
+    model: keras.Model, domains: list[Domain], ways: list[str], settings: Settings
 ) -> dict[str, list[float]]:
     """Returns the final accuracy on each domain, for each way."""
-    fit(model, domains[0].train, epochs, None)
+    fit(model, domains[0].train, settings.epochs, None)
     weights, results = model.get_weights(), {}
     for way in ways:
         start, copy = time.perf_counter(), keras.models.clone_model(model)
         copy.set_weights(weights)
-        memory = learn(copy, domains, way, epochs, strength)
+        memory = learn(copy, domains, way, settings)
         results[way] = [
             100 * float(np.mean(copy.predict(x, verbose=0).argmax(-1) == y))
             for x, y in (domain.held_out for domain in domains)
@@ -137,9 +153,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
-    parser.add_argument("--images", type=int, default=480, help="training images a domain")
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--strength", type=float, default=gpm_tf.AnchoredRule().strength)
+    parser.add_argument("--images", type=int, default=800, help="training images a domain")
+    for name, default in dataclasses.asdict(Settings()).items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--validation", action="store_true", help="score the validation images")
     options = parser.parse_args()
@@ -149,7 +165,8 @@ def main() -> None:
     keras.utils.set_random_seed(options.seed)
     stem, model = pretrained(classes=7)
     domains = [read(options.folder / n, stem, options.images, options.validation) for n in DOMAINS]
-    compare(model, domains, options.ways, options.epochs, options.strength)
+    settings = Settings(options.epochs, options.strength, options.threshold, options.share)
+    compare(model, domains, options.ways, settings)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def test_the_new_domain_comparison_with_a_small_stand_in_for_its_network(rng, mo
     inputs = keras.Input((4,))
     model = keras.Model(inputs, keras.layers.Dense(2)(keras.layers.Dense(32, "relu")(inputs)))
     domains = [domain(3 * np.eye(4)[axis]) for axis in (0, 1)]
-    results = new_domain.compare(model, domains, list(new_domain.WAYS), epochs=8, strength=1)
+    results = new_domain.compare(model, domains, list(new_domain.WAYS), new_domain.Settings(8))
     assert np.mean(results["anchored"]) > np.mean(results["fine-tuning"]) + 5
     assert min(results["joint"]) > 85
 
