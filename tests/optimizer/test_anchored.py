@@ -45,7 +45,7 @@ def test_a_firm_anchor_keeps_the_promise_in_every_layer(name):
 def test_a_linear_model_ends_where_training_on_both_tasks_would(
     rng, monkeypatch, inner, interval, error
 ):
-    """Its loss is quadratic, so the penalty at a strength of a third is the old task's loss itself."""
+    """Its loss is quadratic, so at a third of the default strength the penalty is the old loss."""
     monkeypatch.setattr(spring, "BLEND", 0.0)
     old, new = normal(rng, 2, 1000, 4) * np.float32([[[2, 1, 0.5, 0.1]], [[0.3, 1, 1, 1]]])
     model = keras.Sequential([keras.Input((4,)), L.Dense(2)])
