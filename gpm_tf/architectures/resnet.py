@@ -10,6 +10,10 @@ import keras
 from gpm_tf.architectures.base import Tap
 from gpm_tf.architectures.builder import Builder, PaperNetwork
 
+# On CPUs with AVX-512, oneDNN's gradient of a strided 1x1 convolution with fewer input channels
+# than this writes past its buffer, and the process crashes.
+NARROW = 16
+
 
 class ResNet18(PaperNetwork):
     """A `stem`, four stages of two basic blocks, and 2x2 average pooling.
@@ -37,6 +41,8 @@ class ResNet18(PaperNetwork):
             padding = "same"
             if size == 3 and stride == 2:  # Here "same" would pad only the bottom and the right.
                 x, padding = keras.layers.ZeroPadding2D(1, name=f"{name}_pad")(x), "valid"
+            elif stride == 2 and x.shape[-1] < NARROW:  # The same function, in two layers.
+                x, stride = keras.layers.AveragePooling2D(1, 2, name=f"{name}_skip")(x), 1
             x = make.conv(width, size, name, strides=stride, padding=padding)(x)
             return make.norm(f"{name}_norm")(x)
 

@@ -63,7 +63,7 @@ def test_transposed_convolutions_of_any_geometry(size, stride, padding, length):
     ("layer", "shape"),
     [
         (lambda: L.Dense(3), (4, 2, 5)),
-        (lambda: L.Conv2D(3, 3, 2, "same", data_format="channels_first"), (2, 4, 6, 5)),
+        (lambda: L.Conv2D(5, 3, 2, "same", data_format="channels_first"), (2, 4, 6, 5)),
         (lambda: L.Conv2D(3, 3, padding="same"), (9, 180, 180, 2)),  # Several chunks.
         (lambda: L.Conv2D(3, 3), (2, 5, 5, 1)),
         (lambda: L.Conv1DTranspose(2, 3, strides=2, padding="same", output_padding=1), (2, 5, 3)),
