@@ -154,6 +154,8 @@ class _Pass:
             for target, total in self._gradients.items():
                 if (matrix := _matrix(target, gradients)) is not None:
                     total.add(matrix, 1 / draws, rows.get(target, positions))
+        repeated = {target for target in self._gradients if rows.get(target, 0) > size_of(batch)}
+        self._inputs.add_gradients(lambda target: _matrix(target, gradients), repeated)
 
     def _scores(self, found: Any) -> list[tuple[tf.Tensor, str, float, np.ndarray | None]]:
         """Returns the arguments of `outputs.errors` for each output that has a gradient."""

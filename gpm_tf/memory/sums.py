@@ -6,7 +6,7 @@ import collections
 import copy
 import dataclasses
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import keras
 import numpy as np
@@ -77,6 +77,23 @@ class InputSums:
             for group in self._groups
             for target in group
         }
+
+    def add_gradients(
+        self, gradient: Callable[[Target], np.ndarray | None], targets: set[Target]
+    ) -> None:
+        """Adds ∇ ∇ᵀ for those of `targets` that are dense, with as much energy as their inputs.
+
+        These are matrices that act at many positions of an example. Later layers, such as
+        attention, mix the positions, so the outputs feel what the inputs have in common far more
+        than x xᵀ tells. A gradient's columns are the mixtures that they feel.
+        """
+        for group in self._groups:
+            total, layer = self._sums[group[0]], group[0].layer
+            dense = (adapter_for(layer) or Adapter()).reading(layer) is not None
+            if not (dense and group[0] in targets and isinstance(total, RoughAccumulator)):
+                continue
+            if found := [one.mT for one in map(gradient, group) if one is not None]:
+                total.match(_shortened(np.concatenate(found, axis=1), GRADIENT_ROWS[1], self._rng))
 
     def take(self) -> Iterator[tuple[list[Target], Moment, float]]:
         """Yields each group of targets with its sum and its number of rows, and forgets it."""
@@ -187,16 +204,20 @@ class GradientSum:
         if self._diagonal is not None:
             self._diagonal += weight * np.square(gradient[:, 0])
             return
-        groups, dim, out = gradient.shape
-        width = int(np.clip(rank, *GRADIENT_ROWS))
-        if dim >= 2 * width:  # With independent signs, the sums have the same ∇ᵀ∇ on average.
-            whole = dim // width * width
-            signs = (2 * self._rng.integers(2, size=dim) - 1).astype(gradient.dtype)
-            stacked = gradient[:, :whole].reshape(groups, -1, width, out)
-            summed = np.einsum("bw,gbwo->gwo", signs[:whole].reshape(-1, width), stacked)
-            summed[:, : dim - whole] += signs[whole:, None] * gradient[:, whole:]
-            gradient = summed
-        self._sum.add(gradient, weight)
+        self._sum.add(_shortened(gradient, int(np.clip(rank, *GRADIENT_ROWS)), self._rng), weight)
 
     def moment(self) -> Moment:
         return self._sum.moment() if self._diagonal is None else Moment("counts", self._diagonal)
+
+
+def _shortened(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Sums many rows into `count`. With independent signs, XᵀX stays the same on average."""
+    groups, length, dim = rows.shape
+    if length < 2 * count:
+        return rows
+    whole = length // count * count
+    signs = (2 * rng.integers(2, size=length) - 1).astype(rows.dtype)
+    stacked = rows[:, :whole].reshape(groups, -1, count, dim)
+    summed = np.einsum("bw,gbwo->gwo", signs[:whole].reshape(-1, count), stacked)
+    summed[:, : length - whole] += signs[whole:, None] * rows[:, whole:]
+    return summed

@@ -30,7 +30,7 @@ class RoughAccumulator(Accumulator):
         self._kept = None if sums_in_full(dim, rank) else 2 * rank
         self._sum = np.zeros((groups, 0, dim + bias), np.float32)
         self._weights: list[np.ndarray] = []
-        self._lost = np.zeros(groups)
+        self._lost, self._matched = np.zeros((2, groups))
 
     def _add_rows(self, rows: np.ndarray, weight: float) -> None:
         block = max(BLOCK_ROWS, self._kept or 0)
@@ -43,6 +43,17 @@ class RoughAccumulator(Accumulator):
             if self._waiting_rows >= block:
                 self._fold_waiting()
 
+    def match(self, rows: np.ndarray) -> None:
+        """Adds rows, scaled to the energy of all that `add` has had since the last call.
+
+        They have their own entry for the bias, and do not raise `count`.
+        """
+        energy, own = self.moment().energy(), Moment("rows", rows).energy()
+        wanted = np.maximum(energy - self._matched, 0) * (own > 0)
+        scale = np.sqrt(wanted / np.where(own > 0, own, 1))
+        self._fold_in((rows * scale[:, None, None]).astype(np.float32))
+        self._matched = energy + wanted
+
     def moment(self) -> Moment:
         self._fold_waiting()
         return Moment("rows" if self._kept else "gram", self._sum, self._lost)
@@ -51,6 +62,9 @@ class RoughAccumulator(Accumulator):
         rows = self._take_waiting(self._bias)
         rows *= np.concatenate([np.zeros(0, np.float32), *self._weights])[:, None]
         self._weights = []
+        self._fold_in(rows)
+
+    def _fold_in(self, rows: np.ndarray) -> None:
         if self._kept:
             rows = np.concatenate([self._sum, rows], axis=1)
         with np.errstate(invalid="ignore", over="ignore"):
