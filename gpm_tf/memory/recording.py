@@ -204,6 +204,7 @@ class _Pass:
         self, examples: int, called: frozenset[int], tied: frozenset[int]
     ) -> Iterator[tuple[Target, Statistics]]:
         reused = tied | self._survey.shared
+        matrices = max(1, sum(not target.loose for target in self._survey.targets))
         loose = (([target], None, 0.0) for target in self._targets if target.loose)
         for group, summed, rows in (
             item for items in (self._inputs.take(), loose) for item in items
@@ -223,10 +224,12 @@ class _Pass:
                 elsewhere = any(id(v) in reused for v in target.site.variables)
                 if errors and own_rows and (target.site.lookup or elsewhere):
                     # Inputs are not all that this matrix is used on, so its gradients stand in.
-                    felt_mass = errors.energy()
-                    yield target, Statistics(own_rows, rows, examples, weights, errors, felt_mass)
+                    seen = Statistics(own_rows, rows, examples, weights, errors, errors.energy())
                 elif inputs is not None and id(target.site.kernel.variable) not in reused:
-                    yield target, Statistics(inputs, rows, examples, weights, errors, mass)
+                    seen = Statistics(inputs, rows, examples, weights, errors, mass)
+                else:
+                    continue
+                yield target, dataclasses.replace(seen, matrices=matrices)
 
     def _felt(self, target: Target, examples: int) -> tuple[Moment, Moment] | None:
         """Returns the mean of ∇ᵀ∇, and the energy in each row of ∇."""

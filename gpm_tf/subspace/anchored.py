@@ -13,17 +13,12 @@ from gpm_tf.subspace.curvature import Curvature, Factor
 from gpm_tf.subspace.matrix_memory import MatrixMemory, Statistics
 from gpm_tf.subspace.rules import Rule
 
-# The recorded curvature counts this many times at a strength of 1. A Kronecker product leaves out
-# how layers and positions act together, and so understates what a change does to a deep network.
-# The value is the middle of the range that did best on validation sets.
-CAUTION = 3.0
-
 
 @dataclasses.dataclass(frozen=True)
 class AnchoredRule(Rule):
     """Pulls the weights back towards their recorded values, where the old outputs would change.
 
-    Training then minimises the new loss plus 3 `strength` times a quadratic model of each old
+    Training then minimises the new loss plus `strength` times a quadratic model of each old
     task's loss. The model's curvature is a Kronecker product for each matrix: the second moment of
     its inputs, and that of its gradients under random errors at the outputs (after Ritter, Botev
     and Barber, 2018). The pull is an exact proximal step, so it is stable at any strength, and it
@@ -88,7 +83,9 @@ class AnchoredRule(Rule):
             scale = seen.mass / np.where(energy > 0, energy, 1)
             inputs = Factor.of(seen.inputs, scale, rank, before.inputs if before else None)
         earlier = before.outputs if before else None
-        outputs = Factor.of(seen.errors, np.full_like(energy, CAUTION), rank, earlier)
+        # Each matrix is weighed alone, but changes to n matrices can add up to n times the sum of
+        # their separate harms (by the Cauchy-Schwarz inequality), so each counts n times.
+        outputs = Factor.of(seen.errors, np.full_like(energy, seen.matrices), rank, earlier)
         uses = seen.rows / seen.examples
         curvature = Curvature(inputs, outputs, seen.weights, uses, self.strength, self.interval)
         return dataclasses.replace(old, curvature=curvature)

@@ -25,6 +25,7 @@ class Statistics:
         errors: The mean over examples of ∇ᵀ∇, for the matrix's gradient ∇ under random errors at
             the model's outputs. `None` if the rule does not need it, or no gradient arrives.
         mass: The trace of `errors`, summed over the matrices that share `inputs`.
+        matrices: How many matrices the update records, with this one.
     """
 
     inputs: Moment
@@ -33,6 +34,7 @@ class Statistics:
     weights: np.ndarray | None
     errors: Moment | None = None
     mass: np.ndarray | None = None
+    matrices: int = 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

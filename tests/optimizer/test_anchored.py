@@ -45,12 +45,12 @@ def test_a_firm_anchor_keeps_the_promise_in_every_layer(name):
 def test_a_linear_model_ends_where_training_on_both_tasks_would(
     rng, monkeypatch, inner, interval, error
 ):
-    """Its loss is quadratic, so at a third of the default strength the penalty is the old loss."""
+    """Its loss is quadratic, so the penalty at a strength of 1 is the old task's loss itself."""
     monkeypatch.setattr(spring, "BLEND", 0.0)
     old, new = normal(rng, 2, 1000, 4) * np.float32([[[2, 1, 0.5, 0.1]], [[0.3, 1, 1, 1]]])
     model = keras.Sequential([keras.Input((4,)), L.Dense(2)])
     model.compile(
-        GPMOptimizer(inner(), rule=AnchoredRule(1 / 3, interval)), "mse", steps_per_execution=200
+        GPMOptimizer(inner(), rule=AnchoredRule(1, interval)), "mse", steps_per_execution=200
     )
     model.optimizer.update_memory(model, old, batch_size=4)
     x, y = np.vstack([old, new]), np.vstack([model(old), new @ normal(rng, 4, 2) + 1])
@@ -122,6 +122,16 @@ def test_what_positions_have_in_common_counts_more_where_they_are_pooled(rng):
     (bound,) = memory.binding.layers().values()
     found = bound.memory.matrices["kernel"].curvature.inputs.normalised().times(np.eye(2)[None])
     np.testing.assert_allclose(found[0], np.diag([0.75, 0.25]), atol=0.03)
+
+
+def test_a_matrix_counts_once_for_each_matrix_that_is_recorded_with_it(rng):
+    model, x, traces = mlp(), normal(rng, 64, mlp().input_shape[1]), []
+    for layers in model.layers[:1], model.layers:
+        memory = ProjectionMemory(rule="anchored")
+        memory.update(model, x, include=layers, outputs="logits")
+        first = memory.binding.layers()[id(model.layers[0])].memory.matrices["kernel"]
+        traces.append(first.curvature.outputs.trace())
+    np.testing.assert_allclose(traces[1] / traces[0], len(model.layers), rtol=1e-4)
 
 
 def curvatures(activation=None, loss=None, **options):
