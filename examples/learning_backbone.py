@@ -84,7 +84,7 @@ def with_softmax(backbone: keras.Model, weights: list[np.ndarray]) -> keras.Mode
 def learning(backbone: keras.Model, tasks: list[Pair], epochs: int) -> keras.Model:
     """Trains the backbone on each task under a softmax of its own, and then adds its classes."""
     model = keras.Model(backbone.input, gpm_tf.IncrementalHead(WIDTH)(backbone.output))
-    memory = gpm_tf.ProjectionMemory(rule="anchored")
+    memory = gpm_tf.ProjectionMemory(rule=gpm_tf.AnchoredRule(strength=0.1))
     for number, (x, y) in enumerate(tasks, 1):
         own = y - y.min()
         trainer = with_softmax(backbone, discriminant(outputs(backbone, x), own))

@@ -14,7 +14,7 @@ import warnings
 from typing import Any
 
 from launch import console, tuning
-from perf.steps import race, timer
+from perf.steps import fit_timer, race, timer
 
 RULES, STEPS, ROUNDS = ("gpm", "anchored"), 16, 1
 
@@ -62,7 +62,7 @@ def measure(name: str) -> None:
         twin.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         one = keras.tree.map_structure(lambda array: array[:size], few)
         twin.fit(*one, batch_size=size, verbose=0)  # Traces the step.
-        return timer(lambda: twin.fit(*few, batch_size=size, verbose=0), STEPS)
+        return fit_timer(twin, few[0], few[1], size)
 
     timers, rows = {"plain": fit(keras.optimizers.Adam(1e-5))}, {}
     for rule in RULES:

@@ -51,6 +51,24 @@ def timer(work: Callable[[], Any], steps: int = 1) -> Timer:
     return run
 
 
+def fit_timer(model: Any, x: Any, y: Any, batch_size: int) -> Timer:
+    """Times the steps of a `fit`. Its end is left out: tf.data can wait there for many seconds."""
+    import keras
+
+    ticks: list[float] = []
+
+    def tick(batch: int, logs: Any = None) -> None:
+        ticks.append(time.perf_counter())
+
+    def run() -> float:
+        ticks.clear()
+        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=tick, on_train_batch_end=tick)
+        model.fit(x, y, batch_size=batch_size, callbacks=[clock], verbose=0)
+        return (ticks[-1] - ticks[0]) / (len(y) / batch_size)
+
+    return run
+
+
 def race(timers: dict[str, Timer], rounds: int, warm_up: bool = True) -> dict[str, float]:
     times = [{name: run() for name, run in timers.items()} for _ in range(rounds + warm_up)]
     return {name: statistics.median(row[name] for row in times[warm_up:]) for name in timers}
@@ -111,8 +129,7 @@ def measure(network: str) -> dict[str, float]:
         model = keras.Model(step.model.input, step.model.output)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(optimizer, loss, steps_per_execution=256 if network == "mlp" else 1)
-        data = x[order], y[order]
-        return timer(lambda: model.fit(*data, batch_size=size, verbose=0), steps)
+        return fit_timer(model, x[order], y[order], size)
 
     def sgd() -> Any:
         return keras.optimizers.SGD(1e-4)

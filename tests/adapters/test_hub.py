@@ -120,7 +120,8 @@ def test_real_weights_with_raw_inputs(task, preset):
     options = {} if task == "CausalLM" else {"num_classes": 3}
     model = getattr(M, task).from_preset(f"hf://{preset}", **options)
     if task == "ImageClassifier":
-        old, new = np.clip(128 + 60 * normal(RNG, 2, 1, 40, 40, 3), 0, 255)
+        side = 224 if "vit" in preset else 40  # These presets do not resize.
+        old, new = np.clip(128 + 60 * normal(RNG, 2, 1, side, side, 3), 0, 255)
     else:
         model.preprocessor.sequence_length = 12
         old, new = ["The river rose in the night."], ["Book me a flight to Oslo.", "Play jazz!"]
@@ -136,6 +137,7 @@ def test_real_weights_with_raw_inputs(task, preset):
         return model(x)[x["padding_mask"]] if task == "CausalLM" else model(x)
 
     before = outputs(old), outputs(new)
-    model.fit(new, None if task == "CausalLM" else np.arange(len(new)), batch_size=2, verbose=0)
+    labels = None if task == "CausalLM" else np.arange(len(new))
+    model.fit(new, labels, batch_size=2, epochs=2, verbose=0)  # Step one makes room in LoRA's A.
     kept, moved = (np.abs(outputs(x) - y).max() for x, y in zip((old, new), before, strict=True))
     assert moved > 1e-3 and kept < 0.01 * moved
