@@ -94,7 +94,7 @@ def measure(network: str) -> dict[str, float]:
         parts.trainer.batch_size,
         parts.architecture.prefers_xla,
     )
-    steps = 2048 if network == "mlp" else 16  # The longest wait for an anchored pull.
+    steps = 2048 if network == "mlp" else 24  # The longest wait for an anchored pull.
     rng = np.random.default_rng(0)
     x = rng.normal(size=(max(steps * size, TASK_EXAMPLES), *specs[0].input_shape)).astype("float32")
     y = rng.integers(0, specs[0].classes, len(x))

@@ -27,7 +27,7 @@ DECAY = 0.97
 # A pull of up to this many multiply-adds, about a millisecond, runs after every step.
 FREE_COST = 2**25
 # A larger one waits until it costs this share of the steps, at a batch size that it must guess.
-COST_SHARE, ASSUMED_BATCH_SIZE, MAX_INTERVAL = 0.05, 16, 16
+COST_SHARE, ASSUMED_BATCH_SIZE, MAX_INTERVAL = 0.05, 16, 24
 # A custom loop may stop at any step, so at most 1 in this many of its steps wait for a pull.
 RAMP = 8
 

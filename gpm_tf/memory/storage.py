@@ -21,12 +21,14 @@ from gpm_tf import files
 from gpm_tf.memory.matching import Identity
 from gpm_tf.memory.records import LayerMemory
 from gpm_tf.subspace import Curvature, Factor, History, MatrixMemory, Moment, Subspace
+from gpm_tf.subspace.curvature import EVEN_TASKS
 
 FORMAT = "gpm_tf.memory"
 # Version 2 added the rule and the importances. A file without them is hard GPM.
 # Version 3 added curvatures, widened matrices, sketched histories, arrays that several matrices
 # share, and the `unrecorded` flag. A file without them has none of these.
-FORMAT_VERSION = 3
+# Version 4 added each curvature's number of tasks.
+FORMAT_VERSION = 4
 STORE_KEY = "gpm_memory"
 EXPORT_FILE = "assets.extra/gpm_memory.npz"
 
@@ -84,6 +86,7 @@ def _site(matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer)
         for name, side in ("inputs", curvature.inputs), ("outputs", curvature.outputs):
             out.put(f"{prefix}.{name}", vectors=side.vectors, values=side.values, rest=side.rest)
         site["curvature"] = [float(curvature.uses), curvature.strength, curvature.interval]
+        site["tasks"] = curvature.tasks
     return site
 
 
@@ -188,9 +191,11 @@ def _curvature(site: Any, arrays: _Reader) -> Curvature:
     for name in f"{prefix}.inputs", f"{prefix}.outputs":
         vectors = arrays.get(f"{name}.vectors")
         sides.append(Factor(vectors, arrays[f"{name}.values"], arrays[f"{name}.rest"]))
-    curvature = Curvature(sides[0], sides[1], anchor, *site["curvature"])
+    uses, strength, interval = site["curvature"]
+    tasks = int(site.get("tasks", EVEN_TASKS))  # Version 3 pulled by the plain sum.
+    curvature = Curvature(sides[0], sides[1], anchor, uses, strength, interval, tasks)
     fits = anchor.shape[1:] == (sides[0].dim, sides[1].dim)
-    if not fits or not all(np.isfinite(array).all() for array in curvature.arrays):
+    if tasks < 1 or not fits or not all(np.isfinite(array).all() for array in curvature.arrays):
         raise ValueError("a curvature does not fit its anchor")
     return curvature
 

@@ -18,8 +18,8 @@ from gpm_tf.subspace.rules import Rule
 class AnchoredRule(Rule):
     """Pulls the weights back towards their recorded values, where the old outputs would change.
 
-    Training then minimises the new loss plus `strength` times a quadratic model of each old
-    task's loss. The model's curvature is a Kronecker product for each matrix: the second moment of
+    Training then minimises the new loss plus `strength` times a quadratic model of the old
+    tasks' loss. The model's curvature is a Kronecker product for each matrix: the second moment of
     its inputs, and that of its gradients under random errors at the outputs (after Ritter, Botev
     and Barber, 2018). The pull is an exact proximal step, so it is stable at any strength, and it
     leaves the loss that `fit` reports alone. No labels are needed, and `threshold` has no effect.
@@ -27,7 +27,7 @@ class AnchoredRule(Rule):
     Args:
         strength: Higher keeps more of the old tasks, and learns less of the new one. A new
             strength acts at once, also on tasks that were recorded with another.
-        interval: The steps from one pull to the next. By default 1 for a small model, and up to 16
+        interval: The steps from one pull to the next. By default 1 for a small model, and up to 24
             where that keeps the pull's cost near a twentieth of the steps'.
 
     Raises:
@@ -86,8 +86,10 @@ class AnchoredRule(Rule):
         # Each matrix is weighed alone, but changes to n matrices can add up to n times the sum of
         # their separate harms (by the Cauchy-Schwarz inequality), so each counts n times.
         outputs = Factor.of(seen.errors, np.full_like(energy, seen.matrices), rank, earlier)
-        uses = seen.rows / seen.examples
-        curvature = Curvature(inputs, outputs, seen.weights, uses, self.strength, self.interval)
+        uses, tasks = seen.rows / seen.examples, before.tasks + 1 if before else 1
+        curvature = Curvature(
+            inputs, outputs, seen.weights, uses, self.strength, self.interval, tasks
+        )
         return dataclasses.replace(old, curvature=curvature)
 
     def adopted(self, memory: MatrixMemory) -> MatrixMemory:

@@ -15,6 +15,8 @@ from gpm_tf.subspace.spectrum import eigen
 EXACT_MAX_DIM = 1024
 # An eigenvalue below this share of the largest is the rounding of float32 sums.
 ROUNDING = 2e-7
+# This many recorded tasks count as their sum. Fewer count for more than that, and more for less.
+EVEN_TASKS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,7 +115,7 @@ def _times(moment: Moment, matrix: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curvature:
-    """The penalty strength / 2 · tr(Dᵀ A D G) on the distance D of a matrix from its anchor.
+    """The penalty weight / 2 · tr(Dᵀ A D G) on the distance D of a matrix from its anchor.
 
     Attributes:
         inputs: A, up to its scale: it is used with a trace of 1.
@@ -122,6 +124,7 @@ class Curvature:
         uses: How many rows one example sends through the matrix, which tells a step's cost.
         strength: See `AnchoredRule`.
         interval: Likewise.
+        tasks: How many recordings A and G sum.
     """
 
     inputs: Factor
@@ -130,6 +133,16 @@ class Curvature:
     uses: float
     strength: float
     interval: int | None = None
+    tasks: int = 1
+
+    @property
+    def weight(self) -> float:
+        """The strength, scaled so that the tasks together grow only as the root of their number.
+
+        A plain sum is too weak for the first tasks, whose weights still have far to move, and
+        after dozens it leaves no room to learn.
+        """
+        return self.strength * (EVEN_TASKS / self.tasks) ** 0.5
 
     @property
     def arrays(self) -> list[np.ndarray]:

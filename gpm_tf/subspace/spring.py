@@ -62,13 +62,13 @@ class _Side:
 
 
 class Spring:
-    """Minimises ‖W' - W‖² / (2 gain) + strength / 2 · tr(Dᵀ A D G) over W', with D = W' - anchor.
+    """Minimises ‖W' - W‖² / (2 gain) + weight / 2 · tr(Dᵀ A D G) over W', with D = W' - anchor.
 
     `gain` is how far the optimizer moved W, for a unit of gradient, since the last pull. So the
     weights come to rest where the new loss and the penalty together are least.
 
     Args:
-        curvature: Gives A, G, the anchor and the strength.
+        curvature: Gives A, G, the anchor and the weight.
         hold: Puts an array where TensorFlow can read it.
 
     Attributes:
@@ -79,7 +79,7 @@ class Spring:
     def __init__(self, curvature: Curvature, hold: Hold) -> None:
         self.anchor, dtype = hold(curvature.anchor), curvature.anchor.dtype
         outputs = curvature.outputs.blended(BLEND)
-        outputs = outputs.scaled(np.full(len(outputs.rest), curvature.strength))
+        outputs = outputs.scaled(np.full(len(outputs.rest), curvature.weight))
         self._inputs = _Side(curvature.inputs.normalised(), True, dtype, hold)
         self._outputs = _Side(outputs, False, dtype, hold)
         self.cost = 2 * curvature.anchor.size * (self._inputs.rank + self._outputs.rank)

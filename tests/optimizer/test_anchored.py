@@ -45,12 +45,12 @@ def test_a_firm_anchor_keeps_the_promise_in_every_layer(name):
 def test_a_linear_model_ends_where_training_on_both_tasks_would(
     rng, monkeypatch, inner, interval, error
 ):
-    """Its loss is quadratic, so the penalty at a strength of 1 is the old task's loss itself."""
+    """Its loss is quadratic, and one task counts twice, so half the strength is exact."""
     monkeypatch.setattr(spring, "BLEND", 0.0)
     old, new = normal(rng, 2, 1000, 4) * np.float32([[[2, 1, 0.5, 0.1]], [[0.3, 1, 1, 1]]])
     model = keras.Sequential([keras.Input((4,)), L.Dense(2)])
     model.compile(
-        GPMOptimizer(inner(), rule=AnchoredRule(1, interval)), "mse", steps_per_execution=200
+        GPMOptimizer(inner(), rule=AnchoredRule(0.5, interval)), "mse", steps_per_execution=200
     )
     model.optimizer.update_memory(model, old, batch_size=4)
     x, y = np.vstack([old, new]), np.vstack([model(old), new @ normal(rng, 4, 2) + 1])
@@ -185,6 +185,23 @@ def test_several_outputs_and_a_norms_scale_are_all_anchored(rng):
         found.append([np.linalg.norm(model(old)[name] - before[name]) for name in heads])
         assert np.abs(model.get_layer("norm").gamma - 1).max() > 1e-4
     assert np.all(np.less(found[1], 0.2 * np.array(found[0])))
+
+
+def test_nine_equal_tasks_pull_three_times_as_hard_as_one(rng, tmp_path):
+    x, gains = normal(rng, 64, 4), {}
+    model = keras.Sequential([keras.Input((4,)), L.Dense(1, use_bias=False)])
+    start, memory = model.get_weights(), ProjectionMemory(rule="anchored")
+    for tasks in range(1, 10):
+        memory.update(model, x, outputs="regression")
+        memory.save(tmp_path / "memory")
+        memory = ProjectionMemory.load(tmp_path / "memory", model)
+        if tasks in (1, 9):  # A constant push comes to rest where the pull equals it.
+            optimizer, push = GPMOptimizer(O.SGD(0.5), memory), [tf.ones((4, 1))]
+            for _ in range(30):
+                optimizer.apply(push, model.trainable_variables)
+            gains[tasks] = model.get_weights()[0] - start[0]
+            model.set_weights(start)
+    np.testing.assert_allclose(gains[1], 3 * gains[9], rtol=1e-3)
 
 
 def test_the_memory_does_not_grow_with_the_tasks(rng):

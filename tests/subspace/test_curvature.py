@@ -35,10 +35,11 @@ def dense(factor):
 def spring_and_hessian(rng, dim, out, rank, strength):
     a, g = gram(rng, dim), gram(rng, out)
     sides = (Factor.of(Moment("gram", side[None]), ONE, rank) for side in (a, g))
-    ours = Spring(Curvature(*sides, np.zeros((1, dim, out)), 1, strength), tf.constant)
+    tasks = int(rng.integers(1, 50))
+    ours = Spring(Curvature(*sides, np.zeros((1, dim, out)), 1, strength, None, tasks), tf.constant)
     a, g = truncated(a, rank), truncated(g, rank)
     g = (1 - spring.BLEND) * g + spring.BLEND * np.trace(g) / out * np.eye(out)
-    return ours, strength * np.kron(a / np.trace(a), g)
+    return ours, 2 * strength / np.sqrt(tasks) * np.kron(a / np.trace(a), g)
 
 
 @given(seeds, st.integers(1, 7), st.integers(1, 7), st.integers(1, 7), st.floats(-3, 3))
