@@ -24,7 +24,8 @@ import gpm_tf
 WAYS = ("plain", "anchored", "gpm")
 LENGTH, BATCH_SIZE, LORA_RANK = 64, 4, 8
 RECORDED_TOKENS, SCORED_TOKENS = 8192, 2048
-AVERAGED_SHARES = (0.75, 0.5)
+AVERAGED_SHARES = (0.75, 0.5, 0.25)
+RATE, LORA_RATE = 1e-4, 3e-3
 
 # The new text's loss and the old text's, at each setting of each way.
 Curves = dict[str, list[tuple[float, float]]]
@@ -146,6 +147,7 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--strengths", nargs="+", type=float, default=[1.0])
     parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--rate", type=float, help="Adam's; by default one that suits plain tuning")
     parser.add_argument("--validation", action="store_true", help="score the validation text")
     parser.add_argument("--plot", type=pathlib.Path, default="language_model.png")
     options = parser.parse_args()
@@ -153,7 +155,7 @@ def main() -> None:
     model, tokenizer = pretrained(options.lora)
     paths = options.new_text, options.old_text
     new, old = (read(path, tokenizer, options.validation) for path in paths)
-    rate = 3e-3 if options.lora else 3e-4
+    rate = options.rate or (LORA_RATE if options.lora else RATE)
     curves = compare(model, new, old, options.ways, options.strengths, options.steps, rate)
     plot(curves, options.plot)
 

@@ -46,12 +46,14 @@ class Settings:
         strength: The anchored rule's.
         threshold: GPM's.
         share: How much of each domain's change the averaged weights keep.
+        max_rank: The most directions that the memory keeps in a matrix. 0 leaves it to the rule.
     """
 
     epochs: int = 4
     strength: float = gpm_tf.AnchoredRule().strength
     threshold: float = 0.97
     share: float = 0.75
+    max_rank: int = 0
 
 
 def pretrained(classes: int) -> tuple[keras.Model, keras.Model]:
@@ -117,7 +119,8 @@ def learn(
         layer.trainable = False
     for old, new in itertools.pairwise(domains):
         if memory is not None:
-            memory.update(model, old.train[0], settings.threshold, outputs="logits")
+            limit = settings.max_rank or None
+            memory.update(model, old.train[0], settings.threshold, max_rank=limit, outputs="logits")
         before = model.get_weights()
         fit(model, new.train, settings.epochs, memory)
         if way == "averaged weights":
@@ -165,7 +168,7 @@ def main() -> None:
     keras.utils.set_random_seed(options.seed)
     stem, model = pretrained(classes=7)
     domains = [read(options.folder / n, stem, options.images, options.validation) for n in DOMAINS]
-    settings = Settings(options.epochs, options.strength, options.threshold, options.share)
+    settings = Settings(**{name: getattr(options, name) for name in dataclasses.asdict(Settings())})
     compare(model, domains, options.ways, settings)
 
 
