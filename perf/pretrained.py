@@ -4,7 +4,7 @@
     python -m perf.pretrained [distilgpt2] [resnet18]
 
 distilgpt2 trains LoRA factors, and ResNet18 all of its weights but batch norm's. The inputs are
-random, which gives higher ranks than real data would.
+random, which gives higher ranks than real data would. The forward pass is a compiled one.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ import warnings
 from typing import Any
 
 from launch import console, tuning
-from perf.steps import fit_timer, race, timer
+from perf.steps import STEPS, fit_timer, race, timer
 
-RULES, STEPS, ROUNDS = ("gpm", "anchored"), 16, 1
+RULES, ROUNDS = ("gpm", "anchored"), 3
 
 
 def distilgpt2() -> tuple[Any, Any, Any, int]:
@@ -49,13 +49,16 @@ MODELS = {"distilgpt2": distilgpt2, "resnet18": resnet18}
 
 def measure(name: str) -> None:
     import keras
+    import numpy as np
+    import tensorflow as tf
 
     from gpm_tf import GPMOptimizer, ProjectionMemory
 
     model, x, y, size = MODELS[name]()
-    few = keras.tree.map_structure(lambda array: array[: STEPS * size], (x, y))
+    few = keras.tree.map_structure(lambda array: array[np.arange(STEPS * size) % len(y)], (x, y))
     batch = keras.tree.map_structure(lambda array: array[:16], x)
-    forward = race({"": timer(lambda: model(batch))}, 1)[""] * len(y) / 16
+    compiled = tf.function(lambda inputs: model(inputs))
+    forward = race({"": timer(lambda: compiled(batch))}, 1)[""] * len(y) / 16
 
     def fit(optimizer: Any) -> Any:
         twin = keras.Model(model.input, model.output)

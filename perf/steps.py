@@ -35,6 +35,8 @@ CONFIGS = {
     "resnet18": "five_datasets",
 }
 ROUNDS, UPDATE_ROUNDS = 3, 3
+# The steps of a round: the longest wait for an anchored pull, so that each round has one.
+STEPS = 24
 # The anchored rule's recording is timed on a task of this many examples.
 TASK_EXAMPLES = 3000
 
@@ -94,7 +96,7 @@ def measure(network: str) -> dict[str, float]:
         parts.trainer.batch_size,
         parts.architecture.prefers_xla,
     )
-    steps = 2048 if network == "mlp" else 24  # The longest wait for an anchored pull.
+    steps = 2048 if network == "mlp" else STEPS
     rng = np.random.default_rng(0)
     x = rng.normal(size=(max(steps * size, TASK_EXAMPLES), *specs[0].input_shape)).astype("float32")
     y = rng.integers(0, specs[0].classes, len(x))
