@@ -49,12 +49,11 @@ class LowRankProjector:
 
     def allowed(self, down: Any, change: tf.Tensor) -> tf.Tensor:
         """Returns what may stay of a gradient or change of B. A step applies this twice."""
-        matrix = tf.cast(self.lora.down.to_matrix(tf.convert_to_tensor(down)), tf.float64)
-        inside = matrix
-        if not self._projector.subspace.lookup:
-            inside = tf.matmul(tf.cast(self._projector.basis, tf.float64), matrix, transpose_a=True)
-        inside = tf.reshape(inside * tf.cast(self._weights, tf.float64), [-1, self.lora.rank])
-        size = tf.reduce_sum(matrix**2) / self.lora.rank
+        matrix = self.lora.down.to_matrix(tf.convert_to_tensor(down))
+        inside = matrix if self._projector.subspace.lookup else self._projector.coordinates(matrix)
+        inside = tf.cast(inside, tf.float64) * tf.cast(self._weights, tf.float64)
+        inside = tf.reshape(inside, [-1, self.lora.rank])
+        size = tf.reduce_sum(tf.square(tf.cast(matrix, tf.float64))) / self.lora.rank
         odds, axes = tf.linalg.eigh(tf.math.divide_no_nan(tf.matmul(inside, inside, True), size))
         kept = tf.math.rsqrt(1 + tf.abs(odds)) if self._soft else tf.cast(odds < 1, tf.float64)
         along = kept[:, None] * tf.matmul(axes, tf.cast(change, tf.float64), transpose_a=True)

@@ -93,6 +93,11 @@ class Projector:
         """Returns matrix @ P, for a matrix `[groups, n, d]`."""
         return self._apply(matrix, left=False)
 
+    def coordinates(self, matrix: tf.Tensor) -> tf.Tensor:
+        """Returns Mᵀ @ matrix, for a matrix `[groups, d, out]`. Not for a lookup table."""
+        basis, x = _operands(self.basis, matrix)
+        return _grouped(tf.matmul(basis, x, transpose_a=True))
+
     def slices(self, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
         """Projects a lookup table's sparse gradient."""
         values = _scaled(gradient.values, tf.gather(self._factor[0], gradient.indices)[:, None])
@@ -101,11 +106,7 @@ class Projector:
     def _apply(self, matrix: tf.Tensor, left: bool) -> tf.Tensor:
         if self.route in ("nothing", "full"):
             return matrix if self.route == "nothing" else tf.zeros_like(matrix)
-        dtype = tf.float64 if rounds_to_tf32() else self._factor.dtype
-        factor, x = tf.cast(tf.convert_to_tensor(self._factor), dtype), tf.cast(matrix, dtype)
-        single = factor.shape[0] == 1
-        if single:  # Plain products are faster than batches of one.
-            factor, x = tf.squeeze(factor, 0), tf.squeeze(x, 0)
+        factor, x = _operands(self._factor, matrix)
         if self.route == "dense":
             result = factor @ x if left else x @ factor
         elif left:
@@ -114,7 +115,21 @@ class Projector:
             result = tf.matmul(x @ factor, factor, transpose_b=True)
         if self.route == "basis":
             result = x - result
-        return tf.cast(tf.expand_dims(result, 0) if single else result, matrix.dtype)
+        return tf.cast(_grouped(result), matrix.dtype)
+
+
+def _operands(factor: Any, matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Casts both for an exact product, and drops a single group: plain products are faster."""
+    dtype = tf.float64 if rounds_to_tf32() else factor.dtype
+    factor, matrix = tf.cast(tf.convert_to_tensor(factor), dtype), tf.cast(matrix, dtype)
+    if factor.shape[0] == 1:
+        return tf.squeeze(factor, 0), tf.squeeze(matrix, 0)
+    return factor, matrix
+
+
+def _grouped(product: tf.Tensor) -> tf.Tensor:
+    """Gives back the axis that `_operands` dropped."""
+    return tf.expand_dims(product, 0) if product.shape.rank == 2 else product
 
 
 def _route(subspace: Subspace) -> str:

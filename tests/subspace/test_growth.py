@@ -115,6 +115,7 @@ def test_every_route_is_the_same_projection(rng, monkeypatch, dim, rank, route, 
     assert ours.route == route
     np.testing.assert_allclose(ours.columns(tf.constant(matrix))[0], expected, atol=1e-5)
     np.testing.assert_allclose(ours.rows(tf.constant(matrix.mT))[0], expected.T, atol=1e-5)
+    np.testing.assert_allclose(ours.coordinates(tf.constant(matrix)), basis.T @ matrix, atol=1e-5)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((8, 6), tf.float64), ((7, 5), tf.float32)])
@@ -123,8 +124,10 @@ def test_products_avoid_float32_on_gpus_that_round_it_to_tf32(monkeypatch, capab
     details = {"compute_capability": capability}
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: details)
     ours = Projector(Subspace(np.eye(9, 4, dtype="f4")[None]), tf.constant)
-    graph = tf.function(ours.columns).get_concrete_function(tf.zeros((1, 9, 2))).graph
-    assert {op.outputs[0].dtype for op in graph.get_operations() if "MatMul" in op.type} == {dtype}
+    for method in ours.columns, ours.coordinates:
+        graph = tf.function(method).get_concrete_function(tf.zeros((1, 9, 2))).graph
+        products = [op for op in graph.get_operations() if "MatMul" in op.type]
+        assert {op.outputs[0].dtype for op in products} == {dtype}
 
 
 @given(seeds, st.integers(1, 4), st.integers(2, 30))
