@@ -58,7 +58,11 @@ def measure(name: str) -> None:
     few = keras.tree.map_structure(lambda array: array[np.arange(STEPS * size) % len(y)], (x, y))
     batch = keras.tree.map_structure(lambda array: array[:16], x)
     compiled = tf.function(lambda inputs: model(inputs))
-    forward = race({"": timer(lambda: compiled(batch))}, 1)[""] * len(y) / 16
+    compiled(batch)  # Traces it.
+
+    def forward() -> None:
+        for _ in range(len(y) // 16):
+            compiled(batch)
 
     def fit(optimizer: Any) -> Any:
         twin = keras.Model(model.input, model.output)
@@ -71,8 +75,10 @@ def measure(name: str) -> None:
     for rule in RULES:
         memory = ProjectionMemory(rule=rule, keep_statistics=False)
         options = {"include": "trainable", "outputs": "logits", "verbose": False}
+        before = timer(forward)()
         seconds = timer(lambda m=memory, o=options: m.update(model, x, **o))()
-        rows[rule] = f"{seconds:.0f} s | {seconds / forward:.2f} | {memory.nbytes / 1e6:.0f} MB"
+        ratio = 2 * seconds / (before + timer(forward)())
+        rows[rule] = f"{seconds:.0f} s | {ratio:.2f} | {memory.nbytes / 1e6:.0f} MB"
         timers[rule] = fit(GPMOptimizer(keras.optimizers.Adam(1e-5), memory))
     steps = race(timers, ROUNDS, warm_up=False)
     for rule, row in rows.items():
