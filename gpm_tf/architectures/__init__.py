@@ -12,6 +12,7 @@ from gpm_tf.architectures.statistics import (
     assign_statistics,
     batch_statistics,
     measure_statistics,
+    moved_statistics,
     norm_layers,
 )
 
@@ -28,5 +29,6 @@ __all__ = [
     "batch_statistics",
     "dropout_before_norms",
     "measure_statistics",
+    "moved_statistics",
     "norm_layers",
 ]

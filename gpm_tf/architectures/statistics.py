@@ -72,6 +72,28 @@ def measure_statistics(body: keras.Layer, batches: Iterable[Any]) -> list[np.nda
     return statistics
 
 
+def moved_statistics(
+    body: keras.Layer,
+    statistics: Sequence[np.ndarray],
+    before: Sequence[np.ndarray],
+    after: Sequence[np.ndarray],
+) -> list[np.ndarray]:
+    """Carries a task's statistics across a change of the weights, without that task's data.
+
+    Each channel is taken to shift and stretch for the task as it did for some other inputs, whose
+    statistics were `before` the change and are `after` it.
+    """
+    moved = []
+    for index, layer in enumerate(norm_layers(body)):
+        (mean, variance), (m0, v0), (m1, v1) = (
+            np.array(one[2 * index : 2 * index + 2], np.float64)
+            for one in (statistics, before, after)
+        )
+        ratio = (v1 + layer.epsilon) / (v0 + layer.epsilon)
+        moved += [m1 + (mean - m0) * np.sqrt(ratio), variance * ratio]
+    return [new.astype(old.dtype) for new, old in zip(moved, statistics, strict=True)]
+
+
 def assign_statistics(body: keras.Layer, statistics: Sequence[Any]) -> None:
     """Stores `statistics` in the body's batch-norm layers: all of them, or on an error none."""
     variables = _variables(norm_layers(body))

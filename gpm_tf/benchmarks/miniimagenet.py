@@ -17,16 +17,18 @@ from gpm_tf.benchmarks.selection import select
 
 _TASKS = 20
 _WAYS = 5
+# Runs that release 0.1.0 stored dealt their classes with this seed, whatever their own.
+_STORED_CLASS_SEED = 37
 _TEST_SHARE = 100 / 600
 _PIXELS = Pixels((84, 84, 3), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 class MiniImageNet(ClassSplits):
-    """Twenty tasks of five classes at 84x84. Which classes and test images is not up to `seed`.
+    """Twenty tasks of five classes at 84x84. The test images of a class are the same for any seed.
 
     Args:
         imagenet_dir: ImageNet's training set, to build from with the split files in `data_dir`.
-        class_seed: Seeds the permutation that deals the classes to the tasks.
+        class_seed: Seeds the permutation that deals the classes to the tasks; by default `seed`.
     """
 
     name = "miniimagenet"
@@ -37,11 +39,13 @@ class MiniImageNet(ClassSplits):
         seed: int = 0,
         tasks: int | None = None,
         imagenet_dir: str | os.PathLike[str] | None = None,
-        class_seed: int = 37,
+        class_seed: int | None = None,
         validation_share: float = 0.05,
     ) -> None:
         super().__init__(data_dir, seed, tasks, validation_share)
         self.imagenet_dir = local_path("imagenet_dir", imagenet_dir) if imagenet_dir else None
+        self._order_given = class_seed is not None
+        class_seed = self.seed if class_seed is None else class_seed
         self.class_seed = whole_number("class_seed", class_seed, 0, 2**32 - 1)
 
     def specs(self) -> list[TaskSpec]:
@@ -53,9 +57,16 @@ class MiniImageNet(ClassSplits):
     def class_names(self, index: int) -> list[str]:
         return [self._data.classes[label] for label in self._labels(self._spec(index).index)]
 
+    def follow(self, fingerprint: str) -> None:
+        if not self._order_given and fingerprint == self._fingerprint(0, _STORED_CLASS_SEED):
+            self.class_seed = _STORED_CLASS_SEED
+
     def fingerprint(self, index: int) -> str:
+        return self._fingerprint(index, self.class_seed)
+
+    def _fingerprint(self, index: int, class_seed: int) -> str:
         # Copies of miniImageNet differ in their images and labels, so the content counts.
-        return self._digest(index, self.validation_share, self.class_seed, self._data.digest)
+        return self._digest(index, self.validation_share, class_seed, self._data.digest)
 
     @functools.cached_property
     def _data(self) -> cache.Dataset:

@@ -93,8 +93,11 @@ class APD(PerTask):
 
     def consolidate(self, task: Task, trainer: Trainer) -> None:
         rounds, waiting = divmod(len(self.own), self.cluster_every)
-        if waiting:
-            return
+        if not waiting:
+            with self.moving_statistics(task, trainer):  # Grouping changes each task's kernels.
+                self._regroup(task, trainer, rounds)
+
+    def _regroup(self, task: Task, trainer: Trainer, rounds: int) -> None:
         for layer in range(len(self.shared)):
             parts = np.stack([own[layer].numpy() for own in self.own])
             for index, part in enumerate(parts):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class ERRes(Finetune):
         self.x, self.y = np.zeros((0, *specs[0].input_shape), np.float32), np.zeros(0, np.int32)
         self.seen = 0
 
-    def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
+    def train(self, task: Task, trainer: Trainer) -> None:
         index, stored = task.spec.index, len(self.y)
         pool = Pooled([ArrayExamples(self.x, self.y), task.train], [0, self.network.offset(index)])
         # The memory does not depend on the weights, so it is kept as indices into the pool.
@@ -59,9 +59,11 @@ class ERRes(Finetune):
         )
         order(epochs - 1)
         self.x, self.y = pool.take(np.array(slots))
+
+    def measure_statistics(self, task: Task, trainer: Trainer) -> None:
         if self.network.grows:  # One set of statistics serves all classes so far.
             task = Task(task.spec, ArrayExamples(self.x, self.y), task.validation)
-        self.network.measure_statistics(task, trainer.evaluation_batch_size)
+        super().measure_statistics(task, trainer)
 
     def _with_replay(
         self, stream: np.ndarray, slots: list[int], size: int, random: np.random.RandomState

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -46,10 +46,9 @@ class EWC(Finetune):
     def _weights(self) -> list[keras.Variable]:
         return self.network.shared().trainable_variables
 
-    def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
+    def train(self, task: Task, trainer: Trainer) -> None:
         plain = isinstance(trainer.new_optimizer(), keras.optimizers.SGD)
         trainer.fit(self.step(task, 1 / trainer.learning_rate if plain else math.inf), task)
-        self.measure_statistics(task, trainer)
 
     def step(self, task: Task, most: float = math.inf) -> Step:
         stiffness = [np.minimum(self.strength * fisher, most) for fisher in self.fisher]

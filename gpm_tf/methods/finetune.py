@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,8 +39,18 @@ class Finetune(Method):
         return Step(self.network.model(task.spec.index), validating=self.network.validating)
 
     def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
-        trainer.fit(self.step(task), task)
+        with self.moving_statistics(task, trainer):
+            self.train(task, trainer)
         self.measure_statistics(task, trainer)
+
+    def train(self, task: Task, trainer: Trainer) -> None:
+        """Changes the weights. `learn` sees to batch norm's statistics around it."""
+        trainer.fit(self.step(task), task)
+
+    def moving_statistics(
+        self, task: Task, trainer: Trainer
+    ) -> contextlib.AbstractContextManager[None]:
+        return self.network.moving_statistics(task, trainer.evaluation_batch_size)
 
     def measure_statistics(self, task: Task, trainer: Trainer) -> None:
         self.network.measure_statistics(task, trainer.evaluation_batch_size)

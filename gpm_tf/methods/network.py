@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -19,6 +19,8 @@ from gpm_tf.training.scoring import mixed_batches
 STATISTICS = ("per_task", "test_batch")
 # Batch-norm statistics are measured on at most this many training examples.
 STATISTICS_EXAMPLES = 5000
+# Old tasks' statistics are moved as those of this many of the new task's examples move.
+MOVING_EXAMPLES = 250
 
 
 class Network:
@@ -26,8 +28,9 @@ class Network:
 
     Methods that protect old tasks share one policy for batch norm, and take it from here. Its scale
     and offset learn on the first task only (`learning`). With a head per task, each task has its
-    own statistics (`task_statistics`). With a shared head, nothing says which task an example is
-    from, so the first task's statistics can be kept for all (`freeze_shared_norms`).
+    own statistics (`task_statistics`), which follow the weights (`moving_statistics`). With a
+    shared head, nothing says which task an example is from, so the first task's statistics can be
+    kept for all (`freeze_shared_norms`).
 
     Args:
         architecture: The recipe.
@@ -153,16 +156,51 @@ class Network:
         """Measures batch norm's statistics on a task, with any values in place of weights."""
         if not self.norms:
             return
-        batch_size = max(batch_size, 64)
-        batches = (x for x, _ in mixed_batches(task.train, batch_size))
-        batches_wanted = math.ceil(STATISTICS_EXAMPLES / batch_size)
-        with keras.StatelessScope(substitutes) if substitutes else contextlib.nullcontext():
-            found = architectures.measure_statistics(
-                self.body, itertools.islice(batches, batches_wanted)
-            )
+        found = self._measured(task, STATISTICS_EXAMPLES, batch_size, substitutes)
         architectures.assign_statistics(self.body, found)
         if not self.shares_head:
-            self._statistics[task.spec.head] = found
+            self._store(task.spec.head, found)
+
+    @contextlib.contextmanager
+    def moving_statistics(
+        self,
+        task: Task,
+        batch_size: int,
+        substitutes: Callable[[int], Sequence[tuple[Any, Any]]] | None = None,
+    ) -> Iterator[None]:
+        """Keeps the stored statistics of earlier tasks right across the learning of `task`.
+
+        `substitutes` gives, by an earlier task's index, any values that it has for weights.
+        """
+        earlier = [spec for spec in self.specs if spec.head in self._statistics]
+
+        def measure() -> list[list[np.ndarray]]:
+            if substitutes is None and earlier:
+                return [self._measured(task, MOVING_EXAMPLES, batch_size, ())] * len(earlier)
+            views = (substitutes(spec.index) for spec in earlier) if substitutes else ()
+            return [self._measured(task, MOVING_EXAMPLES, batch_size, view) for view in views]
+
+        before = measure()
+        yield
+        for spec, *change in zip(earlier, before, measure(), strict=True):
+            old = self._statistics[spec.head]
+            self._store(spec.head, architectures.moved_statistics(self.body, old, *change))
+
+    def _measured(
+        self, task: Task, examples: int, batch_size: int, substitutes: Sequence[tuple[Any, Any]]
+    ) -> list[np.ndarray]:
+        batch_size = max(batch_size, 64)
+        batches = (x for x, _ in mixed_batches(task.train, batch_size))
+        with keras.StatelessScope(substitutes) if substitutes else contextlib.nullcontext():
+            return architectures.measure_statistics(
+                self.body, itertools.islice(batches, math.ceil(examples / batch_size))
+            )
+
+    def _store(self, head: str, statistics: list[np.ndarray]) -> None:
+        self._statistics[head] = statistics
+        if head in self._views:
+            for variable, value in zip(self._views[head].statistics, statistics, strict=True):
+                variable.assign(value)
 
     def for_testing(self, index: int) -> keras.Model:
         if self._by_test_batch:

@@ -51,7 +51,8 @@ def check_settings(folder: pathlib.Path, old: dict[str, Any], new: dict[str, Any
         raise RunError(
             f"'{folder}' holds a run with other settings:\n  "
             + "\n  ".join(changed)
-            + "\nUse the same settings to resume it, or choose another output folder."
+            + "\nUse the same settings to resume it, or choose another output folder. The launcher "
+            "keeps a run's settings in its config.gin, which --gin_file takes."
         )
 
 

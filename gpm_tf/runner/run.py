@@ -88,16 +88,7 @@ class _Run:
         self.path = local_path("output_dir", output_dir)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.monitor = Monitor()
-        settings = settings_of(
-            benchmark=benchmark,
-            architecture=architecture,
-            method=method,
-            trainer=trainer,
-            split=split,
-        )
-        self.results = Results(
-            method.name, benchmark.name, benchmark.seed, split, settings=settings
-        )
+        self.results = Results(method.name, benchmark.name, benchmark.seed, split)
         self.fingerprints: list[str] = []
         self.unfinished: dict[int, dict[str, Any]] = {}
 
@@ -153,6 +144,13 @@ class _Run:
                 "are left as they are. To train again, choose another output folder, or delete "
                 "its results.json."
             )
+        self.results.settings = settings_of(
+            benchmark=self.benchmark,
+            architecture=self.architecture,
+            method=self.method,
+            trainer=self.trainer,
+            split=self.results.split,
+        )
         if (specs := self.benchmark.specs()) != self.specs:
             self.specs = specs
             self.method.build(self.architecture, specs, self.benchmark.seed)

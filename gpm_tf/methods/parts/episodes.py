@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,11 +40,10 @@ class Episodic(Finetune):
         super().build(architecture, specs, seed)
         self.episodes: list[list[np.ndarray]] = []
 
-    def learn(self, task: Task, past: Callable[[int], Task], trainer: Trainer) -> None:
+    def train(self, task: Task, trainer: Trainer) -> None:
         train = Pooled([task.train], [self.network.offset(task.spec.index)])
         step = self.constrained_step(task, trainer) if self.episodes else self.step(task)
         trainer.fit(step, Task(task.spec, train, task.validation))
-        self.network.measure_statistics(task, trainer.evaluation_batch_size)
 
     def consolidate(self, task: Task, trainer: Trainer) -> None:
         order = trainer.random(task, 1).permutation(len(task.train))
