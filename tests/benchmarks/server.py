@@ -7,7 +7,7 @@ import threading
 
 @contextlib.contextmanager
 def serving(folder, monkeypatch):
-    """Serves `folder` as the mirror. Files that are named in the server's `cut` stop halfway."""
+    """Serves `folder` as the mirror. The server's `faults` are what each file meets next."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -16,17 +16,22 @@ def serving(folder, monkeypatch):
             if not path.exists():
                 return self.send_error(404)
             content = path.read_bytes()
+            fault = (self.server.faults.get(path.name) or [None]).pop(0)
+            if fault == "busy":
+                return self.send_error(503)
             self.send_response(200)
-            self.send_header("Content-Length", str(len(content)))
+            if fault != "unannounced cut":
+                self.send_header("Content-Length", str(len(content)))
             self.end_headers()
-            with contextlib.suppress(ConnectionError):  # The probe hangs up after the headers.
-                self.wfile.write(content[: len(content) // (1 + (path.name in self.server.cut))])
+            self.wfile.write(content[: len(content) // (2 if fault else 1)])
+            if fault == "stall":
+                self.rfile.read(1)  # Until the client hangs up.
 
         def log_message(self, *_):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.cut, server.asked = set(), []
+        server.faults, server.asked = {}, []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("GPM_TF_MIRROR", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("no_proxy", "*")

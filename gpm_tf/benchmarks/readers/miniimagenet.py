@@ -33,6 +33,11 @@ DOWNLOAD = download.Download(
         "miniImageNet (Vinyals et al., 2016) is part of ImageNet, whose terms of access apply: use "
         "it for non-commercial research and education only. See https://image-net.org/download.php"
     ),
+    listed={
+        "mini-imagenet-cache-train.pkl": (1145461190, "ee4e80dc7b716f3ceec891d199b5277a"),
+        "mini-imagenet-cache-validation.pkl": (292661258, "c1145a80890b88d54a67d6e0022d53a5"),
+        "mini-imagenet-cache-test.pkl": (353647539, "389b6c59d348b2e1ae9610f00a5e6724"),
+    },
 )
 _DOWNLOADED_CLASSES = dict(zip(DOWNLOAD.files, (64, 16, 20), strict=True))
 _IMAGES_PER_CLASS = 600
@@ -78,7 +83,7 @@ def read(data_dir: Path | None, imagenet_dir: Path | None) -> cache.Dataset:
 
 
 def _downloaded() -> cache.Dataset:
-    """The server's checksums are not recorded here, so the content of each file is checked."""
+    """The listed checksums are not verified, so the content of each file is checked."""
     names: list[str] = []
 
     def convert(writer: cache.Writer, path: Path) -> list[str]:
