@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*classes instead of 100")
 
 @pytest.mark.parametrize("form", fakes.MINIIMAGENET_FORMS)
 def test_every_form_gives_the_protocols_task(data, form):
-    benchmark = MiniImageNet(fakes.write_miniimagenet(data, form, per_class=2))
+    benchmark = MiniImageNet(fakes.write_miniimagenet(data, form, per_class=2), seed=37)
     benchmark.prepare()
     if form != "pickle_pair":
         order = np.random.RandomState(37).permutation(100)[95:]
@@ -39,7 +39,25 @@ def test_pooled_forms_agree_on_the_test_images(data):
         results.append(task_rows(MiniImageNet(data / form / "miniimagenet", tasks=2), 1))
     assert results[0] == results[1] == results[2]
     assert len(results[0][2]) == 10
-    assert task_rows(MiniImageNet(data / "csv", tasks=2, seed=5), 1)[2] == results[0][2]
+    assert (
+        task_rows(MiniImageNet(data / "csv", tasks=2, seed=5, class_seed=0), 1)[2] == results[0][2]
+    )
+
+
+def test_the_seed_deals_the_classes_unless_a_class_seed_or_a_stored_run_does(data):
+    fakes.write_miniimagenet(data, "cache_pickles", per_class=2, classes=10)
+
+    def dealt(seed):
+        return [f"n{label:08d}" for label in np.random.RandomState(seed).permutation(10)[:5]]
+
+    free, given = MiniImageNet(data, 5, 2), MiniImageNet(data, 5, 2, class_seed=6)
+    free.follow(free.fingerprint(0))
+    assert (free.class_names(0), given.class_names(0)) == (dealt(5), dealt(6))
+    stored = MiniImageNet(data, 5, 2, class_seed=37).fingerprint(0)
+    for benchmark in (free, given):
+        benchmark.follow(stored)
+    assert (free.class_names(0), given.class_names(0)) == (dealt(37), dealt(6))
+    assert free.fingerprint(0) == stored
 
 
 def test_the_usual_downloads_name_for_the_validation_part_is_read(data):
