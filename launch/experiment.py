@@ -38,8 +38,11 @@ _LATER_SETTINGS: list[tuple[str, Any]] = [
     ("benchmark.ignore_columns", []),
     ("benchmark.label_column", "label"),
     ("benchmark.standardise", None),
+    ("benchmark.text_columns", []),
     ("method.frozen_norm_gain", 1),
     ("method.frozen_norm_gain", 4),
+    ("trainer.table_steps", 1),
+    ("trainer.table_steps", 100),
 ]
 
 

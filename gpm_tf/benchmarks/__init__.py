@@ -5,7 +5,6 @@ from gpm_tf.benchmarks.base import (
     Benchmark,
     DataError,
     Examples,
-    Scaling,
     Task,
     TaskSpec,
     adds_classes,
@@ -13,6 +12,7 @@ from gpm_tf.benchmarks.base import (
     shares_head,
 )
 from gpm_tf.benchmarks.cifar import CIFAR100Superclass, SplitCIFAR100
+from gpm_tf.benchmarks.encoding import Encoding, Scaling
 from gpm_tf.benchmarks.examples import ArrayExamples
 from gpm_tf.benchmarks.five_datasets import FiveDatasets
 from gpm_tf.benchmarks.incremental import CIFAR100Incremental, SplitMNIST
@@ -28,6 +28,7 @@ __all__ = [
     "CIFAR100Incremental",
     "CIFAR100Superclass",
     "DataError",
+    "Encoding",
     "Examples",
     "FiveDatasets",
     "MiniImageNet",

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpm_tf import files
+from gpm_tf.benchmarks.encoding import Encoding, Scaling
 
 # The head of a class-incremental benchmark, which gains outputs from task to task.
 GROWING_HEAD = "growing"
@@ -38,18 +39,6 @@ def local_path(name: str, value: str | os.PathLike[str]) -> pathlib.Path:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scaling:
-    """Turns a table's rows into a network's inputs: `(row - mean) / std`, column by column."""
-
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        mean, std = np.array([self.mean, self.std], np.float32)
-        return (rows.astype(np.float32) - mean) / std
-
-
-@dataclasses.dataclass(frozen=True)
 class TaskSpec:
     """What is known of a task before its examples are loaded.
 
@@ -57,8 +46,8 @@ class TaskSpec:
     those of this task and all earlier ones, and labels number them in the order that they came.
 
     Attributes:
-        scaling: What the task's examples have been through, and so what an export must do first.
-        columns: The name of each input, for a table that names them.
+        scaling: What a table's numbers have been through, and so what an export must do first.
+        encoding: For a table with a header, all that its rows have been through, `scaling` too.
     """
 
     index: int
@@ -67,7 +56,12 @@ class TaskSpec:
     classes: int
     input_shape: tuple[int, ...]
     scaling: Scaling | None = None
-    columns: tuple[str, ...] = ()
+    encoding: Encoding | None = None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of a table's input columns, if it has a header."""
+        return tuple(column.name for column in self.encoding.columns) if self.encoding else ()
 
 
 def adds_classes(specs: Sequence[TaskSpec]) -> bool:

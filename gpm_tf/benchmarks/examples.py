@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpm_tf.benchmarks.base import DataError, Examples, Scaling
+from gpm_tf.benchmarks.base import DataError, Examples
 
 # Values scaled at a time: few enough that a block stays in the CPU's cache between passes.
 _BLOCK_VALUES = 100_000
@@ -83,7 +83,7 @@ class RowExamples(Examples):
     x: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
-    pixels: Pixels | Scaling | None = None
+    pixels: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

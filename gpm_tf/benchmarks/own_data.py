@@ -14,7 +14,16 @@ import numpy as np
 from gpm_tf.benchmarks import scaling
 from gpm_tf.benchmarks.base import DataError, whole_number
 from gpm_tf.benchmarks.examples import Pixels
-from gpm_tf.benchmarks.readers import arrays, cache, folders, images, listing, standard, tables
+from gpm_tf.benchmarks.readers import (
+    arrays,
+    cache,
+    cells,
+    folders,
+    images,
+    listing,
+    standard,
+    tables,
+)
 from gpm_tf.benchmarks.readers.npz import NpzFile
 from gpm_tf.benchmarks.user_tasks import UserTasks
 
@@ -27,6 +36,8 @@ _LAYOUTS = """With --data_dir=DIR, DIR holds one folder or one file per task:
 _NOTES = ("", ".gin", ".ini", ".json", ".log", ".md", ".pdf", ".py", ".txt", ".yaml", ".yml")
 # Images that are nowhere brighter than this use at most 14 of 16 bits.
 _DARK = 64
+# Of an `.npz` file's conversion. Version 1 rounded rows to float32.
+_NPZ_VERSION = 2
 
 
 class OwnData(UserTasks):
@@ -46,12 +57,14 @@ class OwnData(UserTasks):
         label_column: The column of a CSV file that holds the classes.
         ignore_columns: The columns of a CSV file that are not inputs, such as an id.
         csv_options: For unusual CSV files: `encoding`, `sep`, `skiprows`, `skipfooter`, `comment`,
-            `decimal` and `thousands`, as `pandas.read_csv` names them.
+            `decimal`, `thousands`, `na_values` and `keep_default_na`, as in `pandas.read_csv`.
         standardise: Whether each column of a table gets mean 0 and deviation 1 on the first task.
             By default for a CSV file, and for an array whose values are far from 1 in size.
         bit_depth: How many bits of 16-bit grey image files are in use, such as 12.
         class_incremental: Whether each task adds its classes to one head, so that a test example
             does not come with its task. Classes of one name are one class.
+        text_columns: The columns of a CSV file that hold categories although they look like
+            numbers, such as a postcode.
     """
 
     name = "own_data"
@@ -74,6 +87,7 @@ class OwnData(UserTasks):
         standardise: bool | None = None,
         bit_depth: int = 16,
         class_incremental: bool = False,
+        text_columns: Sequence[str] = (),
     ) -> None:
         super().__init__(
             data_dir,
@@ -86,8 +100,10 @@ class OwnData(UserTasks):
             class_incremental,
         )
         self.label_column, self.ignore_columns = label_column, ignore_columns
-        self.csv_options = csv_options
-        self._table_format = tables.TableFormat(label_column, ignore_columns, csv_options or {})
+        self.text_columns, self.csv_options = text_columns, csv_options
+        self._table_format = cells.TableFormat(
+            label_column, ignore_columns, text_columns, csv_options or {}
+        )
         self.bit_depth = whole_number("bit_depth", bit_depth, 1, 16)
         self.image_size = whole_number("image_size", image_size, 1, images.MAX_IMAGE_SIZE)
         if channels not in (1, 3):
@@ -124,7 +140,7 @@ class OwnData(UserTasks):
             if path in listed:
                 data = self._read_images(listed[path])
             elif files := _table_files(path):
-                columns = next((earlier.columns for _, earlier in tasks if earlier.columns), ())
+                columns = next((last.columns for _, last in reversed(tasks) if last.columns), ())
                 data = tables.read(files, self._table_format, columns)
             else:
                 data = self._read_npz(path)
@@ -188,14 +204,18 @@ class OwnData(UserTasks):
             return names
 
         source = str(path.resolve()), self.image_size, self.channels
-        return cache.cached(self.name, source, listing.stamp(path.parent, [path]), convert)
+        stamp = f"{listing.stamp(path.parent, [path])} v{_NPZ_VERSION}"
+        return cache.cached(self.name, source, stamp, convert)
 
     def _add(
         self, writer: cache.Writer, where: str, split: str, x: np.ndarray, start: int, y: np.ndarray
     ) -> None:
         batch = images.channels_last(x) if x.dtype == np.uint8 else None
         if batch is None:
-            writer.add(split, arrays.finite(where, x, start), y)
+            rounded = arrays.finite(where, x, start)
+            # Rows may be standardised, which needs the last digits of a large number.
+            exact = x.ndim == 2 and not np.can_cast(x.dtype, np.float32)
+            writer.add(split, x.astype(np.float64) if exact else rounded, y)
             return
         # Small images may grow a thousandfold, so a chunk is resized in parts.
         step = arrays.chunk_rows((1, self.image_size, self.image_size, self.channels))

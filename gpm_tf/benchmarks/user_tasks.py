@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import os
@@ -16,13 +17,16 @@ from gpm_tf.benchmarks.base import (
     Benchmark,
     DataError,
     Examples,
-    Scaling,
     Task,
     TaskSpec,
 )
+from gpm_tf.benchmarks.encoding import Column, Encoding, Scaling
 from gpm_tf.benchmarks.examples import Pixels, RowExamples
-from gpm_tf.benchmarks.readers import listing
+from gpm_tf.benchmarks.readers import arrays, listing, spelling
 from gpm_tf.benchmarks.readers.cache import Dataset
+
+# What a fingerprint says of each version of the scaling; 0 is none. Stored runs hold all three.
+_SCALING_MARKS = {0: [], 1: ["standardised"], 2: ["standardised", "limited"]}
 
 
 class UserTasks(Benchmark):
@@ -61,7 +65,7 @@ class UserTasks(Benchmark):
         return None
 
     def specs(self) -> list[TaskSpec]:
-        columns = next((data.columns for _, data in self._tasks if data.columns), ())
+        table = self._encoding
         head = GROWING_HEAD if self.class_incremental else "shared" if self.shared_head else None
         return [
             TaskSpec(
@@ -69,9 +73,9 @@ class UserTasks(Benchmark):
                 name,
                 head or f"task_{index}",
                 len(self._outputs(index)),
-                data.splits["train"].x.shape[1:],
+                (table.width,) if table else data.splits["train"].x.shape[1:],
                 self._scaling,
-                columns,
+                table,
             )
             for index, (name, data) in enumerate(self._tasks)
         ]
@@ -90,6 +94,7 @@ class UserTasks(Benchmark):
     def prepare(self) -> None:
         for spec in self.specs():
             self._split(spec.index)
+        self._warn_of_moved_columns()
         name, data = self._tasks[0]
         if self.standardise is not None or data.columns or self._pixels(data):
             return
@@ -108,6 +113,21 @@ class UserTasks(Benchmark):
                 stacklevel=2,
             )
 
+    def _warn_of_moved_columns(self) -> None:
+        if self._scaling is None:
+            return
+        names = [column.name for column in self._columns if column.values is None]
+        for name, data in self._tasks[1:]:
+            if moved := scaling.flattened(self._scaling, self._numbers(data.splits["train"].x)):
+                warnings.warn(
+                    f"In task {name}, these columns lie so far from the first task's values that "
+                    "the differences within them are nearly lost: "
+                    f"{listing.some(names[at] if names else at + 1 for at in moved)}. Check their "
+                    "units. If those differences matter, scale the data yourself and set "
+                    "`standardise` to False.",
+                    stacklevel=2,
+                )
+
     def load(self, index: int) -> Task:
         spec, parts = self._spec(index), self._split(index)
         return Task(spec, parts["train"], parts["validation"])
@@ -116,22 +136,27 @@ class UserTasks(Benchmark):
         return self._split(self._spec(index).index)["test"]
 
     def fingerprint(self, index: int) -> str:
-        return self._fingerprint(index, self._scaling is not None)
+        return self._fingerprint(index, self._scaling_version)
 
     def follow(self, fingerprint: str) -> None:
-        # A run from before tables were standardised goes on with them as they are.
-        if self.standardise is None and fingerprint == self._fingerprint(0, standardised=False):
-            self._scaling = None
+        # A stored run goes on with the scaling that its network has learned.
+        for version in (0, 1) if self.standardise is None else (1,):
+            if self._scaling_version > version and fingerprint == self._fingerprint(0, version):
+                self._scaling_version = version
+                vars(self).pop("_scaling", None)
 
-    def _fingerprint(self, index: int, standardised: bool) -> str:
+    def _fingerprint(self, index: int, scaling_version: int) -> str:
         data = self._tasks[index][1]
         settings = self.test_share, self.validation_share, self._pixels(data)
-        mark = ["standardised"] if standardised else []
-        return self._digest(index, data.digest, data.classes, settings, *mark)
+        classes = data.classes
+        if data.columns:  # Stored runs hold a table's numeric labels in their shortest form.
+            with contextlib.suppress(ValueError, OverflowError):
+                values = [int(name) if name.isdecimal() else float(name) for name in classes]
+                classes = list(map(arrays.label_name, values))
+        return self._digest(index, data.digest, classes, settings, *_SCALING_MARKS[scaling_version])
 
     @functools.cached_property
-    def _scaling(self) -> Scaling | None:
-        """Fitted on the first task's training rows alone, so later tasks cannot change it."""
+    def _scaling_version(self) -> int:
         name, data = self._tasks[0]
         x = data.splits["train"].x
         if self.standardise and x.ndim != 2:
@@ -142,14 +167,52 @@ class UserTasks(Benchmark):
         wanted = self.standardise
         if wanted is None:
             wanted = x.ndim == 2 and (bool(data.columns) or scaling.is_off_scale(x))
-        return scaling.fit(self._unscaled_split(0)["train"]) if wanted else None
+        return max(_SCALING_MARKS) if wanted else 0
+
+    @functools.cached_property
+    def _scaling(self) -> Scaling | None:
+        """Fitted on the first task's training rows alone, so later tasks cannot change it."""
+        if not self._scaling_version:
+            return None
+        train = self._unscaled_split(0)["train"]
+        x = self._numbers(train.x)
+        return scaling.fit(x, train.rows, self._scaling_version) if x.size else None
+
+    @property
+    def _columns(self) -> tuple[Column, ...]:
+        """The last table's, which has the text values of all."""
+        return next((data.columns for _, data in reversed(self._tasks) if data.columns), ())
+
+    def _numbers(self, x: np.ndarray) -> np.ndarray:
+        places = Encoding(self._columns).numbers
+        return x[:, places] if len(places) < len(self._columns) else x
+
+    @functools.cached_property
+    def _flagged(self) -> tuple[int, ...]:
+        """The columns of numbers that have gaps in the first task."""
+        if not self._tasks[0][1].columns:
+            return ()
+        parts = self._tasks[0][1].splits.values()
+        gaps = np.any([np.isnan(self._numbers(part.x)).any(0) for part in parts], axis=0)
+        return tuple(np.flatnonzero(gaps).tolist())
+
+    @property
+    def _encoding(self) -> Encoding | None:
+        return Encoding(self._columns, self._scaling, self._flagged) if self._columns else None
 
     @functools.cached_property
     def _tasks(self) -> list[tuple[str, Dataset]]:
         tasks = self._read()
+        spelling.warn_of_slips("The classes", (name for _, data in tasks for name in data.classes))
         first_name, first = tasks[0]
         shape = first.splits["train"].x.shape[1:]
+        text = {c.name for _, data in tasks for c in data.columns if c.values is not None}
         for name, data in tasks:
+            if text and not data.columns:
+                raise DataError(
+                    f"Task {name} is not a CSV file, so it lacks the text that other tasks have in "
+                    f"the columns {listing.some(sorted(text))}. Save it as CSV too."
+                )
             for split, part in data.splits.items():
                 if part.x.shape[1:] != shape:
                     raise DataError(
@@ -160,8 +223,10 @@ class UserTasks(Benchmark):
             if self.shared_head and (new := [c for c in data.classes if c not in first.classes]):
                 raise DataError(
                     f"A shared head has the classes of the first task, {first_name}, but {name} "
-                    f"also has: {listing.some(new)}. Add them to the first task, or set "
-                    "`shared_head` to False."
+                    f"also has: {listing.some(new)}. To let each task add its classes to one "
+                    "head, set `class_incremental` in place of `shared_head`, as "
+                    "own_data_incremental.gin does. Or add them to the first task, or set "
+                    "`shared_head` to False for a head per task."
                 )
             if len((first if self.shared_head or self.class_incremental else data).classes) < 2:
                 raise DataError(
@@ -171,8 +236,10 @@ class UserTasks(Benchmark):
         return tasks
 
     def _split(self, index: int) -> dict[str, RowExamples]:
+        table = self._encoding
+        convert = table.from_stored if table else self._scaling
         return {
-            split: dataclasses.replace(part, pixels=self._scaling or part.pixels)
+            split: dataclasses.replace(part, pixels=convert or part.pixels)
             for split, part in self._unscaled_split(index).items()
         }
 

@@ -61,6 +61,7 @@ class Trainer:
         mixed_precision: Whether to compute in float16, with float32 weights and projection.
         xla: Whether to compile steps with XLA; by default where the architecture gains from it on
             this device, in a run of up to `MAX_XLA_TASKS` tasks. Several replicas never do.
+        table_steps: The fewest steps in an epoch on a table. A smaller one is passed over again.
     """
 
     epochs: int = 5
@@ -71,9 +72,10 @@ class Trainer:
     evaluation_batch_size: int = 64
     mixed_precision: bool = False
     xla: bool | None = None
+    table_steps: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "evaluation_batch_size"):
+        for name in ("epochs", "batch_size", "evaluation_batch_size", "table_steps"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
                 raise ValueError(f"`{name}` must be a whole number above 0. Received: {value!r}")
@@ -135,7 +137,7 @@ class Trainer:
         """
         fit, self._fits = self._fits, self._fits + 1
         epochs, batch_size = epochs or self.epochs, batch_size or self.batch_size
-        order = order or (lambda n: self.random(task, 0, fit, n).permutation(len(task.train)))
+        order = order or (lambda n: self._shuffled(task, batch_size, self.random(task, 0, fit, n)))
         state = self._journal.restore(fit) or {"losses": [], "best": None}
         losses, best = list(state["losses"]), state["best"]
         if state.get("finished"):
@@ -188,6 +190,11 @@ class Trainer:
         self._journal.save(fit, {**outcome, "finished": True})
         return len(losses)
 
+    def _shuffled(self, task: Task, batch_size: int, random: np.random.RandomState) -> np.ndarray:
+        count, is_table = len(task.train), len(task.spec.input_shape) == 1
+        needed = (self.table_steps - 1) * batch_size + 1 if is_table else 1
+        return np.concatenate([random.permutation(count) for _ in range(-(-needed // count))])
+
     def _validate(self, step: Step, task: Task, loss: float, epoch: int) -> Score:
         own = Score(loss, math.nan)  # Without a validation set, schedules follow this loss.
         if len(task.validation):
@@ -196,8 +203,9 @@ class Trainer:
         if not math.isfinite(loss + validation.loss):
             raise DivergedError(
                 f"Training diverged in task {task.spec.index + 1}, epoch {epoch + 1}: "
-                "the loss is not finite. The last good checkpoint is kept. Try a lower "
-                "`Trainer.learning_rate`, in a new output folder."
+                "the loss is not finite. The last good checkpoint is kept. Check that this task's "
+                "inputs are near 1 in size, or try a lower `Trainer.learning_rate`, in a new "
+                "output folder."
             )
         return validation
 

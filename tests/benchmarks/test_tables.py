@@ -1,11 +1,13 @@
-"""Tasks from CSV files, and the scaling of tables."""
+"""Tasks from CSV files: what is read, and what is refused."""
+
+import warnings
 
 import numpy as np
 import pytest
 
-from gpm_tf.benchmarks import DataError, OwnData, TaskSequence
+from gpm_tf.benchmarks import DataError, OwnData
 from tests.benchmarks import fakes
-from tests.benchmarks.reading import everything, rows
+from tests.benchmarks.reading import everything
 
 pytestmark = pytest.mark.filterwarnings("error")
 CLEAN = "size,mass,label\n1.5,1200,thé\n2.25,900,oak\n-0.5,1000,thé\n3,700,oak\n"
@@ -35,6 +37,12 @@ def read(data, text, encoding="utf-8", **settings):
         "Trees of 2024,,\n,,\n" + CLEAN + "\n,,\n",
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("-0.5", "size,mass,label\n\N{MINUS SIGN}0.5"),
+        "Trees\n" + CLEAN,
+        "," * 9 + "\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ";").replace("size;mass", "Size, cm;Mass, kg"),
+        CLEAN.replace(",", " "),
+        '"' + CLEAN.replace(",", '";"').replace("\n", '"\n"')[:-1],
     ],
 )
 def test_a_table_as_people_save_it(data, text):
@@ -46,16 +54,22 @@ def test_a_table_as_people_save_it(data, text):
     [
         (CLEAN, "cp1252", "encoding", {"csv_options": {"encoding": "cp1252"}}),
         (CLEAN, "utf-16", "encoding", {"csv_options": {"encoding": "utf-16"}}),
-        ("Trees\n" + CLEAN, "utf-8", "skiprows", {"csv_options": {"skiprows": 1}}),
+        ("Trees\n" * 20 + CLEAN, "utf-8", "skiprows", {"csv_options": {"skiprows": 20}}),
+        (CLEAN + "By Ann\n", "utf-8", "row 6.*skipfooter", {"csv_options": {"skipfooter": 1}}),
         (CLEAN.replace("label", "kind"), "utf-8", "size, mass, kind", {"label_column": "kind"}),
         (CLEAN.replace("1200", '"1,200"'), "utf-8", "'1,200'", {"csv_options": {"thousands": ","}}),
         (
             CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
             "utf-8",
-            r"row 2: the column 'mass' holds '1\.200'",
+            r"row 2: the column 'mass' has numbers, but holds '1\.200'",
             {"csv_options": {"decimal": ",", "thousands": "."}},
         ),
-        (CLEAN.replace("\n", ",note\n"), "utf-8", "ignore_columns", {"ignore_columns": ["Note"]}),
+        (
+            CLEAN.replace("\n", ",$5\n").replace("label,$5", "label,price"),
+            "utf-8",
+            "ignore_columns",
+            {"ignore_columns": ["Price"]},
+        ),
     ],
 )
 def test_an_unusual_table_is_refused_until_it_is_described(data, text, encoding, message, settings):
@@ -69,9 +83,11 @@ def test_an_unusual_table_is_refused_until_it_is_described(data, text, encoding,
     [
         ("", "Cannot read"),
         ("size,label\n", "needs rows"),
-        (CLEAN.replace("900", ""), "row 3: the column 'mass' is empty"),
+        ("size,label\n1,\n", "no row with both"),
+        (CLEAN.replace("900,", ""), "row 3 has fewer cells"),
+        (CLEAN.replace("2.25", "2,25"), "row 3 has more cells"),
+        (CLEAN.replace("900", '"900'), "close every quote"),
         (CLEAN.replace("900", "inf"), "row 3.*'inf'"),
-        (CLEAN.replace("900,oak", "900,"), "row 3 has no label"),
         (CLEAN.replace("mass", "Size"), "several columns named size"),
         (CLEAN + "6.25,3800,Total\n", "row 6 is a total"),
     ],
@@ -79,6 +95,55 @@ def test_an_unusual_table_is_refused_until_it_is_described(data, text, encoding,
 def test_a_bad_table_is_refused_with_its_place(data, text, message):
     with pytest.raises(DataError, match=message):
         read(data, text)
+
+
+@pytest.mark.parametrize("separator", ";\t")
+def test_a_point_that_may_separate_thousands_is_not_guessed(data, separator):
+    text = "mass;label\n950;a\n1.250;a\n7;b\n8;b\n".replace(";", separator)
+    with pytest.raises(DataError, match=r"row 3.*may be 1250 or 1\.25\."):
+        read(data, text)
+    assert ([1250], "a") in read(data, text, csv_options={"thousands": "."})
+    assert ([1.25], "a") in read(data, text, csv_options={"decimal": "."})
+    assert ([1.25], "a") in read(data, text.replace("7", "7.5"))
+
+
+def test_row_names_without_a_cell_in_the_header_are_left_out(data):
+    header, *lines = CLEAN.splitlines(keepends=True)
+    with pytest.warns(UserWarning, match="column 1 has no name"):
+        assert read(data, header + "".join(f"r{i},{x}" for i, x in enumerate(lines))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        ("1.2 1.10 1.1", "1.1 1.10 1.2"),
+        ("10 2.0 2 -1", "-1 2 10"),
+        ("01 02", "1 2"),
+        ("01 1", "1 01"),
+        ("None Some", "None Some"),
+    ],
+)
+def test_labels_are_names(data, labels, classes):
+    warnings.filterwarnings("ignore", ".*look alike")
+    read(data, "x,label\n" + "".join(f"0,{label}\n" for label in labels.split() * 2))
+    assert OwnData(data).class_names(0) == classes.split()
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "nan", "#N/A"])
+def test_a_row_without_a_label_or_without_inputs_is_left_out(data, gap):
+    with pytest.warns(UserWarning, match="have no label, and are left out: 6"):
+        assert read(data, CLEAN + f"1,1,{gap}\n") == EXPECTED
+    with pytest.warns(UserWarning, match="nothing but a label, and are left out: 6"):
+        assert read(data, CLEAN + f"{gap},{gap},A note\n") == EXPECTED
+
+
+def test_what_counts_as_a_gap_can_be_set(data):
+    found = read(data, CLEAN + "1,1,NA\n", csv_options={"keep_default_na": False})
+    assert ([1, 1], "NA") in found
+    with pytest.raises(DataError, match=r"(?s)row 3.*'na_values': \['\?'\]"):
+        read(data, CLEAN.replace("900", "?"))
+    found = read(data, CLEAN.replace("900", "?"), csv_options={"na_values": ["?"]})
+    assert ([2.25, 0, 1], "oak") in found
 
 
 def test_an_index_column_is_left_out_or_pointed_at(data):
@@ -93,6 +158,19 @@ def test_an_index_column_is_left_out_or_pointed_at(data):
 def test_a_label_that_only_looks_like_another_is_pointed_at(data, label):
     with pytest.warns(UserWarning, match="look alike|invisible"):
         read(data, CLEAN + f"1,1,{label}\n")
+
+
+@pytest.mark.parametrize(("first", "later"), [("oak", "Oak"), ("1.1", "1.10")])
+def test_a_class_that_another_task_spells_differently_is_pointed_at(data, first, later):
+    for name, label in (("1", first), ("2", later)):
+        text = CLEAN.replace("oak", label).replace("thé", "7")
+        (data / f"{name}.csv").write_text(text)
+    benchmark = OwnData(data, class_incremental=True)
+    with pytest.warns(UserWarning, match=f"'{first}', '{later}' look alike"):
+        benchmark.prepare()
+    assert benchmark.class_names(1) == [later]
+    with pytest.warns(UserWarning), pytest.raises(DataError, match="set `class_incremental`"):
+        OwnData(data, shared_head=True).prepare()
 
 
 def test_tasks_of_any_kind_mix_and_columns_are_matched_by_name(data):
@@ -119,18 +197,3 @@ def test_a_file_that_is_no_task_is_named(data):
         (data / name).write_text("x")
     with pytest.warns(UserWarning, match=r"not read as tasks: 2\.xlsx, labels\.csv\."):
         assert len(OwnData(data).specs()) == 1
-
-
-def test_a_table_is_scaled_by_the_training_rows_of_its_first_task(rng):
-    x, y = rng.normal(3, 1, (100, 3)) * (0.1, 1000, 0), np.arange(100) % 2
-    benchmark = TaskSequence([(x, y), (2 * x, y)])
-    with pytest.warns(UserWarning, match="all tasks are standardised"):
-        benchmark.prepare()
-    scaled, _ = everything(benchmark.load(0).train)
-    np.testing.assert_allclose([scaled.mean(0), scaled.std(0)], [[0, 0, 0], [1, 1, 0]], atol=1e-5)
-    assert everything(benchmark.load(1).train)[0][:, :2].mean() > 2
-    assert rows(benchmark.test_set(0)) == rows(TaskSequence([(x, y)]).test_set(0))
-    assert TaskSequence([(x / 100, y)]).specs()[0].scaling is not None
-    assert TaskSequence([(x / 1000, y)]).specs()[0].scaling is None
-    assert TaskSequence([(x / 1000, y)], standardise=True).specs()[0].scaling is not None
-    assert TaskSequence([(x, y)], standardise=False).fingerprint(0) != benchmark.fingerprint(0)

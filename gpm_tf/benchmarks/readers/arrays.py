@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -87,17 +88,17 @@ def flat_labels(where: str, y: np.ndarray) -> np.ndarray:
 
 
 def encode_labels(
-    where: str, labels: Mapping[str, np.ndarray]
+    where: str, labels: Mapping[str, np.ndarray], order: Callable[[str], Any] = listing.natural_key
 ) -> tuple[list[str], dict[str, np.ndarray]]:
-    """Numbers the training labels' values in order. Returns their names, and each split's codes."""
+    """Numbers the training labels by value, or text by `order`. Returns names and split codes."""
     codes: dict[str, int] = {}
     encoded = {}
     for split in sorted(labels, key=lambda split: split != "train"):
         values, positions = np.unique(labels[split], return_inverse=True)
-        names = [_label_name(value) for value in values.tolist()]
+        names = [label_name(value) for value in values.tolist()]
         if split == "train":
-            order = sorted(names, key=listing.natural_key) if values.dtype.kind == "U" else names
-            codes = {name: code for code, name in enumerate(dict.fromkeys(order))}
+            ranked = sorted(names, key=order) if values.dtype.kind == "U" else names
+            codes = {name: code for code, name in enumerate(dict.fromkeys(ranked))}
         if unknown := [name for name in names if name not in codes]:
             raise DataError(
                 f"{where}: these {split} classes are missing from training: "
@@ -107,7 +108,8 @@ def encode_labels(
     return list(codes), encoded
 
 
-def _label_name(value: str | float) -> str:
+def label_name(value: str | float) -> str:
+    """Returns the name of a label's class: 1.0 is `1`."""
     if isinstance(value, str):
         return listing.display_name(value)
     return str(int(value) if value == int(value) else value)

@@ -25,8 +25,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.encoding import Column
 
-# Raise this when the layout or the result of any conversion changes.
+# Raise this when the layout changes. It converts and downloads everything again, so a reader whose
+# own result changes puts a version in its stamp instead.
 FORMAT = 1
 
 
@@ -42,13 +44,13 @@ class Split:
 class Dataset:
     """Splits by name (`train`, perhaps `validation` and `test`), and a hash of their content.
 
-    A table with a header also has the names of its input `columns`.
+    A table with a header also has its input `columns`, with the text values so far.
     """
 
     splits: dict[str, Split]
     classes: list[str]
     digest: str
-    columns: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
 
 
 class Writer:
@@ -67,9 +69,9 @@ class Writer:
         meta = self._splits.setdefault(split, {"dtype": x.dtype.str, "shape": [0, *x.shape[1:]]})
         meta["shape"][0] += len(x)
         for name, array in ((f"{split}.x", x), (f"{split}.y", np.asarray(y, "<i4"))):
-            data = array.tobytes()
-            self._digest.update(data)
-            self._file(name).write(data)
+            # Stored runs hold hashes of inputs as the network gets them.
+            self._digest.update((array.astype("f4") if array.dtype == "f8" else array).tobytes())
+            self._file(name).write(array.tobytes())
 
     def warn(self, message: str) -> None:
         """Records a warning, which every later use of the entry repeats."""

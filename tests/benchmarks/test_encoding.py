@@ -1,0 +1,181 @@
+"""How a table's text, gaps and numbers become inputs, in training and in the export."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+from gpm_tf.benchmarks import DataError, OwnData, TaskSequence
+from gpm_tf.methods.parts import serving
+from gpm_tf.training import Trainer
+from tests.benchmarks.reading import everything, rows, task_rows
+
+FIRST = """"Weight, kg",side,ripe,meter,label
+1,north,yes,9000000001,a
+2,north,no,9000000002,a
+NA,café,yes,9000000003,a
+4,,no,9000000004,b
+5,north,no,9000000005,b
+6,NA,no,9000000006,b
+"""
+LATER = FIRST.replace("north", "west").replace("9000000002", "").replace("6,NA", "600,NA")
+
+
+def own(data, *texts, **settings):
+    for index, text in enumerate(texts):
+        (data / f"{index}.csv").write_text(text, encoding="utf-8")
+    return OwnData(data, **settings)
+
+
+def inputs(benchmark, index):
+    task = benchmark.load(index)
+    sets = task.train, task.validation, benchmark.test_set(index)
+    return sorted(x for part in sets for x in everything(part)[0].tolist())
+
+
+def exported(spec, path):
+    """Exports a model that returns its inputs."""
+    serving.export(
+        keras.Sequential([keras.Input(spec.input_shape), keras.layers.Identity()]), spec, path
+    )
+    return tf.saved_model.load(str(path))
+
+
+def test_text_is_one_hot_and_a_gap_sets_a_flag(data):
+    benchmark = own(data, FIRST, standardise=False, ignore_columns=["meter", "ripe"])
+    north, gap, cafe = np.eye(14)[:3].tolist()
+    expected = [[0, 1, *cafe], [1, 0, *north], [2, 0, *north], [4, 0, *gap]]
+    assert inputs(benchmark, 0)[:4] == expected
+    assert benchmark.specs()[0].input_shape == (16,)
+
+
+def test_a_later_task_brings_values_and_leaves_the_first_as_it_was(data):
+    alone, both = own(data, FIRST, LATER, tasks=1), OwnData(data)
+    assert both.specs()[0].encoding.columns[1].values == ("north", "", "café", "west")
+    assert (task_rows(alone, 0), alone.fingerprint(0)) == (task_rows(both, 0), both.fingerprint(0))
+    before = both.fingerprint(1)
+    assert own(data, FIRST, LATER.replace("west", "east")).fingerprint(1) != before
+
+
+def test_the_export_does_to_a_raw_row_what_training_did(data, tmp_path):
+    benchmark = own(data, FIRST, LATER)
+    spec = benchmark.specs()[0]
+    served = exported(spec, tmp_path / "export")
+    for index in range(2):
+        table = pd.read_csv(data / f"{index}.csv").drop(columns="label")
+        assert sorted(spec.encoding(table).tolist()) == inputs(benchmark, index)
+        raw = table.fillna({"side": ""}).to_dict("list")
+        np.testing.assert_allclose(served.serve(raw), spec.encoding(table), atol=1e-6)
+    raw = {"Weight, kg": [1] * 6, "ripe": ["no"] * 6, "meter": [9000000001] * 6}
+    raw["side"] = ["café", " cafe\u0301\xa0", "", "NA", "up", "down"]
+    found = served.serve(raw).numpy()
+    np.testing.assert_allclose(found, spec.encoding(raw), atol=1e-6)
+    assert np.unique(found, axis=0, return_counts=True)[1].tolist() == [2, 2, 2]
+
+
+def test_the_export_of_numbers_takes_an_array_or_names(data, tmp_path):
+    text = "größe,1st,label\n1,5,a\n,6,a\n3,7,a\n4,9,b\n5,8,b\n6,3,b\n"
+    spec = own(data, text).specs()[0]
+    table = {"größe": [np.nan, 900], "1st": [4, 5]}
+    array = tf.constant([[np.nan, 4], [900, 5]], tf.float32)
+    found = exported(spec, tmp_path / "export").serve(array)
+    np.testing.assert_allclose(found, spec.encoding(table), atol=1e-5)
+    by_name = tf.saved_model.load(str(tmp_path / "export/by_name"))
+    np.testing.assert_allclose(by_name.serve(table), found, atol=1e-5)
+
+
+def test_measurements_with_units_and_dates_do_not_pass_for_categories(data):
+    def table(cell):
+        return "x,y,label\n" + "".join(f"{i % 3},{cell(i)},{i % 2}\n" for i in range(40))
+
+    with pytest.raises(DataError, match="'y' has numbers, but holds '0 mm'"):
+        own(data, table(lambda i: f"{i % 12} mm")).specs()
+    assert own(data, table(lambda i: f"{i % 2} months")).specs()[0].input_shape == (13,)
+    with pytest.warns(UserWarning, match="'y' has dates or times"):
+        assert own(data, table(lambda i: f"2024-01-1{i % 2}")).specs()[0].input_shape == (1,)
+
+
+def test_numbers_can_be_categories_and_names_are_left_out(data):
+    text = "zip,name,label\n" + "".join(f"0{i % 3},n{i},{i % 2}\n" for i in range(30))
+    with pytest.warns(UserWarning, match="'name' has another text in most rows"):
+        spec = own(data, text, text_columns=["ZIP"]).specs()[0]
+    assert [column.values for column in spec.encoding.columns] == [("00", "01", "02"), ()]
+    with pytest.raises(DataError, match="`text_columns` names town"):
+        OwnData(data, text_columns=["town"]).specs()
+
+
+@pytest.mark.parametrize(
+    ("sides", "message"),
+    [(["North"], "'north', 'North' look alike"), ("abcdefghijklm", "not told apart: 'l', 'm'")],
+)
+def test_later_values_that_may_mislead_are_pointed_at(data, sides, message):
+    with pytest.warns(UserWarning, match=message):
+        own(data, FIRST, FIRST + "".join(f"1,{side},no,1,a\n" for side in sides)).prepare()
+
+
+def test_an_array_cannot_join_tables_with_text(data):
+    np.savez(data / "1.npz", x=np.eye(4), y=[0, 0, 1, 1])
+    with pytest.raises(DataError, match=r"lacks the text.*ripe, side"):
+        own(data, FIRST).specs()
+
+
+def test_a_table_is_scaled_by_the_training_rows_of_its_first_task(rng):
+    x, y = rng.normal(3, 1, (100, 3)) * (0.1, 1000, 0) + (0, 0, 0.1), np.arange(100) % 2
+    benchmark = TaskSequence([(x, y), (2 * x, y)])
+    with pytest.warns(UserWarning, match="all tasks are standardised"):
+        benchmark.prepare()
+    scaled, _ = everything(benchmark.load(0).train)
+    np.testing.assert_allclose([scaled.mean(0), scaled.std(0)], [[0, 0, 0], [1, 1, 0]], atol=1e-5)
+    assert everything(benchmark.load(1).train)[0][:, :2].mean() > 2
+    assert rows(benchmark.test_set(0)) == rows(TaskSequence([(x, y)]).test_set(0))
+    assert TaskSequence([(x / 100, y)]).specs()[0].scaling is not None
+    assert TaskSequence([(x / 1000, y)]).specs()[0].scaling is None
+    assert TaskSequence([(x / 1000, y)], standardise=True).specs()[0].scaling is not None
+    assert TaskSequence([(x, y)], standardise=False).fingerprint(0) != benchmark.fingerprint(0)
+
+
+@pytest.mark.parametrize("kind", ["csv", "npz", "arrays"])
+def test_the_last_digits_of_a_large_number_count(data, tmp_path, kind):
+    x, y = 10**12 + 2 * np.arange(20)[:, None], np.arange(20) % 2
+    if kind == "npz":
+        np.savez(data / "0.npz", x=x, y=y)
+    elif kind == "csv":
+        own(data, pd.DataFrame({"meter": x[:, 0], "label": y}).to_csv(index=False))
+    benchmark = TaskSequence([(x, y)]) if kind == "arrays" else OwnData(data)
+    found = inputs(benchmark, 0)
+    assert np.diff(found, axis=0).min() > 0.1
+    if kind == "npz":
+        served = exported(benchmark.specs()[0], tmp_path / "export")
+        np.testing.assert_allclose(served.serve(x), found, atol=1e-6)
+
+
+def test_a_column_that_moves_far_cannot_drown_the_others(rng):
+    x, y = rng.normal((0, 20), (1, 0.01), (100, 2)), np.arange(100) % 2
+    benchmark = TaskSequence([(x, y), (np.add(x, (0, 5)), y)], standardise=True)
+    with pytest.warns(UserWarning, match=r"In task task_1.*nearly lost: 2\."):
+        benchmark.prepare()
+    moved = everything(benchmark.load(1).train)[0][:, 1]
+    assert 5 < moved.min() < moved.max() < 12
+
+
+@pytest.mark.parametrize("standardise", [None, True])
+def test_a_run_of_release_0_1_keeps_its_fingerprint_and_scaling(data, standardise):
+    stored = "5b91a6911f874fdf"
+    text = "a,meter,label\n" + "".join(
+        f"{i % 4},{9 * 10**9 + i % 5},{i % 2}.50\n" for i in range(12)
+    )
+    benchmark = own(data, text, standardise=standardise)
+    assert benchmark.specs()[0].scaling.std[1] < 2 and benchmark.fingerprint(0) != stored
+    benchmark.follow(stored)
+    assert benchmark.fingerprint(0) == stored
+    scaled = benchmark.specs()[0].encoding({"a": [1000], "meter": [9 * 10**9 + 4]})
+    np.testing.assert_allclose(scaled, [[893.086, 0.0]], atol=1e-3)
+
+
+@pytest.mark.parametrize(("shape", "steps", "passes"), [((3,), 1, 1), ((3,), 9, 4), ((2, 2), 9, 1)])
+def test_an_epoch_passes_over_a_small_table_until_it_has_its_steps(rng, shape, steps, passes):
+    tasks = TaskSequence([(rng.normal(size=(14, *shape)), np.arange(14) % 2)])
+    trainer = Trainer(batch_size=4, table_steps=steps)
+    order = trainer._shuffled(tasks.load(0), 4, np.random.RandomState(0))
+    assert np.bincount(order).tolist() == [passes] * 10
