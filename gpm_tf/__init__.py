@@ -1,28 +1,14 @@
-"""Gradient Projection Memory (Saha, Garg and Roy, ICLR 2021) for Keras 3 and TensorFlow."""
-
-import keras
-
-if keras.config.backend() != "tensorflow":
-    raise ImportError(
-        f"gpm_tf needs Keras' TensorFlow backend, but Keras is using {keras.config.backend()}. Set "
-        "KERAS_BACKEND=tensorflow before Python starts."
-    )
+"""Gradient Projection Memory (Saha, Garg and Roy, ICLR 2021) for Keras 3, on any backend."""
 
 from gpm_tf.adapters import Adapter, Call, Part, Site, register_adapter
 from gpm_tf.classes import IncrementalHead, learn_classes
-from gpm_tf.memory import (
-    AnchoredRule,
-    CovarianceRule,
-    ProjectionMemory,
-    ProtectionWarning,
-    Rule,
-    ScaledRule,
-    UpdateReport,
-    export,
-    merge_lora,
-    widen,
-)
+from gpm_tf.memory.reports import UpdateReport
+from gpm_tf.memory.surgery import merge_lora, widen
+from gpm_tf.messages import ProtectionWarning
 from gpm_tf.optimizer import GPMOptimizer, UpdateMemory
+from gpm_tf.projection_memory import ProjectionMemory
+from gpm_tf.saved_model import export
+from gpm_tf.subspace import AnchoredRule, CovarianceRule, Rule, ScaledRule
 
 __version__ = "0.1.0"
 

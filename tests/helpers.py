@@ -8,17 +8,18 @@ import sys
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 from gpm_tf import GPMOptimizer
 
+BACKEND = keras.config.backend()
 ROOT = pathlib.Path(__file__).parent.parent
 
 
 def skip_without_channels_first():
     try:
         keras.layers.Conv1D(1, 1, data_format="channels_first")(np.zeros((1, 2, 2)))
-    except tf.errors.UnimplementedError:
+    except Exception:
         pytest.skip("this Keras has no channels-first convolutions on a CPU")
 
 
@@ -46,32 +47,87 @@ def compiled(model, inner=None, memory=None, **options):
     return optimizer
 
 
+def outputs(model, x):
+    """The model's outputs in NumPy; several are flattened into one array."""
+    found = [ops.convert_to_numpy(y) for y in keras.tree.flatten(model(x))]
+    return np.concatenate(list(map(np.ravel, found))) if found[1:] else found[0]
+
+
+def loss_of(found, step):
+    total = 0
+    for y in keras.tree.flatten(found):
+        if BACKEND == "tensorflow":  # The stored expectations were trained towards these.
+            import tensorflow as tf
+
+            target = tf.random.stateless_normal(y.shape, (step, 1), dtype=y.dtype)
+        else:
+            target = ops.cast(np.random.default_rng(0).normal(size=y.shape), y.dtype)
+        total = total + ops.mean((y - target) ** 2)
+    return total
+
+
+def stateless_step(model, optimizer):
+    """A step under JAX, as Keras' guide to custom loops writes it."""
+    import jax
+
+    def loss(trainable, fixed, x):
+        found, fixed = model.stateless_call(trainable, fixed, x, training=True)
+        return loss_of(found, 0), fixed
+
+    @jax.jit
+    def step(state, x):
+        gradients, fixed = jax.grad(loss, has_aux=True)(*state[:2], x)
+        trainable, own = optimizer.stateless_apply(state[2], gradients, state[0])
+        return trainable, fixed, own
+
+    optimizer.build(model.trainable_variables) if not optimizer.built else None
+    return step
+
+
+def groups_of(model, optimizer):
+    return model.trainable_variables, model.non_trainable_variables, optimizer.variables
+
+
 def train(model, optimizer, x, steps=4):
-    """Eager steps towards random targets."""
+    """A custom loop towards random targets."""
+    if BACKEND == "jax":
+        step, groups = stateless_step(model, optimizer), groups_of(model, optimizer)
+        state = tuple([variable.value for variable in group] for group in groups)
+        for _ in range(steps):
+            state = step(state, x)
+        for variable, value in zip(*map(keras.tree.flatten, (groups, state)), strict=True):
+            variable.assign(value)
+        return
     for step in range(steps):
-        with tf.GradientTape() as tape:
-            outputs = keras.tree.flatten(model(x, training=True))
-            targets = [
-                tf.random.stateless_normal(y.shape, (step, 1), dtype=y.dtype) for y in outputs
-            ]
-            loss = sum(tf.reduce_mean((y - t) ** 2) for y, t in zip(outputs, targets, strict=True))
         variables = model.trainable_variables
-        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+        if BACKEND == "torch":
+            model.zero_grad()
+            loss_of(model(x, training=True), step).backward()
+            gradients = [variable.value.grad for variable in variables]
+        else:
+            import tensorflow as tf
+
+            with tf.GradientTape() as tape:
+                loss = loss_of(model(x, training=True), step)
+            gradients = tape.gradient(loss, variables)
+        optimizer.apply_gradients(zip(gradients, variables, strict=True))
 
 
 def matrix(layer):
     """The layer's kernel as [d, out], with the bias as the last row."""
-    kernel = np.array(layer.kernel, "f8").reshape(-1, layer.kernel.shape[-1])
+    kernel = ops.convert_to_numpy(layer.kernel).astype("f8").reshape(-1, layer.kernel.shape[-1])
     return kernel if layer.bias is None else np.vstack([kernel, np.array(layer.bias)])
 
 
 def leak(basis, change):
     assert np.linalg.norm(change) > 1e-4, "the weights did not move"
-    return np.linalg.norm(np.array(basis, "f8").T @ change) / np.linalg.norm(change)
+    return np.linalg.norm(ops.convert_to_numpy(basis).astype("f8").T @ change) / np.linalg.norm(
+        change
+    )
 
 
 def projector(basis):
-    basis = np.array(basis, "f8")
+    basis = ops.convert_to_numpy(basis).astype("f8")
     return basis @ basis.T
 
 

@@ -9,24 +9,46 @@ from tests.helpers import ROOT
 
 MAY_IMPORT = {
     "files": set(),
-    "graphs": set(),
-    "subspace": set(),
-    "adapters": set(),
+    "messages": set(),
+    "backend": set(),
+    "subspace": {"backend"},
+    "adapters": {"backend"},
     "benchmarks": {"files"},
     "architectures": set(),
     "results": set(),
-    "memory": {"subspace", "adapters", "files", "graphs"},
-    "optimizer": {"memory", "subspace", "adapters"},
-    "classes": {"adapters"},
-    "__init__": {"adapters", "memory", "optimizer", "classes"},
+    "recording": {"backend", "subspace", "adapters", "messages"},
+    "memory": {"backend", "subspace", "adapters", "recording", "messages", "files"},
+    "inspection": {"backend", "subspace", "adapters", "memory", "messages"},
+    "projection_memory": {"backend", "subspace", "recording", "memory", "inspection", "messages"},
+    "saved_model": {"backend", "memory", "projection_memory", "files"},
+    "optimizer": {
+        "backend",
+        "subspace",
+        "adapters",
+        "recording",
+        "memory",
+        "projection_memory",
+        "messages",
+    },
+    "classes": {"backend", "recording"},
+    "__init__": {
+        "adapters",
+        "subspace",
+        "memory",
+        "projection_memory",
+        "saved_model",
+        "optimizer",
+        "classes",
+        "messages",
+    },
     "training": {"benchmarks"},
     # "api" is what `gpm_tf/__init__.py` exports: methods see no more of the library than users do.
-    "methods": {"api", "graphs", "training", "architectures", "benchmarks"},
+    "methods": {"api", "backend", "training", "architectures", "benchmarks"},
     "runner": {"methods", "benchmarks", "architectures", "training", "results", "files"},
     "reports": {"results"},
 }
 # These wrap the private names of Keras and TensorFlow.
-WRAPPERS = {"adapters/internals.py", "memory/tracing.py", "architectures/statistics.py"}
+WRAPPERS = {"backend/internals.py", "backend/tensorflow.py", "architectures/statistics.py"}
 PARTS = [
     p for p in (ROOT / "gpm_tf").iterdir() if p.suffix == ".py" or (p / "__init__.py").exists()
 ]

@@ -8,25 +8,14 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from gpm_tf.adapters import internals
 from gpm_tf.adapters.patches import Sampler
 from gpm_tf.adapters.sites import Part, Site
+from gpm_tf.backend import backend, internals
 
 
 class Unprojectable(Exception):
     """Raised by `Adapter.sites` for a layer that it cannot describe. The message says why."""
-
-
-def to_numpy(tensor: Any) -> np.ndarray:
-    if isinstance(tensor, tf.SparseTensor):
-        tensor = tf.sparse.to_dense(tensor)
-    if isinstance(tensor, tf.RaggedTensor):
-        tensor = tensor.flat_values
-    tensor = tf.convert_to_tensor(tensor)
-    # A read-only view where the tensor is in host memory; `.numpy()` would copy.
-    return np.asarray(tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +42,7 @@ class Call:
     @property
     def inputs(self) -> np.ndarray:
         """The first argument of the call, as a NumPy array."""
-        return to_numpy(next(iter(self.arguments.values())))
+        return backend.to_numpy(next(iter(self.arguments.values())))
 
     def unpadded(self, array: np.ndarray) -> np.ndarray:
         """Drops padded positions. They all move to axis 0, so the number of axes stays."""
@@ -114,7 +103,7 @@ class Adapter:
 
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         """Returns the padding mask of this call, or `None`."""
-        return internals.mask_of(next(iter(arguments.values()), None))
+        return internals.noted(next(iter(arguments.values()), None), "mask")
 
     def child_masks(self, layer: Any, arguments: dict[str, Any]) -> list[tuple[keras.Layer, Any]]:
         """Gives masks to children that the layer calls without them."""

@@ -9,14 +9,13 @@ from typing import Any
 import keras
 from keras import layers, tree
 
-from gpm_tf.adapters import internals
 from gpm_tf.adapters.base import Adapter, Call
+from gpm_tf.adapters.layers import takes_training
+from gpm_tf.backend import internals
 
 
 def _inference(layer: keras.Layer) -> dict[str, bool]:
-    return (
-        {"training": False} if "training" in inspect.signature(type(layer).call).parameters else {}
-    )
+    return {"training": False} if takes_training(layer) else {}
 
 
 class AttentionAdapter(Adapter):
@@ -26,7 +25,7 @@ class AttentionAdapter(Adapter):
     def child_masks(self, layer: Any, arguments: dict[str, Any]) -> list[tuple[keras.Layer, Any]]:
         def mask(name: str) -> Any:
             given = arguments.get(f"{name}_mask")
-            return internals.mask_of(arguments[name]) if given is None else given
+            return internals.noted(arguments[name], "mask") if given is None else given
 
         query, value = mask("query"), mask("value")
         key = value if arguments["key"] is None else mask("key")

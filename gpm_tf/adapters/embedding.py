@@ -8,9 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters.base import Adapter, Call, Unprojectable, to_numpy
+from gpm_tf.adapters.base import Adapter, Call, Unprojectable
 from gpm_tf.adapters.lora import with_lora
 from gpm_tf.adapters.sites import Part, Site
+from gpm_tf.backend import backend
 
 
 class EmbeddingAdapter(Adapter):
@@ -19,7 +20,7 @@ class EmbeddingAdapter(Adapter):
 
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         if layer.mask_zero:
-            return to_numpy(arguments["inputs"]) != 0
+            return backend.to_numpy(arguments["inputs"]) != 0
         return super().mask(layer, arguments)
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters.base import Adapter, Call, to_numpy
+from gpm_tf.adapters.base import Adapter, Call
 from gpm_tf.adapters.sites import Site
+from gpm_tf.backend import backend
 
 
 def has_preprocessor(model: keras.Layer) -> bool:
@@ -30,7 +31,7 @@ def padding_mask(batch: Any) -> np.ndarray | None:
     """Returns the mask that a batch brings as an input of its own, if it marks any padding."""
     if not isinstance(batch, Mapping) or "padding_mask" not in batch:
         return None
-    mask = to_numpy(batch["padding_mask"]).astype(bool)
+    mask = backend.to_numpy(batch["padding_mask"]).astype(bool)
     return None if mask.all() else mask
 
 
@@ -44,7 +45,10 @@ class PositionEmbeddingAdapter(Adapter):
         shape, positions = call.inputs.shape[:-1], call.arguments.get("positions")
         if positions is None:
             positions = int(call.arguments["start_index"]) + np.arange(shape[-1])
-        yield "embeddings", call.unpadded(np.broadcast_to(to_numpy(positions), shape)).ravel()
+        yield (
+            "embeddings",
+            call.unpadded(np.broadcast_to(backend.to_numpy(positions), shape)).ravel(),
+        )
 
 
 ADAPTERS: dict[tuple[str, str], Adapter] = {

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
-from gpm_tf.adapters import internals
 from gpm_tf.adapters.sites import LowRank, Part, Site
+from gpm_tf.backend import backend, internals
 
 
 def with_lora(
@@ -29,3 +31,44 @@ def with_lora(
         down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
         site.lora = LowRank(layout(down), up, layer.lora_alpha / layer.lora_rank)
     return site
+
+
+def factors_of(layer: Any) -> tuple[keras.Variable, keras.Variable, keras.Variable]:
+    """Returns the weight of a layer with LoRA, and its A and B."""
+    name = "embeddings" if hasattr(layer, "lora_embeddings_a") else "kernel"
+    down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
+    return internals.base_weight(layer, name), down, up
+
+
+def restart(layer: keras.Layer) -> None:
+    """Starts fresh factors. The weight seeds A, so that it is new, and the same on all workers."""
+    weight, down, up = factors_of(layer)
+    seed = zlib.crc32(backend.to_numpy(weight).tobytes()) >> 1
+    down.assign(keras.initializers.HeUniform(seed)(down.shape, down.dtype))
+    up.assign(np.zeros(up.shape))
+
+
+def revive(layer: keras.Layer) -> None:
+    """Keras saves the factors merged into the weight, and loads two zeros, which cannot learn."""
+    enabled = getattr(layer, "lora_enabled", False) and hasattr(layer, "lora_alpha")
+    if enabled and not any(backend.to_numpy(one).any() for one in factors_of(layer)[1:]):
+        restart(layer)
+
+
+def setup_of(backbone: keras.Layer) -> dict[str, Any] | None:
+    """Returns what a KerasHub backbone's `enable_lora` has done, which its config does not hold."""
+    if (rank := internals.lora_rank_of(backbone)) is None:
+        return None
+    layers = internals.all_layers(backbone)
+    names = {layer.name for layer in layers if getattr(layer, "lora_enabled", False)}
+    return {"rank": int(rank), "names": sorted(names), "trainable": [x.trainable for x in layers]}
+
+
+def set_up(backbone: Any, setup: dict[str, Any]) -> None:
+    """Undoes `setup_of`, on a backbone that was made from its config."""
+    layers = internals.all_layers(backbone)
+    if not any(getattr(layer, "lora_enabled", False) for layer in layers):
+        backbone.enable_lora(setup["rank"], setup["names"])
+        for layer, trainable in zip(layers, setup["trainable"], strict=True):
+            if layer.trainable != trainable:
+                layer.trainable = trainable

@@ -8,15 +8,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters import internals
-from gpm_tf.adapters.base import Adapter, Call, to_numpy
+from gpm_tf.adapters.base import Adapter, Call
 from gpm_tf.adapters.patches import channels_last, patches
 from gpm_tf.adapters.sites import Part, Site
+from gpm_tf.backend import backend, internals
 
 
 def _input_and_state(call: Call) -> tuple[np.ndarray, np.ndarray]:
     state = keras.tree.flatten(call.arguments["states"])[0]
-    return call.unpadded(call.inputs), call.unpadded(to_numpy(state))
+    return call.unpadded(call.inputs), call.unpadded(backend.to_numpy(state))
 
 
 class CellAdapter(Adapter):
@@ -55,11 +55,11 @@ class GRUCellAdapter(CellAdapter):
         if not layer.reset_after:
             inputs, state = _input_and_state(call)
             gate = slice(layer.units, 2 * layer.units)
-            reset = inputs @ to_numpy(layer.kernel)[:, gate]
-            reset += state @ to_numpy(layer.recurrent_kernel)[:, gate]
+            reset = inputs @ backend.to_numpy(layer.kernel)[:, gate]
+            reset += state @ backend.to_numpy(layer.recurrent_kernel)[:, gate]
             if layer.bias is not None:
-                reset += to_numpy(layer.bias)[gate]
-            yield "candidate", to_numpy(layer.recurrent_activation(reset)) * state
+                reset += backend.to_numpy(layer.bias)[gate]
+            yield "candidate", backend.to_numpy(layer.recurrent_activation(reset)) * state
 
 
 class ConvLSTMCellAdapter(CellAdapter):
@@ -76,5 +76,5 @@ ADAPTERS: dict[type, Adapter] = {
     keras.layers.SimpleRNNCell: CellAdapter(),
     keras.layers.LSTMCell: CellAdapter(),
     keras.layers.GRUCell: GRUCellAdapter(),
-    internals.conv_lstm_cell_type(): ConvLSTMCellAdapter(),
+    internals.ConvLSTMCell: ConvLSTMCellAdapter(),
 }

@@ -9,7 +9,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
+
+from gpm_tf.backend import backend
+from gpm_tf.backend.base import Tensor
 
 
 class Part:
@@ -63,27 +66,32 @@ class Part:
         """Whether the variable is already `[d, out]`."""
         return self._in_order and tuple(self.variable.shape) == (self.dim, self.out)
 
-    def to_matrix(self, tensor: Any) -> tf.Tensor:
+    def to_matrix(self, tensor: Any) -> Tensor:
         """Takes this part from a tensor with the variable's shape."""
         if self.window:
             axis, start, stop = self.window
             tensor = tensor[(slice(None),) * axis + (slice(start, stop),)]
         if not self._in_order:
-            tensor = tf.transpose(tf.reshape(tensor, self._shape), self._order)
-        return tf.reshape(tensor, [self.groups, self.dim, self.out])
+            tensor = ops.transpose(ops.reshape(tensor, self._shape), self._order)
+        return ops.reshape(tensor, [self.groups, self.dim, self.out])
 
-    def from_matrix(self, matrix: tf.Tensor) -> tf.Tensor:
+    def from_matrix(self, matrix: Tensor) -> Tensor:
         """Undoes `to_matrix`, with zeros outside the window."""
         if not self._in_order:
-            matrix = tf.reshape(matrix, [self._shape[axis] for axis in self._order])
-            matrix = tf.transpose(matrix, np.argsort(self._order))
-        tensor = tf.reshape(matrix, self._sliced)
+            matrix = ops.reshape(matrix, [self._shape[axis] for axis in self._order])
+            matrix = ops.transpose(matrix, np.argsort(self._order).tolist())
+        tensor = ops.reshape(matrix, self._sliced)
         if self.window:
             axis, start, stop = self.window
             padding = [(0, 0)] * len(self._sliced)
             padding[axis] = (start, self.variable.shape[axis] - stop)
-            tensor = tf.pad(tensor, padding)
+            tensor = ops.pad(tensor, padding)
         return tensor
+
+
+def split_rows(matrix: Tensor, parts: list[Part]) -> list[Tensor]:
+    """Cuts a matrix `[groups, d, out]` into the rows of a kernel and of any bias."""
+    return [matrix[:, : parts[0].dim], matrix[:, parts[0].dim :]] if parts[1:] else [matrix]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,25 +112,24 @@ class LowRank:
     def rank(self) -> int:
         return self.up.shape[0]
 
-    def spread(self, up: Any) -> tf.Tensor:
+    def spread(self, up: Any) -> Tensor:
         """Returns B once for each head, on the diagonal of a `[groups, heads · r, out]` matrix."""
-        up, heads = tf.convert_to_tensor(up), self.down.out // self.rank
-        blocks = tf.eye(heads, dtype=up.dtype)[:, None, :, None] * up[None, :, None, :]
-        return tf.tile(tf.reshape(blocks, [1, self.down.out, -1]), [self.down.groups, 1, 1])
+        up, heads = backend.read(up), self.down.out // self.rank
+        blocks = ops.eye(heads, dtype=up.dtype)[:, None, :, None] * up[None, :, None, :]
+        return ops.tile(ops.reshape(blocks, [1, self.down.out, -1]), [self.down.groups, 1, 1])
 
-    def fold(self, matrix: tf.Tensor) -> tf.Tensor:
+    def fold(self, matrix: Tensor) -> Tensor:
         """The transpose of `spread`: sums the diagonal blocks."""
         heads = self.down.out // self.rank
-        blocks = tf.reshape(matrix, [-1, heads, self.rank, heads, self.up.shape[1]])
-        return tf.reduce_sum(
-            blocks * tf.eye(heads, dtype=matrix.dtype)[:, None, :, None], [0, 1, 3]
-        )
+        blocks = ops.reshape(matrix, [-1, heads, self.rank, heads, self.up.shape[1]])
+        return ops.sum(blocks * ops.eye(heads, dtype=matrix.dtype)[:, None, :, None], (0, 1, 3))
 
-    def product(self) -> tf.Tensor:
+    def product(self) -> Tensor:
         """Returns what the factors add to the kernel, `[groups, d, out]`."""
-        down = self.down.to_matrix(tf.convert_to_tensor(self.down.variable))
-        product = tf.reshape(down, [-1, self.rank]) @ (self.scale * tf.convert_to_tensor(self.up))
-        return tf.reshape(product, [self.down.groups, self.down.dim, -1])
+        down = self.down.to_matrix(backend.read(self.down.variable))
+        up = self.scale * backend.read(self.up)
+        product = backend.matmul(ops.reshape(down, [-1, self.rank]), up, exact=False)
+        return ops.reshape(product, [self.down.groups, self.down.dim, -1])
 
 
 class Site:
@@ -175,21 +182,21 @@ class Site:
         factors = [self.lora.down.variable, self.lora.up] if self.lora else []
         return [*(part.variable for part in self.parts), *factors]
 
-    def tensor(self) -> tf.Tensor:
+    def tensor(self) -> Tensor:
         """Returns the matrix that the layer applies, as `[groups, d, out]`."""
         part = self.kernel
         if self.quantized:
-            kernel = tf.zeros([part.groups, part.dim, part.out])
+            kernel = ops.zeros([part.groups, part.dim, part.out])
         else:
-            value = tf.convert_to_tensor(self._effective() if self._effective else part.variable)
-            kernel = part.to_matrix(tf.cast(value, part.variable.dtype))
+            value = backend.read(self._effective() if self._effective else part.variable)
+            kernel = part.to_matrix(ops.cast(value, part.variable.dtype))
         if self.lora:
-            kernel += tf.cast(self.lora.product(), kernel.dtype)
+            kernel = kernel + ops.cast(self.lora.product(), kernel.dtype)
         if self.bias is None:
             return kernel
-        bias = self.bias.to_matrix(tf.convert_to_tensor(self.bias.variable))
-        return tf.concat([kernel, tf.cast(bias, kernel.dtype)], axis=1)
+        bias = self.bias.to_matrix(backend.read(self.bias.variable))
+        return ops.concatenate([kernel, ops.cast(bias, kernel.dtype)], axis=1)
 
     def matrix(self) -> np.ndarray:
         """As `tensor`, in NumPy."""
-        return self.tensor().numpy()
+        return np.array(backend.to_numpy(self.tensor()))

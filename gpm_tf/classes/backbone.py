@@ -8,8 +8,7 @@ import hashlib
 import keras
 import numpy as np
 
-from gpm_tf.adapters import internals
-from gpm_tf.adapters.base import to_numpy
+from gpm_tf.backend import backend, internals
 
 _START_AGAIN = "Load the model as it was, or learn all classes again with a new IncrementalHead."
 
@@ -72,7 +71,7 @@ def earlier_values(
             )
         current = np.asarray(weight.numpy())
         if key not in then.values and "lora_" in key:  # Factors that were added since.
-            found.append((weight, np.zeros_like(to_numpy(weight))))
+            found.append((weight, np.zeros_like(backend.to_numpy(weight))))
         elif key in then.values and then.values[key].size == current.nbytes:
             found.append((weight, then.values[key].view(current.dtype).reshape(current.shape)))
         else:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import tree
 
-from gpm_tf.adapters.batches import take
+from gpm_tf.backend import backend
+from gpm_tf.backend.base import Tensor
 from gpm_tf.classes.head import IncrementalHead
+from gpm_tf.recording.batches import take
 
 
 class _HiddenCallError(Exception):
@@ -36,24 +37,22 @@ class Features:
     ) -> None:
         self._model, self._head = model, head
         self._scope = keras.StatelessScope(values) if values else contextlib.nullcontext()
-        self._traced = tf.function(self._run, reduce_retracing=True, autograph=False)
+        self._traced = backend.compiled(self._run)
         self._eager = model is head or getattr(model, "run_eagerly", False)
 
     def __call__(self, batch: Any) -> np.ndarray:
         if not self._eager:
             try:
-                # A direct call would log a warning that each `learn_classes` traces anew.
-                return self._traced.get_concrete_function(batch)(batch).numpy()
+                return backend.to_numpy(self._traced(batch))
             except _HiddenCallError:  # The model has a `tf.function` of its own around the head.
                 self._eager = True
-        with _eagerly():
-            return self._run(batch).numpy()
+        with backend.eagerly():
+            return backend.to_numpy(self._run(batch))
 
-    def _run(self, batch: Any) -> tf.Tensor:
+    def _run(self, batch: Any) -> Tensor:
         with self._head.watched() as calls, self._scope:
             outputs = self._model(batch, training=False)
-        if not tf.executing_eagerly():
-            graph = tf.compat.v1.get_default_graph()
+        if graph := getattr(tree.flatten(batch)[0], "graph", None):  # TensorFlow is tracing.
             calls = [call for call in calls if call[1].graph is graph]
             if not calls:
                 raise _HiddenCallError
@@ -68,18 +67,8 @@ class Features:
 
 def build(model: keras.Layer, head: IncrementalHead, batch: Any) -> None:
     """Builds a model that has not run yet, without tying it to this batch's size."""
-    if not model.built and isinstance(model, keras.Sequential) and isinstance(batch, tf.Tensor):
+    if not model.built and isinstance(model, keras.Sequential) and keras.ops.is_tensor(batch):
         model.build((None, *batch.shape[1:]))
     if not (model.built and head.built):
-        with _eagerly(), head.watched():
+        with backend.eagerly(), head.watched():
             model(tree.map_structure(lambda leaf: take(leaf, slice(0, 1)), batch), training=False)
-
-
-@contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)

@@ -13,9 +13,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from gpm_tf.adapters import internals
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Tensor
 from gpm_tf.classes import backbone, labels, lift
 from gpm_tf.classes.state import HeadState, decode, encode
 
@@ -176,19 +176,16 @@ class IncrementalHead(keras.layers.Layer):
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, None]:
         return input_shape[0], None
 
-    def lifted(self, features: Any) -> tf.Tensor:
+    def lifted(self, features: Any) -> Tensor:
         """Returns the wide features that the head is linear in."""
-        return lift.lift(
-            tf.cast(features, tf.float32), self._holder.matrices, self.lift_settings[1]
-        )
+        features = keras.ops.cast(features, "float32")
+        return lift.lift(features, self._holder.matrices.read(), self.lift_settings[1])
 
-    def call(self, features: Any) -> tf.Tensor:
-        holder = self._holder
-        if isinstance(features, tf.SparseTensor):
-            features = tf.sparse.to_dense(features)
-        if not tf.executing_eagerly() and holder.calls is None:  # An eager call may only build.
-            tf.debugging.Assert(tf.shape(holder.kernel)[1] > 0, [NO_CLASSES])
-        logits = (self.lifted(features) - holder.centre) @ holder.kernel + holder.bias
+    def call(self, features: Any) -> Tensor:
+        holder, features = self._holder, keras.ops.convert_to_tensor(features, sparse=False)
+        kernel = holder.kernel.read(NO_CLASSES if holder.calls is None else None)
+        centred = self.lifted(features) - holder.centre.read()
+        logits = backend.matmul(centred, kernel, exact=False) + holder.bias.read()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are using a softmax")  # Of a first, only class.
             probabilities = keras.activations.softmax(logits)  # Losses find the logits on it.
@@ -197,9 +194,9 @@ class IncrementalHead(keras.layers.Layer):
         return probabilities
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[list[tuple[tf.Tensor, tf.Tensor]]]:
+    def watched(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
         """Gives a list, to which each call within the block adds its input and its output."""
-        calls: list[tuple[tf.Tensor, tf.Tensor]] = []
+        calls: list[tuple[Tensor, Tensor]] = []
         self._holder.calls = calls
         try:
             yield calls
@@ -223,7 +220,7 @@ def heads_in(model: keras.Layer) -> list[IncrementalHead]:
     return [layer for layer in internals.all_layers(model) if isinstance(layer, IncrementalHead)]
 
 
-class _Holder(tf.train.experimental.PythonState):
+class _Holder(backend.Checkpointed):
     """A head's state, and the variables that its forward pass reads.
 
     The kernel has no fixed shape, so a function that was traced earlier sees new classes.
@@ -232,7 +229,7 @@ class _Holder(tf.train.experimental.PythonState):
     def __init__(self) -> None:
         self.state: HeadState | None = None
         self.lift = (0, 0, 0)
-        self.calls: list[tuple[tf.Tensor, tf.Tensor]] | None = None
+        self.calls: list[tuple[Tensor, Tensor]] | None = None
 
     def build(self, settings: tuple[int, int, int]) -> None:
         if self.lift[0]:
@@ -240,11 +237,10 @@ class _Holder(tf.train.experimental.PythonState):
             return
         features, width, _ = self.lift = settings
         columns = lift.direct_columns(features) + width
-        with tf.init_scope():
-            self.matrices = tf.Variable(lift.random_matrices(*settings), trainable=False)
-            self.centre = tf.Variable(tf.zeros(columns), trainable=False)
-            self.kernel = tf.Variable(tf.zeros((columns, 0)), False, shape=[columns, None])
-            self.bias = tf.Variable(tf.zeros(0), False, shape=[None])
+        self.matrices = backend.Growing(lift.random_matrices(*settings), fixed=True)
+        self.centre = backend.Growing(np.zeros(columns, np.float32), fixed=True)
+        self.kernel = backend.Growing(np.zeros((columns, 0), np.float32))
+        self.bias = backend.Growing(np.zeros(0, np.float32))
 
     def install(self, state: HeadState | None) -> None:
         if state is not None:
@@ -253,8 +249,8 @@ class _Holder(tf.train.experimental.PythonState):
             self.kernel.assign(state.solution.kernel.astype(np.float32))
             self.bias.assign(state.solution.bias.astype(np.float32))
         elif self.lift[0]:
-            self.kernel.assign(tf.zeros((self.kernel.shape[0], 0)))
-            self.bias.assign(tf.zeros(0))
+            self.kernel.assign(np.zeros((self.kernel.read().shape[0], 0), np.float32))
+            self.bias.assign(np.zeros(0, np.float32))
         self.state = state
 
     def _check(self, settings: tuple[int, int, int]) -> None:

@@ -10,12 +10,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters.batches import MAX_UNKNOWN_BATCHES, Batches, Data
+from gpm_tf.backend import backend
 from gpm_tf.classes import backbone, drift, features, lift, reading
 from gpm_tf.classes.head import NO_CLASSES, IncrementalHead, heads_in
 from gpm_tf.classes.solve import scales, solve
 from gpm_tf.classes.state import HeadState
 from gpm_tf.classes.sums import RunningSums, Sums
+from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data
 
 # A correction for drift warns if it has fewer examples, or misses more of the features' spread.
 FEWEST_DRIFT_EXAMPLES, MOST_UNEXPLAINED = 20, 0.5
@@ -110,7 +111,7 @@ def learn_classes(
 
 
 def _lifted(head: IncrementalHead, found: np.ndarray) -> np.ndarray:
-    return head.lifted(found).numpy().astype(np.float64)
+    return backend.to_numpy(head.lifted(found)).astype(np.float64)
 
 
 def _corrected(head: IncrementalHead, sums: Sums, sample: drift.Sample, verbose: bool) -> Sums:

@@ -6,7 +6,9 @@ Nothing here is fitted to data, so the sums of any two calls can be added.
 from __future__ import annotations
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
+
+from gpm_tf.backend.base import Tensor
 
 # Inputs with at most this many features may be a raw table, whose columns have any scale.
 NARROW = 256
@@ -32,7 +34,7 @@ def random_matrices(features: int, width: int, seed: int) -> np.ndarray:
     return np.random.RandomState(seed).standard_normal(shape).transpose(1, 2, 0).astype(np.float32)
 
 
-def lift(features: tf.Tensor, matrices: tf.Tensor, width: int) -> tf.Tensor:
+def lift(features: Tensor, matrices: Tensor, width: int) -> Tensor:
     """Returns `width` random features relu(u R), for two views u of unit length in turn.
 
     One view is of the features, and the other of their asinh, which leaves small values alone and
@@ -40,9 +42,9 @@ def lift(features: tf.Tensor, matrices: tf.Tensor, width: int) -> tf.Tensor:
     constant in u, so that its length is not lost, and its own columns ahead of the random ones,
     which the solver standardises.
     """
-    views, narrow = tf.stack([features, tf.asinh(features)]), features.shape[-1] <= NARROW
+    views, narrow = ops.stack([features, ops.arcsinh(features)]), features.shape[-1] <= NARROW
     if narrow:
-        views = tf.pad(views, [[0, 0], [0, 0], [0, 1]], constant_values=1.0)
-    lifted = tf.nn.relu(tf.math.l2_normalize(views, -1, epsilon=1e-30) @ matrices)
-    lifted = tf.reshape(tf.transpose(lifted, [1, 2, 0]), [-1, 2 * matrices.shape[-1]])[:, :width]
-    return tf.concat([features, lifted], -1) if narrow else lifted
+        views = ops.pad(views, [[0, 0], [0, 0], [0, 1]], constant_values=1.0)
+    lifted = ops.relu(views * ops.rsqrt(ops.maximum(ops.sum(views**2, -1, True), 1e-30)) @ matrices)
+    lifted = ops.reshape(ops.transpose(lifted, [1, 2, 0]), [-1, 2 * matrices.shape[-1]])[:, :width]
+    return ops.concatenate([features, lifted], -1) if narrow else lifted

@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from gpm_tf.adapters.batches import Data, size_of
+from gpm_tf.backend import backend
 from gpm_tf.classes import features, labels
 from gpm_tf.classes.head import IncrementalHead
+from gpm_tf.recording.batches import Data, is_stream, size_of
 
 # Features are lifted and summed about this many at a time.
 CHUNK_ROWS = 512
@@ -25,8 +25,7 @@ def with_labels(model: keras.Layer, x: Data, y: Any) -> Data:
     )
     if y is None:
         return iter(x) if listed else x  # A model that is not built cannot tell batches apart.
-    streams = tf.data.Dataset | tf.distribute.DistributedDataset | keras.utils.PyDataset | Iterator
-    if isinstance(x, streams):
+    if is_stream(x):
         raise ValueError(
             "`y` goes with arrays only. Leave it out, and let each batch be `(inputs, labels)`."
         )
@@ -83,8 +82,8 @@ def _checked_features(view: features.Features, batch: Any, read: int) -> np.ndar
     if len(found) != size:
         raise ValueError(f"The head must get one vector per example, not {len(found)} for {size}.")
     # A ReLU can turn NaN into zero, so the inputs are checked as well.
-    floats = [a for a in keras.tree.flatten(batch) if isinstance(a, tf.Tensor)]
-    floats = [a.numpy() for a in floats if a.dtype.is_floating and a.shape[:1] == [size]]
+    leaves = [a for a in keras.tree.flatten(batch) if "float" in str(getattr(a, "dtype", ""))]
+    floats = [a for a in map(backend.to_numpy, leaves) if a.shape[:1] == (size,)]
     for what, array in [*(("input", a) for a in floats), ("backbone's output", found)]:
         bad = np.flatnonzero(~np.isfinite(array.reshape(size, -1)).all(axis=1))
         if len(bad):

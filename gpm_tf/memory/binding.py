@@ -1,300 +1,191 @@
-"""Bind: keeps the memory on its live layers. Only this changes a model's modes and traces."""
+"""Bind: keeps a memory on its live layers. Only this changes a model's slots and traces."""
 
 from __future__ import annotations
 
 import dataclasses
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from gpm_tf.adapters import internals
-from gpm_tf.adapters.hold import set_held
-from gpm_tf.adapters.internals import variable_key
-from gpm_tf.memory import marks, matching, tracing
+from gpm_tf.adapters.layers import weighted_layers
+from gpm_tf.backend import backend, internals
+from gpm_tf.memory import placing
 from gpm_tf.memory.devices import Devices
 from gpm_tf.memory.matching import Identity
-from gpm_tf.memory.plan import Plan
-from gpm_tf.memory.records import (
-    BoundLayer,
-    LayerMemory,
-    Layers,
-    current,
-    listed,
-    warn,
-    weighted_layers,
-)
+from gpm_tf.memory.records import Layers, current, joined
+from gpm_tf.memory.slots import Slot, bindings_of
 from gpm_tf.memory.storage import Snapshot
-from gpm_tf.subspace import Rule
+from gpm_tf.messages import warn
+from gpm_tf.subspace import rules
 
-# Every binding in this process, so that a weight's protectors can be found from the weight.
-BINDINGS: weakref.WeakSet[Binding] = weakref.WeakSet()
+POLICIES = ("freeze", "free", "error")
 
 
 class Binding:
-    """The changing part of a `ProjectionMemory`.
+    """All that a `ProjectionMemory` holds, and what the slots of its layers point to.
 
     Attributes:
+        provisional: Whether it was made for want of one, by an optimizer or a loading. Such a
+            memory joins those that it finds in a model, and any other replaces them.
+        rule_chosen: Whether the user set its rule, which then outlasts such a joining.
         tasks: Updates so far.
-        version: Counts every change, so that an optimizer knows when to check again.
-        roots: The models that were last recorded or loaded.
+        version: Counts every change, so that an optimizer knows when to plan again.
+        roots: The models that were last compiled, recorded or loaded with it.
         input_specs: What the batches of the last recorded model looked like, by its id.
-        trained: The variables of the last optimizer that was built with this memory.
-        in_use: Whether a step has run with this memory, or it came from a file.
-        learning: Whether a `fit` is running whose task will be recorded when it ends.
-        unrecorded: Whether the memory was loaded from a file that was saved in such a `fit`.
-        devices: The memory's arrays in TensorFlow.
+        waiting: A memory that was restored without its model.
+        learning: Whether a `fit` is teaching its model a task that is not recorded yet.
+        unrecorded: Whether it was loaded from a file that was saved in such a `fit`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, provisional: bool = False) -> None:
+        self.provisional, self.rule_chosen = provisional, False
         self.tasks = self.version = 0
         self.roots: list[keras.Layer] = []
         self.input_specs: dict[int, Any] = {}
-        self.trained: list[Any] = []
-        self.in_use = self.learning = self.unrecorded = False
-        self.devices = Devices([])
-        self._rule = Rule()
+        self.waiting: Snapshot | None = None
+        self.learning = self.unrecorded = False
+        self.devices, self.traces = Devices(), backend.Traces()
+        self.rule = rules.Rule()
         self._layers: Layers = {}
-        self._plans: dict[frozenset[int], Plan] = {}
-        # A restored snapshot whose layers have not been checked yet, and their provisional match.
-        self._unchecked: Snapshot | None = None
-        self._guess: list[keras.Layer] | None = None
-        self._traces, self._token = tracing.TraceGuard(), object()
-        BINDINGS.add(self)
+        self.configure("freeze", True)
+
+    def configure(self, unprojectable: str, keep_statistics: bool, rule: Any = "gpm") -> None:
+        if unprojectable not in POLICIES:
+            raise ValueError(
+                f"`unprojectable` must be one of {POLICIES}. Received: {unprojectable!r}"
+            )
+        self.unprojectable, self.keep_statistics = unprojectable, bool(keep_statistics)
+        self.use(rules.get(rule))
 
     @property
-    def rule(self) -> Rule:
-        return self._rule
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `configure`."""
+        policy = {"unprojectable": self.unprojectable, "keep_statistics": self.keep_statistics}
+        return {**policy, "rule": self.rule.get_config()}
 
-    @rule.setter
-    def rule(self, rule: Rule) -> None:
-        matrices = (m for bound in self._layers.values() for m in bound.memory.matrices.values())
-        if rule != self._rule and any(matrix.curvature for matrix in matrices):
-            self.settle()
-            self._plans = {}
-            self._traces.retire()
-        self._rule = rule
+    def use(self, rule: rules.Rule) -> None:
+        if rule != self.rule:
+            self.rule = rule
+            self.commit(self._layers, self.tasks, self.roots, self.waiting)
 
     @property
-    def installed(self) -> Layers:
-        """The layers as they are bound now, which after a restore is provisional."""
+    def blank(self) -> bool:
+        """Whether nothing is lost if another memory takes its place."""
+        return self.provisional and not self.tasks
+
+    @property
+    def layers(self) -> Layers:
+        if self.waiting is not None:
+            raise RuntimeError(
+                "The memory was restored without its model. Put the model in the same "
+                "checkpoint, or call `optimizer.memory.attach(model)` before training."
+            )
         return self._layers
 
-    def layers(self, model: keras.Layer | None = None) -> Layers:
-        """Returns the memory on its layers. This changes nothing."""
-        return self._layers if self._unchecked is None else self._checked(self._unchecked, model)[0]
-
-    def commit(self, layers: Layers, tasks: int, roots: list[keras.Layer]) -> None:
-        """Replaces the memory, and retires every trace that was made with the old one."""
-        self._traces.retire(self._install(layers))
-        self.tasks, self.roots, self._unchecked = tasks, roots, None
-
-    def _install(self, layers: Layers) -> list[keras.Variable]:
-        """Returns the state of the layers whose mode changed."""
-        matrices = [
-            (matrix, bound.layer.weights[0])
-            for bound in layers.values()
-            for matrix in bound.memory.matrices.values()
-        ]
-        devices, changed = Devices(matrices, self.devices), []
-        for key, bound in {**self._layers, **layers}.items():
-            held = key in layers and bound.stays_in_inference
-            if held != (key in self._layers and self._layers[key].stays_in_inference):
-                set_held(bound.layer, self._token, held)
-                changed.extend(internals.state_weights(bound.layer))
-            marks.set_protected(bound.layer, key in layers and bound.memory.protects)
-        self._layers, self.devices, self._plans = layers, devices, {}
+    def commit(
+        self, layers: Layers, tasks: int, roots: list[keras.Layer], waiting: Snapshot | None = None
+    ) -> None:
+        """Replaces the memory, also where it is in force, and retires the old one's traces."""
+        touched = [Slot.of(bound.layer) for bound in {**self._layers, **layers}.values()]
+        self._layers, self.tasks, self.roots, self.waiting = layers, tasks, roots, waiting
+        self.devices.keep_only(m for one in layers.values() for m in one.memory.matrices.values())
         self.version += 1
-        return changed
+        self.traces.retire(self._fill(slot for slot in touched if slot.binding is self))
 
-    def prepare(self) -> None:
-        """Makes a restored memory's match final, at the start of a training step."""
-        if self._unchecked is None:
-            return
-        held = {key for key, bound in self._layers.items() if bound.stays_in_inference}
-        with tf.init_scope():
-            layers, roots = self._checked(self._unchecked, None)
-            if layers is not self._layers:
-                self._install(layers)
-        self.roots, self._unchecked = roots, None
-        late = [b.memory.name for k, b in layers.items() if b.stays_in_inference and k not in held]
-        if late:
-            raise RuntimeError(
-                f"This step ran before the restored memory could freeze {listed(late)}. Restore "
-                "again, then call `optimizer.memory.attach(model)` before training."
-            )
+    def take(self, more: Iterable[keras.Layer] = ()) -> list[keras.Layer]:
+        """Puts the memory in force on its layers and on `more`. Returns those that it now holds."""
+        slots = list(map(Slot.of, [*(bound.layer for bound in self._layers.values()), *more]))
+        free = [slot for slot in slots if not slot.held]
+        ousted = [one for one in bindings_of(slots) if one is not self]
+        if changed := self._fill(slot for slot in slots if slot.binding is not self):
+            for binding in self, *ousted:
+                binding.traces.retire(changed)
+        return [slot.layer for slot in free if slot.held]
 
-    def plan(self, variables: Sequence[Any]) -> Plan:
-        """Returns what a step on `variables` must do, and ties the current trace to it."""
-        self.prepare()
-        self._traces.stamp()
-        self.in_use = True
-        keys = frozenset(map(variable_key, variables))
-        if keys not in self._plans:
-            with tf.init_scope():
-                self._plans[keys] = Plan(self._layers, set(keys), self.devices, self._rule)
-        return self._plans[keys]
+    def offer(self, model: keras.Layer) -> bool:
+        """Puts the memory in force on `model`, unless another one is. Returns whether it did."""
+        if vacant := all(one is self or one.blank for one in bindings_of(Slot.within(model))):
+            self.take(internals.all_layers(model))
+        return vacant
 
-    def settle(self) -> None:
-        """Pulls anchored weights back for the steps that are still waiting."""
-        for plan in self._plans.values():
-            if plan.pull:
-                plan.guard(plan.pull.settle, list(plan.variables.values()))
+    def _fill(self, slots: Iterable[Slot]) -> list[keras.Variable]:
+        """Returns the weights of the layers whose traces are now out of date."""
+        changed = [s.layer for s in list(slots) if s.fill(self, self._layers.get(id(s.layer)))]
+        return [weight for layer in changed for weight in internals.own_weights(layer).values()]
 
-    def attach(self, model: keras.Layer) -> None:
-        """Extends the memory to `model`, if that is a copy of its model or has wider layers."""
-        layers, live = self.layers(model), weighted_layers(model)
-        protecting = [bound for bound in current(layers) if bound.memory.protects]
-        if protecting and layers.keys().isdisjoint(map(id, live)):
-            snapshot = self.snapshot({})
-            found = matching.match(snapshot.identities, snapshot.layer_count, live)
-            old = {key: dataclasses.replace(b, superseded=True) for key, b in layers.items()}
-            layers = old | place(snapshot, found)
-        self.commit(with_widened(layers, model), self.tasks, [model])
+    def absorb(self, other: Binding) -> None:
+        """Adds the layers on which `other` is in force, and that this memory lacks."""
+        theirs = {k: b for k, b in other.layers.items() if Slot.of(b.layer).binding is other}
+        if theirs.keys() - self.layers.keys():
+            self.commit(joined(self.layers, theirs), max(self.tasks, other.tasks), self.roots)
 
-    def follow_widened(self, model: keras.Layer) -> None:
-        """Extends the memory to layers of `model` that are recorded ones with more outputs or rows.
+    def attach(self, *models: keras.Layer, restored: bool = False) -> None:
+        """Puts the memory in force on its models, or on a copy of one, or on a wider one.
 
-        No trace can have used those layers with this memory, so this is safe during a trace.
+        Models that were `restored` with it have the right weights, and may lack old heads.
         """
-        layers = with_widened(self._layers, model)
-        if layers is not self._layers:
-            self._install(layers)
-            self.roots = [model]
+        layers, snapshot = self._layers, self.waiting
+        protecting = any(bound.memory.protects for bound in current(layers))
+        if (
+            not snapshot
+            and protecting
+            and layers.keys().isdisjoint(map(id, weighted_layers(*models)))
+        ):
+            snapshot = self.snapshot()
+            layers = {key: dataclasses.replace(b, superseded=True) for key, b in layers.items()}
+        if snapshot:
+            placed = placing.matched(snapshot, models, skip_missing=restored, check=not restored)
+            layers = _replaced(layers, placed, models)
+        self.commit(placing.with_widened(layers, models[0]), self.tasks, list(models))
+        self.take(internals.all_layers(*models))
 
-    def follow(self, old: keras.Layer, new: keras.Layer, model: keras.Layer) -> None:
-        """Extends the memory of `old` to `new`, which takes its place in `model`."""
-        layers = self.layers()
-        if id(old) in layers:
-            self.commit(_handed_over(layers, layers[id(old)], new), self.tasks, [model])
-
-    def snapshot(
-        self,
-        settings: dict[str, Any],
-        roots: Sequence[keras.Layer] = (),
-        trained: Sequence[Any] = (),
-    ) -> Snapshot:
-        """Describes the memory. Given `roots`, only of the layers in them or being `trained`."""
-        live = weighted_layers(*(roots or self.roots))
-        positions = {id(layer): position for position, layer in enumerate(live)}
-        keys, layers = set(map(variable_key, trained)), self.layers()
-        for root in roots:
-            layers = with_widened(layers, root)
-
-        def wanted(bound: BoundLayer) -> bool:
-            if id(bound.layer) in positions:
-                return True
-            in_use = keys.intersection(map(variable_key, bound.layer.weights))
-            return bound.memory.protects and not bound.superseded and bool(in_use or not roots)
-
-        chosen = list(filter(wanted, layers.values()))
-        identities = [Identity.of(b.layer, positions.get(id(b.layer))) for b in chosen]
-        memories, unrecorded = [b.memory for b in chosen], self.learning or self.unrecorded
-        return Snapshot(settings, self.tasks, len(live), identities, memories, unrecorded)
-
-    def restore(self, snapshot: Snapshot, roots: list[keras.Layer]) -> None:
-        """Takes a snapshot while Keras or a checkpoint is still loading the model.
-
-        The weights may come later, so layers are matched by position now, and that match is
-        checked against their values when the memory is used.
-        """
+    def restore(self, snapshot: Snapshot, placed: Layers | None, models: list[keras.Layer]) -> None:
+        """Takes a stored memory, already `placed` on `models`, or else to wait for its own."""
         if snapshot.tasks < self.tasks:
             warn(
                 f"The loaded file is older than the memory, which goes back from {self.tasks} "
                 f"recorded tasks to {snapshot.tasks}. Call `update_memory` after loading."
             )
-        live = weighted_layers(*roots)
-        guess, loaded = matching.by_position(snapshot.identities, live), set(map(id, live))
-        kept = {key: bound for key, bound in self._layers.items() if roots and key not in loaded}
-        self.commit({**kept, **place(snapshot, guess or [])}, snapshot.tasks, roots)
-        self._unchecked, self._guess = snapshot if snapshot.memories else None, guess
-        resumes = tracing.called_from("keras.src.callbacks.backup_and_restore")
-        self.in_use, self.unrecorded = True, snapshot.unrecorded and not resumes
+        self.configure(**snapshot.settings)
+        if placed is None:
+            layers, waiting = (self._layers, snapshot) if snapshot.memories else ({}, None)
+            self.commit(layers, snapshot.tasks, self.roots, waiting)
+        else:
+            self.commit(_replaced(self._layers, placed, models), snapshot.tasks, models)
+        self.unrecorded, self.rule_chosen = snapshot.unrecorded, False
 
-    def _checked(
-        self, snapshot: Snapshot, model: keras.Layer | None
-    ) -> tuple[Layers, list[keras.Layer]]:
-        """Returns a restored snapshot on the layers that its weights' values point to."""
-        roots = self.roots
-        if self._guess is None:
-            roots = [model] if model is not None else tracing.enclosing_models() or roots
-        if not roots:
-            raise RuntimeError(
-                "The memory was restored without its model. Put the model in the same "
-                "checkpoint, or call `optimizer.memory.attach(model)` before training."
-            )
-        try:
-            with tf.init_scope():
-                live = weighted_layers(*roots)
-                found = matching.match(snapshot.identities, snapshot.layer_count, live)
-        except ValueError:
-            if self._guess is None:
-                raise
-            found = list(self._guess)  # The weights were changed after they were loaded.
-        guess = list(map(id, self._guess or []))
-        if list(map(id, found)) == guess:
-            return self._layers, roots
-        kept = {key: bound for key, bound in self._layers.items() if key not in guess}
-        return {**kept, **place(snapshot, found)}, roots
+    def snapshot(
+        self, models: Sequence[keras.Layer] = (), paths: Mapping[int, str] | None = None
+    ) -> Snapshot:
+        """Describes the memory of `models`, or by default all of it.
 
-
-def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
-    """Puts each stored memory on its layer, and checks that the layer has the recorded matrices."""
-    layers = {
-        id(layer): BoundLayer(layer, _fitted(memory, identity, layer))
-        for layer, memory, identity in zip(
-            live, snapshot.memories, snapshot.identities, strict=False
-        )
-        if layer is not None
-    }
-    for bound in layers.values():
-        offered = {site.name for site, _ in bound.sites()}
-        lost = [
-            name for name in bound.memory.matrices if name not in offered and "lora_" not in name
+        Given Keras' `paths` of the layers that it is saving, it describes what is in force on them.
+        """
+        positions = {id(one): n for n, one in enumerate(weighted_layers(*(models or self.roots)))}
+        if paths is not None:
+            layers: Layers = {}
+            for slot in Slot.within(models[0]):
+                key = id(slot.layer)
+                if key in paths and slot.binding and key in slot.binding.layers:
+                    layers[key] = slot.binding.layers[key]
+            layers = joined({}, layers) if len(bindings_of(Slot.within(models[0]))) > 1 else layers
+        else:
+            layers = {
+                key: bound
+                for key, bound in self.layers.items()
+                if key in positions
+                or (not models and bound.memory.protects and not bound.superseded)
+            }
+        identities = [
+            Identity.of(bound.layer, positions.get(key), paths and paths[key])
+            for key, bound in layers.items()
         ]
-        if lost and not getattr(bound.layer, "quantization_mode", None):
-            raise ValueError(
-                f"The memory projects {listed(lost)} of '{bound.memory.name}', which that layer "
-                "does not offer here. If it has an adapter of yours, register it before loading."
-            )
-    return layers
+        memories, unrecorded = [b.memory for b in layers.values()], self.learning or self.unrecorded
+        return Snapshot(self.settings, self.tasks, len(positions), identities, memories, unrecorded)
 
 
-def with_widened(layers: Layers, model: keras.Layer) -> Layers:
-    """Adds those layers of `model` that start with the very weights of a narrower recorded one."""
-    live = weighted_layers(model)
-    inside, new = set(map(id, live)), [layer for layer in live if id(layer) not in layers]
-    for old in list(layers.values()) if new else []:
-        gone = old.memory.matrices and id(old.layer) not in inside and not old.superseded
-        if gone and type(old.layer).__name__ in matching.WIDENING_AXIS:
-            identity = Identity.of(old.layer, None)
-            for layer in new:
-                if id(layer) not in layers and matching.widened_from(identity, layer, 1e-6):
-                    layers = _handed_over(layers, old, layer)
-                    break
-    return layers
-
-
-def _handed_over(layers: Layers, old: BoundLayer, new: keras.Layer) -> Layers:
-    memory = _fitted(old.memory, Identity.of(old.layer, None), new)
-    superseded = {
-        key: dataclasses.replace(bound, superseded=True)
-        for key, bound in layers.items()
-        if bound.memory.name == memory.name
-    }
-    return {**layers, **superseded, id(new): BoundLayer(new, memory)}
-
-
-def _fitted(memory: LayerMemory, stored: Identity, layer: keras.Layer) -> LayerMemory:
-    """Leaves free the rows or outputs that `layer` has gained since it was `stored`."""
-    matrices, kind = dict(memory.matrices), type(layer).__name__
-    if kind == "Embedding" and "embeddings" in matrices:
-        if layer.input_dim > matrices["embeddings"].subspace.dim:
-            matrices["embeddings"] = matrices["embeddings"].longer(layer.input_dim)
-    elif kind == "Dense" and "kernel" in matrices and not layer.quantization_mode:
-        matrix, units = matrices["kernel"], stored.shapes["kernel"][-1]
-        if layer.units > units:
-            matrices["kernel"] = dataclasses.replace(matrix, outputs=matrix.outputs or units)
-    return dataclasses.replace(memory, matrices=matrices)
+def _replaced(old: Layers, new: Layers, models: Sequence[keras.Layer]) -> Layers:
+    """Returns `new`, with what `old` has of layers outside `models`."""
+    inside = set(map(id, weighted_layers(*models)))
+    return joined(new, {key: bound for key, bound in old.items() if key not in inside})

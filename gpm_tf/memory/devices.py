@@ -1,48 +1,45 @@
-"""The memory's arrays as TensorFlow variables, each beside the weight that it protects."""
+"""The memory's arrays as non-trainable variables, each beside the weight that it protects."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from gpm_tf.memory.workers import variable_beside
+from gpm_tf.backend import backend
 from gpm_tf.subspace import MatrixMemory, Projector, Subspace
 
 
 class Devices:
-    """Holds each array of one state of the memory once, however many matrices share it.
+    """Holds each array once, however many matrices share it, and only once a step needs it."""
 
-    A projector is made when a step first needs it, so a layer that stays frozen has none.
-
-    Args:
-        matrices: Each matrix's memory, with a weight of its layer.
-        earlier: That of the state before, from which unchanged arrays are taken over.
-    """
-
-    def __init__(
-        self, matrices: list[tuple[MatrixMemory, keras.Variable]], earlier: Devices | None = None
-    ) -> None:
+    def __init__(self) -> None:
         # Each value keeps its arrays alive, so that their ids stay theirs.
-        self._variables: dict[int, tuple[np.ndarray, tf.Variable]] = {}
+        self._variables: dict[int, tuple[np.ndarray, Any]] = {}
         self._projectors: dict[Hashable, tuple[Subspace, Projector]] = {}
-        for matrix, weight in matrices:
-            for array in matrix.large_arrays:
-                if id(array) not in self._variables:
-                    found = earlier and earlier._variables.get(id(array))
-                    self._variables[id(array)] = found or (array, variable_beside(weight, array))
 
-    def hold(self, weight: keras.Variable) -> Callable[[np.ndarray], Any]:
-        """Returns a function that gives an array's variable, or makes one beside `weight`."""
-        variables = self._variables
-        return lambda a: variables[id(a)][1] if id(a) in variables else variable_beside(weight, a)
+    def keep_only(self, matrices: Iterable[MatrixMemory]) -> None:
+        """Lets go of all but the variables of these matrices' own arrays."""
+        used = {id(array) for matrix in matrices for array in matrix.large_arrays}
+        self._variables = {key: pair for key, pair in self._variables.items() if key in used}
+        self._projectors = {}
 
-    def projector(
-        self, subspace: Subspace, weight: keras.Variable, rows: slice = slice(None)
-    ) -> Projector:
+    @property
+    def variables(self) -> list[Any]:
+        return [variable for _, variable in self._variables.values()]
+
+    def variable(self, beside: keras.Variable, array: np.ndarray) -> Any:
+        if id(array) not in self._variables:
+            self._variables[id(array)] = array, backend.variable(array, beside)
+        return self._variables[id(array)][1]
+
+    def hold(self, beside: keras.Variable) -> Callable[[np.ndarray], Any]:
+        return functools.partial(self.variable, beside)
+
+    def projector(self, subspace: Subspace, weight: keras.Variable, rows: slice) -> Projector:
         """Returns the projector for a matrix of which only `rows` can change."""
         key = id(subspace.basis), id(subspace.importance), rows.indices(subspace.dim)
         if key not in self._projectors:

@@ -9,16 +9,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters import internals
-from gpm_tf.memory import selection
-from gpm_tf.memory.recording import Recording
-from gpm_tf.memory.records import BoundLayer, LayerMemory, Layers, current, listed, warn
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Workers
+from gpm_tf.memory.records import BoundLayer, LayerMemory, Layers, current, free_name
 from gpm_tf.memory.reports import SiteReport, UpdateReport, warn_of_limits
-from gpm_tf.memory.selection import PerLayer
-from gpm_tf.memory.sums import too_large
-from gpm_tf.memory.survey import LEARNED_INPUT, NORMALISATION, NOT_TRAINED, TIED, Survey, Target
-from gpm_tf.memory.workers import Workers
-from gpm_tf.subspace import History, MatrixMemory, Rule, Statistics, Subspace, TooLargeError
+from gpm_tf.messages import listed, warn
+from gpm_tf.recording import selection
+from gpm_tf.recording.recording import Recording
+from gpm_tf.recording.selection import PerLayer
+from gpm_tf.recording.sums import too_large
+from gpm_tf.recording.survey import LEARNED_INPUT, NORMALISATION, NOT_TRAINED, TIED, Survey, Target
+from gpm_tf.subspace import Factor, History, MatrixMemory, Rule, Statistics, Subspace, TooLargeError
 
 # A model's input columns count as unevenly scaled if the typical one has this much less energy.
 UNEVEN = 1e3
@@ -45,7 +46,7 @@ def grow(
         policy: What becomes of weights that cannot be protected: see `ProjectionMemory`.
         statistics: Whether to keep what `drift` needs.
     """
-    layers, workers = _with_all_layers(old, survey), Workers(survey.model.weights[0])
+    layers, workers = _with_all_layers(old, survey), backend.workers(survey.model.weights[0])
     first = next((target for target in survey.targets if not target.loose), None)
     twins: dict[Hashable, tuple[MatrixMemory, MatrixMemory]] = {}
     grown: dict[Target, MatrixMemory] = {}
@@ -61,7 +62,9 @@ def grow(
             before = bound.memory.matrices.get(target.site.name) or _empty(target, seen)
             key = _input_side(before), target.threshold, repr(target.rule), seen.errors is None
             twin = twins[key][1] if key in twins else None
-            grown[target] = after = workers.agreed(_matrix(target, before, seen, twin, statistics))
+            grown[target] = after = _agreed(
+                _matrix(target, before, seen, twin, statistics), workers
+            )
             twins[key] = before, after
             if not after.is_vector:
                 name = f"{bound.memory.name}/{target.site.name}"
@@ -93,15 +96,11 @@ def grow(
 
 def _with_all_layers(old: Layers, survey: Survey) -> Layers:
     """Adds the model's new layers, and takes back those that had been superseded."""
-    layers, taken = dict(old), {bound.memory.name for bound in current(old)}
+    layers = dict(old)
     for layer in survey.layers:
         bound = old.get(id(layer))
         if bound is None or bound.superseded:
-            name, copies = survey.paths[id(layer)], 1
-            while name in taken:
-                copies += 1
-                name = f"{survey.paths[id(layer)]}~{copies}"
-            taken.add(name)
+            name = free_name(layers, survey.paths[id(layer)])
             memory = dataclasses.replace(bound.memory, name=name) if bound else LayerMemory(name)
             layers[id(layer)] = BoundLayer(layer, memory)
     return layers
@@ -145,6 +144,23 @@ def _matrix(
     return dataclasses.replace(new, history=history)
 
 
+def _agreed(matrix: MatrixMemory, workers: Workers) -> MatrixMemory:
+    """Returns the first worker's result. Rounding may differ, and workers would drift apart."""
+    if not workers.several:
+        return matrix
+
+    def each(*arrays: np.ndarray | None) -> list[Any]:
+        return [None if array is None else workers.from_chief(array) for array in arrays]
+
+    subspace, curvature = matrix.subspace, matrix.curvature
+    if curvature:
+        sides = curvature.inputs, curvature.outputs
+        inputs, outputs = (Factor(*each(one.vectors, one.values, one.rest)) for one in sides)
+        curvature = dataclasses.replace(curvature, inputs=inputs, outputs=outputs)
+    subspace = Subspace(*each(subspace.basis, subspace.importance))
+    return dataclasses.replace(matrix, subspace=subspace, curvature=curvature)
+
+
 def _treated(
     before: BoundLayer, grown: list[Target], survey: Survey, recording: Recording, policy: str
 ) -> LayerMemory:
@@ -177,9 +193,7 @@ def _treated(
             reason = obstacle
         if earlier[key][0] == "free":
             free[key] = reason
-    # Memories of format versions 1 and 2 have bases for LoRA's factors, which no step uses.
-    matrices = {n: m for n, m in before.memory.matrices.items() if n not in ("lora_a", "lora_b")}
-    return LayerMemory(before.memory.name, matrices, frozen, free)
+    return LayerMemory(before.memory.name, before.memory.matrices, frozen, free)
 
 
 def _report_frozen(frozen: dict[str, str], policy: str) -> None:
@@ -230,8 +244,7 @@ def regrow(
     rules, new, rows = selection.rule_per_layer(rule, layers, roots), dict(old), []
     for key in map(id, layers):
         for name, matrix in old[key].memory.matrices.items():
-            if matrix.history is None:
-                continue
+            assert matrix.history is not None
             before, moment = matrix.subspace, matrix.history.moment
             cap = selection.rank_cap(caps[key], before.dim)
             dtype = before.basis.dtype.name

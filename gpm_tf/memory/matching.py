@@ -1,27 +1,20 @@
-"""Finds the live layer that each stored layer's memory belongs to.
+"""The one rule that pairs the layers of a stand-alone or older memory with those of a model.
 
-Positions shift when a head is added, and Keras' automatic names differ between processes, so a
-layer is known by its type, its weights' shapes and a sample of their values.
+In a model that is laid out as the saved one was, each layer keeps its place. In any other, a layer
+goes by the name that its user gave it, and those without one go in the order in which they were
+made. Either way its type and the shapes of its weights must fit.
 """
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import math
 import re
-from collections.abc import Callable
 
 import keras
-import numpy as np
 
-from gpm_tf.adapters import internals
-from gpm_tf.adapters.base import to_numpy
-from gpm_tf.memory.records import listed, warn
+from gpm_tf.backend import internals
 
-_SAMPLES = 48
-# Unrelated weights are at a distance of about 1.4; further training moves them far less.
-_RELATED = 0.7
+# The axis of its weights along which a layer may have grown since it was recorded.
 WIDENING_AXIS = {"Dense": -1, "Embedding": 0}
 
 
@@ -31,169 +24,76 @@ class Identity:
 
     Attributes:
         position: Among the saved model's layers with weights, if it was one of them.
+        path: Where one of Keras' files has the layer's weights, if the memory is in that file.
     """
 
     name: str
     kind: str
     shapes: dict[str, list[int]]
-    sample: list[float]
-    position: int | None
+    position: int | None = None
+    path: str | None = None
 
     @classmethod
     def of(
-        cls, layer: keras.Layer, position: int | None, within: dict[str, list[int]] | None = None
+        cls, layer: keras.Layer, position: int | None = None, path: str | None = None
     ) -> Identity:
-        """Describes a layer, or the leading blocks of its weights that have the shapes `within`."""
         # Saving merges LoRA factors into their weight, so they are no part of the identity.
-        lora = getattr(layer, "lora_enabled", False)
         weights = {k: w for k, w in internals.own_weights(layer).items() if "lora_" not in k}
-        sample: list[float] = []
-        for key in sorted(weights):
-            merged = lora and key in ("kernel", "embeddings")
-            values = to_numpy(getattr(layer, key) if merged else weights[key])
-            values = (values[tuple(map(slice, within[key]))] if within else values).ravel()
-            if values.size and values.dtype.kind in "fiu":
-                picks = np.linspace(0, values.size - 1, min(values.size, _SAMPLES)).astype(int)
-                sample.extend(np.nan_to_num(values[picks].astype(float)).tolist())
         shapes = {key: [int(n) for n in weight.shape] for key, weight in weights.items()}
-        return cls(layer.name, type(layer).__name__, shapes, sample, position)
+        return cls(layer.name, type(layer).__name__, shapes, position, path)
 
-    @property
-    def signature(self) -> str:
+    def __str__(self) -> str:
         shapes = ", ".join(f"{key} {tuple(self.shapes[key])}" for key in sorted(self.shapes))
-        return f"{self.kind} with {shapes}"
+        return f"'{self.name}' ({self.kind} with {shapes})"
 
     @property
-    def named(self) -> bool:
-        """Whether the user chose the name."""
-        return re.sub(r"(_\d+)?$|_", "", self.name) != self.kind.lower()
+    def given_name(self) -> str | None:
+        automatic = re.sub(r"(_\d+)?$|_", "", self.name) == self.kind.lower().replace("_", "")
+        return None if automatic else self.name
 
     @property
-    def distinctive(self) -> bool:
-        """Whether the values are more than an initialiser's zeros and ones."""
-        return len(set(self.sample)) > 2
+    def age(self) -> int:
+        """Keras numbers the layers of a type as it makes them."""
+        number = None if self.given_name else re.search(r"_(\d+)$", self.name)
+        return int(number[1]) if number else 0
 
-    def distance(self, other: Identity) -> float:
-        if len(self.sample) != len(other.sample):
-            return 2.0
-        a, b = np.array(self.sample), np.array(other.sample)
-        return math.hypot(*(a - b)) / max(math.hypot(*a), math.hypot(*b), 1e-30)
-
-
-def widened_from(stored: Identity, layer: keras.Layer, tolerance: float) -> bool:
-    """Whether `layer` is `stored` with more outputs, as a Dense, or rows, as an Embedding."""
-    axis = WIDENING_AXIS.get(type(layer).__name__)
-    if axis is None or stored.kind != type(layer).__name__ or not stored.distinctive:
-        return False
-    shapes = {k: list(w.shape) for k, w in internals.own_weights(layer).items() if "lora_" not in k}
-    if shapes.keys() != stored.shapes.keys():
-        return False
-    for key, old in stored.shapes.items():
-        new = shapes[key]
-        if len(old) != len(new) or old[axis] >= new[axis]:
+    def fits(self, other: Identity, wider: bool = False) -> bool:
+        """Whether `other` is of this type and these shapes, or else, if allowed, has grown."""
+        if self.kind != other.kind or self.shapes.keys() != other.shapes.keys():
             return False
-        if np.delete(old, axis).tolist() != np.delete(new, axis).tolist():
-            return False
-    return stored.distance(Identity.of(layer, None, stored.shapes)) < tolerance
-
-
-def by_position(stored: list[Identity], layers: list[keras.Layer]) -> list[keras.Layer] | None:
-    """Matches without looking at values, which may not be loaded yet."""
-    if any(one.position is None or one.position >= len(layers) for one in stored):
-        return None
-    found = [layers[one.position or 0] for one in stored]
-    pairs = zip(stored, found, strict=True)
-    return found if all(a.signature == Identity.of(b, None).signature for a, b in pairs) else None
+        for key, old in self.shapes.items():
+            new = list(other.shapes[key])
+            if wider and new and (axis := WIDENING_AXIS.get(self.kind)) is not None:
+                new[axis] = min(new[axis], old[axis])
+            if new != old:
+                return False
+        return True
 
 
 def match(
-    stored: list[Identity], layer_count: int, layers: list[keras.Layer], skip_missing: bool = False
+    stored: list[Identity], layer_count: int, layers: list[keras.Layer]
 ) -> list[keras.Layer | None]:
-    """Returns the layer of each stored identity.
+    """Returns the layer of each stored identity, or `None` where there is none.
 
     Args:
         stored: The layers to find.
-        layer_count: Layers with weights in the model that was saved.
+        layer_count: The number of layers with weights in the model that was saved.
         layers: Those of the live model.
-        skip_missing: Whether to give `None` for a layer that is not found, rather than raise.
     """
-    live = [Identity.of(layer, position) for position, layer in enumerate(layers)]
-    matcher = _Matcher(stored, live)
-    matcher.pair(lambda a, b: a.named and a.name == b.name and a.distance(b) < 1e-6)
-    matcher.pair(lambda a, b: a.distance(b) < 1e-6, in_order=True)
-    matcher.pair(lambda a, b: a.named and a.name == b.name)
-    matcher.pair_nearest()
-    matcher.pair(lambda a, b: a.distance(b) < _RELATED, in_order=True)
-    recognised = any(
-        a.distinctive and b.distinctive and a.distance(b) < _RELATED
-        for a, b in matcher.found.items()
+    live = [Identity.of(layer) for layer in layers]
+    names = {one.given_name for one in live} - {None}
+    placed = {one: one.position for one in stored if one.position is not None}
+    same_layout = layer_count == len(live) and all(
+        one.fits(live[place], wider=True)
+        and (one.name not in names or one.name == live[place].name)
+        for one, place in placed.items()
     )
-    if not recognised and layer_count == len(live):  # The same architecture, with other weights.
-        matcher.pair(lambda a, b: a.position == b.position)
-    widened = {}
-    for one in (one for one in stored if one not in matcher.found):
-        free = [layers[b.position or 0] for b in live if b not in matcher.found.values()]
-        wider = [layer for layer in free if widened_from(one, layer, _RELATED / 2)]
-        if len(wider) == 1:
-            widened[one] = wider[0]
-
-    missing = [
-        f"'{one.name}' ({one.signature})" for one in stored if one not in matcher.found | widened
-    ]
-    if missing and (not skip_missing or len(missing) == len(stored)):
-        raise ValueError(
-            "The memory belongs to another model: no layer here matches, in type, shape and "
-            f"weights, {listed(missing, 4)}. Load the model's weights before its memory. Give "
-            "layers names of your own if several are alike. If these layers were removed on "
-            "purpose, pass `skip_missing=True` to `ProjectionMemory.load`."
-        )
-    strangers = [b.name for a, b in matcher.found.items() if a.distance(b) >= _RELATED]
-    if strangers:
-        warn(
-            f"The weights of {listed(strangers)} are not those that the memory was saved with. It "
-            "protects old tasks only on the weights that learned them: load those too."
-        )
-    found = {one: layers[other.position or 0] for one, other in matcher.found.items()} | widened
-    return [found.get(one) for one in stored]
-
-
-class _Matcher:
-    """Pairs identities of equal signature, in rounds of falling certainty."""
-
-    def __init__(self, stored: list[Identity], live: list[Identity]) -> None:
-        self.found: dict[Identity, Identity] = {}
-        self._groups: dict[str, tuple[list[Identity], list[Identity]]] = collections.defaultdict(
-            lambda: ([], [])
-        )
-        for one in sorted(stored, key=lambda one: (one.position is None, one.position)):
-            self._groups[one.signature][0].append(one)
-        for one in live:
-            self._groups[one.signature][1].append(one)
-
-    def pair(self, fits: Callable[[Identity, Identity], bool], in_order: bool = False) -> None:
-        """Pairs those that fit only each other, or with `in_order`, equally many that all fit."""
-        for stored, live in self._groups.values():
-            options = {one: [other for other in live if fits(one, other)] for one in stored}
-            for one, candidates in options.items():
-                rivals = [rival for rival in options if set(options[rival]) & set(candidates)]
-                alike = all(options[rival] == candidates for rival in rivals)
-                allowed = len(rivals) == 1 or (in_order and len(rivals) > 1)
-                if alike and allowed and len(rivals) == len(candidates):
-                    self._take(one, candidates[rivals.index(one)])
-
-    def pair_nearest(self) -> None:
-        for stored, live in self._groups.values():
-            for one in list(stored):
-                if not live:
-                    break
-                best = min(live, key=one.distance)
-                others = [one.distance(other) for other in live if other is not best]
-                others += [rival.distance(best) for rival in stored if rival is not one]
-                if one.distance(best) < min([_RELATED, *(0.7 * other for other in others)]):
-                    self._take(one, best)
-
-    def _take(self, one: Identity, other: Identity) -> None:
-        stored, live = self._groups[one.signature]
-        stored.remove(one)
-        live.remove(other)
-        self.found[one] = other
+    found = placed if same_layout else {}
+    free = sorted(set(range(len(live))) - set(found.values()), key=lambda i: (live[i].age, i))
+    waiting = sorted(stored, key=lambda one: (one.position is None, one.age, one.position))
+    for wider in False, True:
+        for one in (one for one in waiting if one not in found):
+            alike = (i for i in free if one.given_name == live[i].given_name)
+            if (place := next((i for i in alike if one.fits(live[i], wider)), None)) is not None:
+                found[one] = free.pop(free.index(place))
+    return [layers[found[one]] if one in found else None for one in stored]

@@ -3,46 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
+import itertools
 from collections.abc import Iterator
 
 import keras
 
-from gpm_tf.adapters import internals
 from gpm_tf.adapters.base import Unprojectable, loose_sites, sites_of
-from gpm_tf.adapters.hold import rewrites_itself
+from gpm_tf.adapters.layers import SKIPPED, rewrites_itself
 from gpm_tf.adapters.sites import Site
+from gpm_tf.backend import backend, internals
 from gpm_tf.subspace import MatrixMemory
-
-# Why a weight is free, if `include="trainable"` passed it over. Training it later is a mistake.
-SKIPPED = "not trainable when it was recorded"
-
-
-class ProtectionWarning(UserWarning):
-    """Protection is weaker than asked for, or leaves a layer no room to learn.
-
-    Its message names the cause and the fix. In a job that nobody watches, make it an error.
-
-    Example:
-
-    >>> import warnings
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
-    >>> with warnings.catch_warnings():  # Within this block, each such warning is an error.
-    ...     warnings.simplefilter("error", gpm_tf.ProtectionWarning)
-    ...     gpm_tf.ProjectionMemory().update(model, np.eye(2))  # Both directions are in use.
-    Traceback (most recent call last):
-    gpm_tf.memory.records.ProtectionWarning: The memory is saturated, ...
-    """
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, ProtectionWarning, stacklevel=3)
-
-
-def listed(names: list[str], limit: int = 8) -> str:
-    """Joins names for a message, shortening a long list."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,6 +61,11 @@ class BoundLayer:
             if known and matrix and matrix.subspace.dim == site.dim:
                 yield site, matrix
 
+    def drifts(self) -> dict[str, float | None]:
+        """Returns the drift of each matrix, or `None` for one that has no statistics."""
+        sites = ((s, m) for s, m in self.sites() if not s.quantized and not m.is_vector)
+        return {site.name: matrix.drift(site.matrix()) for site, matrix in sites}
+
     def with_matrices(self, matrices: dict[str, MatrixMemory]) -> BoundLayer:
         memory = dataclasses.replace(self.memory, matrices={**self.memory.matrices, **matrices})
         return dataclasses.replace(self, memory=memory)
@@ -133,9 +108,9 @@ def current(layers: Layers) -> list[BoundLayer]:
 
 
 def keys_of(layers: Layers) -> set[int]:
-    """Returns the `variable_key` of every weight in these layers."""
+    """Returns the `backend.key` of every weight in these layers."""
     weights = (w for bound in layers.values() for w in internals.own_weights(bound.layer).values())
-    return set(map(internals.variable_key, weights))
+    return set(map(backend.key, weights))
 
 
 def named_matrices(memories: list[LayerMemory]) -> dict[str, MatrixMemory]:
@@ -148,15 +123,18 @@ def named_matrices(memories: list[LayerMemory]) -> dict[str, MatrixMemory]:
     }
 
 
-def weighted_layers(*roots: keras.Layer) -> list[keras.Layer]:
-    return [layer for layer in internals.all_layers(*roots) if internals.own_weights(layer)]
+def free_name(layers: Layers, wanted: str) -> str:
+    """Returns `wanted`, with a number after it if one of `layers` has that name."""
+    taken = {bound.memory.name for bound in current(layers)}
+    names = (f"{wanted}~{copy}" if copy > 1 else wanted for copy in itertools.count(1))
+    return next(name for name in names if name not in taken)
 
 
-def layer_paths(model: keras.Layer) -> dict[int, str]:
-    """Names each layer by its path below `model`."""
-    paths = {id(model): model.name}
-    for parent in internals.all_layers(model):
-        prefix = "" if parent is model else f"{paths[id(parent)]}/"
-        for child in internals.children(parent):
-            paths.setdefault(id(child), prefix + child.name)
-    return paths
+def joined(layers: Layers, more: Layers) -> Layers:
+    """Adds those of `more` that `layers` lacks, under names of their own."""
+    layers = dict(layers)
+    for key, bound in more.items():
+        if key not in layers:
+            memory = dataclasses.replace(bound.memory, name=free_name(layers, bound.memory.name))
+            layers[key] = dataclasses.replace(bound, memory=memory)
+    return layers

@@ -1,16 +1,12 @@
-"""What the memory tells people: the report of an update, and the summary."""
+"""The report of an update."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import keras
-import numpy as np
-
-from gpm_tf.adapters import internals
-from gpm_tf.memory.records import BoundLayer, Layers, current, listed, warn
-from gpm_tf.subspace import MatrixMemory, Moment, Rule, Subspace
+from gpm_tf.messages import listed, warn
+from gpm_tf.subspace import Moment, Subspace
 
 # From this share of its directions on, a matrix counts as saturated.
 SATURATED = 0.95
@@ -88,7 +84,7 @@ class UpdateReport:
             (row.name, f"{row.rank} of {row.dim}", f"{row.added:+d}", f"{row.protected:.2%}")
             for row in self.matrices
         ]
-        return _table(("Matrix", "Rank", "Added", "Energy protected"), rows)
+        return table(("Matrix", "Rank", "Added", "Energy protected"), rows)
 
 
 def warn_of_limits(rows: Sequence[SiteReport]) -> None:
@@ -108,61 +104,6 @@ def warn_of_limits(rows: Sequence[SiteReport]) -> None:
         warn(f"`max_rank` keeps the protected energy below the threshold in: {listed(capped)}.")
 
 
-def sizes(matrices: Iterable[MatrixMemory]) -> tuple[int, int]:
-    """Returns the bytes of protection and of statistics. An array that is shared counts once."""
-    protection: dict[int, np.ndarray] = {}
-    statistics: dict[int, np.ndarray] = {}
-    for matrix in matrices:
-        protection.update((id(array), array) for array in matrix.arrays)
-        statistics.update((id(a), a) for a in (matrix.history.arrays if matrix.history else []))
-    return sum(a.nbytes for a in protection.values()), sum(a.nbytes for a in statistics.values())
-
-
-def summary(
-    layers: Layers, others: Iterable[tuple[str, keras.Variable]], tasks: int, rule: Rule
-) -> str:
-    """Lists every recorded weight, then the named weights in `others` that have no record."""
-    rows = [row for bound in current(layers) for row in _rows(bound, rule)]
-    known = {
-        internals.variable_key(weight)
-        for bound in layers.values()
-        for weight in internals.own_weights(bound.layer).values()
-    }
-    for name, weight in others:
-        if internals.variable_key(weight) not in known:
-            known.add(internals.variable_key(weight))
-            rows.append((name, "free", "new since the last update" if tasks else "no memory yet"))
-    bases, statistics = sizes(m for b in current(layers) for m in b.memory.matrices.values())
-    return (
-        _table(("Weight", "Treatment", "Why"), rows)
-        + f"\nTasks recorded: {tasks}. Bases: {bases:,} bytes. Statistics: {statistics:,} bytes."
-    )
-
-
-def _rows(bound: BoundLayer, rule: Rule) -> Iterable[tuple[str, str, str]]:
-    weights, sites = internals.own_weights(bound.layer), list(bound.sites())
-    for key, (treatment, reason) in bound.treatment().items():
-        if treatment == "protected":
-            own = [m for site, m in sites if any(v is weights[key] for v in site.variables)]
-            treatment, reason = _described([rule.adopted(matrix) for matrix in own])
-        yield f"{bound.memory.name}/{key}", treatment, reason
-
-
-def _described(matrices: list[MatrixMemory]) -> tuple[str, str]:
-    first, spaces = matrices[0], [matrix.directions for matrix in matrices]
-    rank = sum(int(space.ranks.sum()) for space in spaces)
-    dim = sum(len(space.ranks) * space.dim for space in spaces)
-    filled = sum(float(space.importances().sum()) for space in spaces) / dim
-    notes = [f"the first {first.outputs} outputs"] if first.outputs else []
-    notes += [f"anchored at strength {first.curvature.strength:g}"] if first.curvature else []
-    if first.directions is not first.subspace:
-        treatment = "anchored" if first.is_vector else f"anchored ({rank} of {dim})"
-        return treatment, ", ".join(notes).replace("anchored at ", "")
-    words = [f"{filled:.0%} full"] + ["saturated"] * (filled >= SATURATED)
-    words += ["soft"] * any(space.importance is not None for space in spaces)
-    return f"projected ({rank} of {dim})", ", ".join(words + notes)
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows])

@@ -1,7 +1,7 @@
 """The memory's one stored form: a zip of NumPy arrays with a JSON manifest, and no pickle.
 
-A memory file is exactly this. `.keras` and `.weights.h5` files hold it as a byte array,
-checkpoints as a string, and an export as a file whose bases are the SavedModel's variables.
+A memory file is exactly this. Keras' files hold it as byte arrays, checkpoints as a string, and an
+export as a file whose bases are the SavedModel's variables.
 """
 
 from __future__ import annotations
@@ -9,15 +9,11 @@ from __future__ import annotations
 import dataclasses
 import io
 import json
-import os
 import zipfile
 from typing import Any
 
-import h5py
 import numpy as np
-import tensorflow as tf
 
-from gpm_tf import files
 from gpm_tf.memory.matching import Identity
 from gpm_tf.memory.records import LayerMemory
 from gpm_tf.subspace import Curvature, Factor, History, MatrixMemory, Moment, Subspace
@@ -28,9 +24,8 @@ FORMAT = "gpm_tf.memory"
 # Version 3 added curvatures, widened matrices, sketched histories, arrays that several matrices
 # share, and the `unrecorded` flag. A file without them has none of these.
 # Version 4 added each curvature's number of tasks.
-FORMAT_VERSION = 4
-STORE_KEY = "gpm_memory"
-EXPORT_FILE = "assets.extra/gpm_memory.npz"
+# Version 5 dropped the sampled weights of each layer, and added Keras' path to it.
+FORMAT_VERSION = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +34,8 @@ class Snapshot:
 
     Attributes:
         layer_count: The layers with weights in the model that was saved.
-        unrecorded: Whether the weights had learned a task that was recorded only afterwards.
+        unrecorded: Whether the weights were saved while `fit` was teaching them a task.
+        lora: By Keras' path, what restores a backbone's LoRA, which its config does not hold.
     """
 
     settings: dict[str, Any]
@@ -48,6 +44,7 @@ class Snapshot:
     identities: list[Identity]
     memories: list[LayerMemory]
     unrecorded: bool = False
+    lora: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class _Writer:
@@ -115,6 +112,7 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
         "tasks": snapshot.tasks,
         "layer_count": snapshot.layer_count,
         "unrecorded": snapshot.unrecorded,
+        "lora": snapshot.lora,
         "aliases": out.aliases,
         "layers": layers,
     }
@@ -124,7 +122,7 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
 
 
 def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
-    """Undoes `encode`. `variables` reads the checkpoint that has the external bases."""
+    """Undoes `encode`. `variables` gives each external basis, by its key."""
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(blob), allow_pickle=False) as arrays:
             items = zipfile.ZipFile(io.BytesIO(blob)).infolist()
@@ -136,8 +134,8 @@ def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
             version = manifest["format_version"]
             if version <= FORMAT_VERSION:
                 return _snapshot(manifest, arrays, variables)
-    except (*_DAMAGE, tf.errors.OpError) as error:
-        raise _damaged(source, error) from error
+    except _DAMAGE as error:
+        raise damaged(source, error) from error
     raise ValueError(
         f"{source} has format version {version}, newer than the version {FORMAT_VERSION} that "
         "this release reads. Upgrade gpm_tf."
@@ -167,7 +165,7 @@ class _Reader:
         if self._variables is None:
             raise ValueError("its bases are in a SavedModel; pass the SavedModel's folder")
         if key not in self._read:
-            self._read[key] = self._variables.get_tensor(key).reshape(shape)
+            self._read[key] = self._variables(key).reshape(shape)
         return self._read[key]
 
 
@@ -175,14 +173,16 @@ def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
     arrays = _Reader(stored, dict(manifest.get("aliases", {})), variables)
     identities, memories = [], []
     for layer in manifest["layers"]:
-        matrices = {name: _matrix(site, arrays) for name, site in layer["sites"].items()}
-        identities.append(Identity(**layer["identity"]))
+        # Versions 1 and 2 had bases for LoRA's factors. It is their product that is protected.
+        sites = {n: site for n, site in layer["sites"].items() if n not in ("lora_a", "lora_b")}
+        matrices = {name: _matrix(site, arrays) for name, site in sites.items()}
+        identities.append(Identity(**{k: v for k, v in layer["identity"].items() if k != "sample"}))
         memories.append(
             LayerMemory(layer["name"], matrices, dict(layer["frozen"]), dict(layer["free"]))
         )
     counts = int(manifest["tasks"]), int(manifest["layer_count"])
-    unrecorded = bool(manifest.get("unrecorded"))
-    return Snapshot(dict(manifest["settings"]), *counts, identities, memories, unrecorded)
+    more = bool(manifest.get("unrecorded")), dict(manifest.get("lora", {}))
+    return Snapshot(dict(manifest["settings"]), *counts, identities, memories, *more)
 
 
 def _curvature(site: Any, arrays: _Reader) -> Curvature:
@@ -229,68 +229,7 @@ def _matrix(site: Any, arrays: _Reader) -> MatrixMemory:
     return MatrixMemory(subspace, history, curvature, site.get("outputs"))
 
 
-def write(path: str | os.PathLike[str], blob: bytes) -> None:
-    """Writes a whole file or, on any failure, leaves what was there."""
-    path = files.local_path("path", path)
-    if path.is_dir():
-        raise IsADirectoryError(f"'{path}' is a folder. Give the memory a file name.")
-    if path.name.endswith((".keras", ".h5")):
-        raise ValueError(
-            f"'{path}' names a model file. Use `model.save`, or a name like memory.gpm."
-        )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomic(path) as file:
-        file.write(blob)
-
-
-def read(path: str | os.PathLike[str]) -> Snapshot:
-    """Reads a memory file, or the memory within a `.keras` file, a weights file or an export."""
-    path = files.local_path("path", path)
-    source = f"'{path}'"
-    if not path.exists():
-        raise FileNotFoundError(
-            f"{source} does not exist. Pass the path that the memory was saved to."
-        )
-    if path.is_dir():
-        if (path / "model.weights.h5").exists():
-            return decode(_from_hdf5(path / "model.weights.h5", source), source)
-        if not (path / EXPORT_FILE).exists():
-            raise ValueError(
-                f"{source} holds no memory. Write it with `gpm_tf.export` and include_memory=True."
-            )
-        variables = tf.train.load_checkpoint(str(path / "variables" / "variables"))
-        return decode((path / EXPORT_FILE).read_bytes(), source, variables)
-    if path.suffix == ".h5" or (path.suffix != ".keras" and _starts_as_hdf5(path)):
-        return decode(_from_hdf5(path, source), source)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if "model.weights.h5" in archive.namelist():
-                with archive.open("model.weights.h5") as weights:
-                    return decode(_from_hdf5(weights, source), source)
-    except (zipfile.BadZipFile, EOFError) as error:
-        raise _damaged(source, error) from error
-    return decode(path.read_bytes(), source)
-
-
-def _starts_as_hdf5(path: os.PathLike[str]) -> bool:
-    return bool(h5py.is_hdf5(path)) and not zipfile.is_zipfile(path)
-
-
-def _damaged(source: str, error: BaseException) -> ValueError:
+def damaged(source: str, error: BaseException) -> ValueError:
     return ValueError(
         f"{source} is damaged, or is not a gpm_tf memory ({error}). Restore it from a copy."
-    )
-
-
-def _from_hdf5(file: Any, source: str) -> bytes:
-    try:
-        with h5py.File(file, "r") as store:
-            key = store.visit(lambda name: name if name.endswith(f"/{STORE_KEY}") else None)
-            if key is not None:
-                return np.asarray(store[key]).tobytes()
-    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
-        raise _damaged(source, error) from error
-    raise ValueError(
-        f"{source} holds no memory: its model was not compiled with a GPMOptimizer, or it is in "
-        "Keras' old .h5 format."
     )

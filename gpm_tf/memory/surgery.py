@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
 
 import keras
-import numpy as np
-import tensorflow as tf
 
-from gpm_tf.adapters import internals
-from gpm_tf.adapters.base import sites_of, to_numpy
-from gpm_tf.memory.binding import BINDINGS
-from gpm_tf.memory.lookup import memory_of, optimizer_of
-from gpm_tf.memory.records import layer_paths, listed, weighted_layers
+from gpm_tf.adapters import lora
+from gpm_tf.adapters.base import sites_of
+from gpm_tf.adapters.layers import layer_paths, weighted_layers
+from gpm_tf.backend import backend, internals
+from gpm_tf.memory import placing
+from gpm_tf.memory.slots import Slot
+from gpm_tf.messages import listed
 
 
 def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Model:
     """Gives a Dense layer more outputs, or an Embedding more rows.
 
-    The old outputs or rows keep their weights and their protection, in every memory that has
-    recorded the layer. The new ones start from the layer's initialiser, and learn freely until the
-    next update. LoRA factors are folded into the wider layer, which starts fresh ones.
+    The old outputs or rows keep their weights and their protection. The new ones start from the
+    layer's initialiser, and learn freely until the next update.
+    LoRA factors are folded into the wider layer, which starts fresh ones.
 
     Args:
         model: A Sequential or Functional model. The layer may be in such a model within it.
@@ -39,10 +38,9 @@ def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Mode
     Example:
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(3, name="head")])
-    >>> memory = gpm_tf.ProjectionMemory()
-    >>> report = memory.update(model, np.eye(8)[:3], threshold=1.0)
+    >>> report = gpm_tf.ProjectionMemory().update(model, np.eye(8)[:3], threshold=1.0)
     >>> wide = gpm_tf.widen(model, "head", 5)
-    >>> wide.compile(gpm_tf.GPMOptimizer("adam", memory=memory), loss="mse")
+    >>> wide.compile(gpm_tf.GPMOptimizer("adam"), loss="mse")
     >>> wide.output_shape
     (None, 5)
     """
@@ -50,12 +48,12 @@ def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Mode
     new = _wider(old, size)
     wide = _replaced(model, old, new)
     if old.lora_enabled:
-        _restart(new)
-    for binding in list(BINDINGS):
-        if id(old) in binding.installed:
-            binding.follow(old, new, wide)
-    if (memory := memory_of(model)) is not None and optimizer_of(wide) is not None:
-        optimizer_of(wide).memory = memory
+        lora.restart(new)
+    if (binding := Slot.of(old).binding) is not None:
+        layers = binding.layers
+        layers = placing.handed_over(layers, layers[id(old)], new) if id(old) in layers else layers
+        binding.commit(layers, binding.tasks, [wide])
+        binding.take([new, wide])
     return wide
 
 
@@ -87,14 +85,13 @@ def _wider(old: keras.Layer, size: int) -> keras.Layer:
             f"{getattr(old, setting)}, which '{old.name}' has now. Received: {size!r}"
         )
     (site,) = sites_of(old)
-    strategy = getattr(internals.tf_variable(site.kernel.variable), "distribute_strategy", None)
-    with (strategy or tf.distribute.get_strategy()).scope():
+    with backend.scope_of(site.kernel.variable):
         new = type(old).from_config({**old.get_config(), setting: int(size)})
         new.build((None, site.kernel.dim))
     (target,), matrix = sites_of(new), site.matrix()[0]
     pieces = [matrix[: site.kernel.dim]] + ([matrix[-1]] if site.bias else [])
     for part, piece in zip(target.parts, pieces, strict=True):
-        values = to_numpy(part.variable).copy()
+        values = backend.to_numpy(part.variable).copy()
         values[tuple(map(slice, piece.shape))] = piece
         part.variable.assign(values)
     for before, after in zip(site.variables, target.variables, strict=True):
@@ -110,7 +107,10 @@ def _replaced(model: keras.Layer, old: keras.Layer, new: keras.Layer) -> keras.L
         within = internals.all_layers(layer) if isinstance(layer, keras.Layer) else []
         if id(layer) not in rebuilt and any(one is old for one in within):
             plain = isinstance(layer, keras.Sequential | keras.Function)
-            if not plain or type(layer).call not in (keras.Sequential.call, _FUNCTIONAL_CALL):
+            if not plain or type(layer).call not in (
+                keras.Sequential.call,
+                internals.Functional.call,
+            ):
                 raise ValueError(
                     f"'{old.name}' is within '{layer.name}', which is neither a Sequential nor a "
                     "Functional model. Replace the layer there by a wider one that starts with its "
@@ -128,19 +128,15 @@ def _replaced(model: keras.Layer, old: keras.Layer, new: keras.Layer) -> keras.L
     return replace(model)
 
 
-_FUNCTIONAL_CALL = internals.functional_type().call
-
-
 def merge_lora(model: keras.Layer) -> None:
     """Folds every LoRA product A B into its layer's weight, and starts fresh factors.
 
     No output changes, and the memory goes on protecting the merged weights. Call it between
-    tasks, so that each task has the factors' whole rank to itself. It also restarts the factors of
-    a model from a `.keras` file, which Keras loads as zeros that cannot learn.
+    tasks, so that each task has the factors' whole rank to itself.
 
     Args:
         model: A model with LoRA enabled. Its optimizer's state belongs to the old factors, so
-            compile it anew, with `memory=`.
+            compile it anew.
 
     Raises:
         ValueError: No layer has LoRA factors, or one is quantized, so that merging would round
@@ -164,19 +160,9 @@ def merge_lora(model: keras.Layer) -> None:
             "learned. Train on with the same factors: the memory protects their product."
         )
     for layer in layers:
-        weight, down, up = _factors(layer)
-        product = layer.lora_alpha / layer.lora_rank * (to_numpy(down) @ to_numpy(up))
-        weight.assign(to_numpy(weight) + product.reshape(weight.shape))
-        _restart(layer)
-
-
-def _factors(layer: Any) -> tuple[keras.Variable, keras.Variable, keras.Variable]:
-    name = "embeddings" if hasattr(layer, "lora_embeddings_a") else "kernel"
-    down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
-    return internals.base_weight(layer, name), down, up
-
-
-def _restart(layer: keras.Layer) -> None:
-    _, down, up = _factors(layer)
-    down.assign(keras.initializers.HeUniform()(down.shape, down.dtype))
-    up.assign(np.zeros(up.shape))
+        weight, down, up = lora.factors_of(layer)
+        product = (
+            layer.lora_alpha / layer.lora_rank * (backend.to_numpy(down) @ backend.to_numpy(up))
+        )
+        weight.assign(backend.to_numpy(weight) + product.reshape(weight.shape))
+        lora.restart(layer)

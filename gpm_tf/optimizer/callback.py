@@ -7,11 +7,10 @@ from typing import Any
 
 import keras
 
-from gpm_tf.adapters.batches import Data
-from gpm_tf.memory import UpdateReport, tracing
-from gpm_tf.memory.lookup import optimizer_of
-from gpm_tf.memory.survey import Request
-from gpm_tf.optimizer.optimizer import GPMOptimizer
+from gpm_tf.memory.reports import UpdateReport
+from gpm_tf.optimizer.optimizer import GPMOptimizer, optimizer_of
+from gpm_tf.recording.batches import Data
+from gpm_tf.recording.survey import Request
 
 
 class UpdateMemory(keras.callbacks.Callback):
@@ -52,8 +51,6 @@ class UpdateMemory(keras.callbacks.Callback):
         memory = self._optimizer().memory
         if self.model.built:
             memory.check(self.model, **self._options)
-        memory.binding.learning = True
-        tracing.move_to_end(self)
 
     def on_train_end(self, logs: Any = None) -> None:
         """Records the task."""

@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
-import tensorflow as tf
 
-from gpm_tf.adapters import internals
-from gpm_tf.adapters.batches import Data
-from gpm_tf.memory import (
-    Plan,
-    ProjectionMemory,
-    UpdateReport,
-    coverage,
-    marks,
-    tracing,
-)
-from gpm_tf.memory.records import warn
-from gpm_tf.memory.storage import STORE_KEY, encode
+from gpm_tf.backend import backend, internals
+from gpm_tf.memory.reports import UpdateReport
+from gpm_tf.messages import warn
 from gpm_tf.optimizer import checks
-from gpm_tf.optimizer.step import protected_apply
+from gpm_tf.optimizer.guard import Guard
+from gpm_tf.optimizer.step import is_sgd, protected_apply
+from gpm_tf.projection_memory import ProjectionMemory
+from gpm_tf.recording.batches import Data
 from gpm_tf.subspace.rules import RuleLike
-
-# A config carries the marks of this many protected weights.
-CONFIG_MARKS = 4
 
 
 def _forwarded(name: str) -> Any:
@@ -54,7 +42,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
     Args:
         inner_optimizer: A Keras optimizer, or its name. Settings such as the learning rate,
             clipping and weight decay belong to it.
-        memory: A memory to go on with, such as `old_optimizer.memory`. By default a new one.
+        memory: By default the one that the model carries, or else a new one. A memory that is
+            given replaces the model's, so `ProjectionMemory()` starts afresh.
         name: The optimizer's name.
         rule: `"anchored"`, or `AnchoredRule(strength)`, is the most accurate: it pulls the weights
             back where the old outputs would change. `"gpm"` is the paper's rule, and forbids every
@@ -120,19 +109,16 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         super().__init__(learning_rate=0.0, name=name or "gpm_optimizer")
         self.inner_optimizer = inner_optimizer
         self.memory = ProjectionMemory() if memory is None else memory
+        self.memory.binding.provisional |= memory is None
         if rule is not None:
             self.memory.rule = rule
-        self._notes = _Notes(checks.rate_of(inner_optimizer))
+        self.guard = Guard(self)  # For gpm_tf itself. It is no part of the API.
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """The inner optimizer's variables."""
-        if self.memory.tasks and tracing.called_from("keras.src.models", "get_state_tree"):
-            warn(
-                "A state tree does not hold the memory. Save it too, with `optimizer.memory.save`, "
-                "or use `model.save_weights`, which holds both."
-            )
-        return self.inner_optimizer.variables
+        """The inner optimizer's variables; under JAX, also all that a protected step reads."""
+        own = self.guard.state() if backend.stateless and self.built else []
+        return [*self.inner_optimizer.variables, *own]
 
     def update_memory(
         self, model: keras.Layer, data: Data, threshold: Any = None, **options: Any
@@ -151,14 +137,20 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         Raises:
             ValueError: This optimizer does not train `model`, or the update fails.
         """
-        if isinstance(model, keras.Layer) and tf.executing_eagerly():
-            checks.check_model(self.memory, self._trainable_variables, model)
-            if expected := self._expected():
-                binding = self.memory.binding
-                coverage.check_weights(binding, binding.layers(model), model.weights, expected)
+        if isinstance(model, keras.Layer) and backend.is_eager():
+            compiled = optimizer_of(model)
+            theirs = None if compiled is None else compiled.memory.binding
+            if not self.memory.binding.blank or self.built:
+                checks.check_model(self.memory.binding, self._trainable_variables, model, theirs)
+            self.guard.before_update(model)
+            if theirs is not None and theirs is not self.memory.binding and not theirs.blank:
+                warn(
+                    f"Model '{model.name}' is compiled with another memory. Compile it with this "
+                    "optimizer before the next `fit`, or this task is not protected."
+                )
         return self.memory.update(model, data, threshold, **options)
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.untraced
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
             return
@@ -166,11 +158,10 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         if not self.inner_optimizer.built:
             self.inner_optimizer.build(variables)
             self.inner_optimizer.built = True
-        self._trainable_variables = variables
-        self.memory.binding.trained = variables
-        self.built = True
+        self._trainable_variables, self.built = variables, True
+        self.guard.built(variables)
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.untraced
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> Any:
         """Projects the gradients, runs the inner optimizer, and projects its change."""
         if trainable_variables is None and not self.built:
@@ -180,41 +171,44 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
         if grads:
-            self.build(variables)
-            checks.check_known(self.inner_optimizer, variables)
-            protected_apply(self.inner_optimizer, grads, variables, self._plan)
+            with self.guard.step(lambda: self.build(variables)):
+                checks.check_known(self.inner_optimizer, variables)
+                protected_apply(self.inner_optimizer, grads, variables, self.guard.plan)
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.untraced
     def apply_gradients(self, grads_and_vars: Any) -> Any:
         """As `apply`, for pairs of a gradient and its variable. Returns the step count."""
         pairs = list(grads_and_vars)
         self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
         return internals.step_counter(self.inner_optimizer)
 
-    def _plan(self, variables: Sequence[Any]) -> Plan:
-        binding = self.memory.binding
-        if self._notes.checked != (id(binding), binding.version):
-            with tf.init_scope():
-                coverage.check_step(binding, list(self._trainable_variables), self._expected())
-                if binding.tasks:
-                    checks.check_rate(self.inner_optimizer, self._notes.first_rate)
-            self._notes.checked = id(binding), binding.version
-        return binding.plan(variables)
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        """As in Keras. Read `variables` anew after each change of the memory."""
+        shapes = [tuple(value.shape) for value in optimizer_variables]
+        if backend.stateless and shapes != [variable.shape for variable in self.variables]:
+            raise ValueError(
+                "The memory has changed since these `optimizer_variables` were read. Assign them "
+                "to `optimizer.variables` before `update_memory`, and read those again after it."
+            )
+        return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
-    def _expected(self) -> list[marks.Mark]:
-        return [] if self.memory.tasks else self._notes.expected
-
-    @tf.autograph.experimental.do_not_convert
+    @backend.untraced
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Ends a run of steps: makes the last anchored pull, and writes any moving averages.
 
         `fit` calls it. In a custom loop, call it with the trainable variables after the last step.
         """
-        variables, binding = list(var_list), self.memory.binding
-        plan = binding.plan(variables)
-        binding.settle()
-        if type(self.inner_optimizer) is not keras.optimizers.SGD or self.use_ema:
-            plan.guard(lambda: self.inner_optimizer.finalize_variable_values(variables), variables)
+        variables, inner = list(var_list), self.inner_optimizer
+        if backend.stateless and any(internals.held_value(v) is None for v in variables):
+            return  # The first step of a `fit` has failed. Its error must be the one to show.
+        with backend.in_step():
+            plan = self.guard.settled(variables)
+            if not is_sgd(inner) or self.use_ema:
+                plan.guard(lambda: inner.finalize_variable_values(variables), variables)
+        for variable in variables if backend.stateless and self.use_ema else ():
+            variable.assign(keras.ops.copy(variable.value))  # JAX refuses a buffer that two hold.
 
     def scale_loss(self, loss: Any) -> Any:
         return self.inner_optimizer.scale_loss(loss)
@@ -226,47 +220,26 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def save_own_variables(self, store: Any) -> None:
-        """Stores the memory. Keras stores the inner optimizer, as an object of its own."""
-        models = tracing.enclosing_models()
-        snapshot = self.memory.binding.snapshot(
-            self.memory.get_config(), models, self._trainable_variables
-        )
-        store[STORE_KEY] = np.frombuffer(encode(snapshot), np.uint8)
+        """Keras stores the inner optimizer by itself, and the memory with the model."""
 
     def load_own_variables(self, store: Any) -> None:
-        if STORE_KEY in store.keys():  # noqa: SIM118 - Keras' store is not a dict.
-            self.memory.restore(np.asarray(store[STORE_KEY]).tobytes())
+        """See `save_own_variables`."""
 
     def get_config(self) -> dict[str, Any]:
-        """A config cannot hold the memory, so it holds marks by which its absence is noticed."""
-        config = {
-            "name": self.name,
-            "inner_optimizer": keras.optimizers.serialize(self.inner_optimizer),
-            "memory": self.memory.get_config(),
-        }
-        found = self._expected() or marks.marks_of(self.memory.binding.installed)[:CONFIG_MARKS]
-        if self.memory.tasks and tracing.called_from("keras.src.legacy.saving"):
-            warn("Keras' old .h5 format cannot hold the memory. Save the model as a .keras file.")
-        return config | ({"marks": list(map(dataclasses.asdict, found))} if found else {})
+        inner = keras.optimizers.serialize(self.inner_optimizer)
+        return {"name": self.name, "inner_optimizer": inner, "memory": self.memory.get_config()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> GPMOptimizer:
         inner = keras.optimizers.deserialize(config["inner_optimizer"], custom_objects)
-        optimizer = cls(inner, ProjectionMemory(**config["memory"]), config["name"])
-        optimizer._notes.expected = [marks.Mark(**mark) for mark in config.get("marks", [])]
+        optimizer = cls(inner, name=config["name"])
+        optimizer.memory.binding.configure(**config["memory"])
         return optimizer
 
 
-@dataclasses.dataclass
-class _Notes:
-    """What the optimizer's checks go by. Keras would try to save plain lists and tuples.
-
-    Attributes:
-        first_rate: The inner optimizer's learning rate when it was wrapped.
-        expected: The marks of the memory that this optimizer's config was taken from.
-        checked: Which state of which memory the checks last ran on.
-    """
-
-    first_rate: float | None
-    expected: list[marks.Mark] = dataclasses.field(default_factory=list)
-    checked: tuple[int, int] | None = None
+def optimizer_of(model: keras.Layer) -> GPMOptimizer | None:
+    """Returns the model's `GPMOptimizer`, or `None`. Under mixed precision it is inside another."""
+    optimizer = getattr(model, "optimizer", None)
+    while optimizer is not None and not isinstance(optimizer, GPMOptimizer):
+        optimizer = getattr(optimizer, "inner_optimizer", None)
+    return optimizer

@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from gpm_tf.adapters import internals
-from gpm_tf.memory import Plan, variable_key
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Tensor
+from gpm_tf.optimizer.plan import Plan
 
 PlanFor = Callable[[Sequence[Any]], Plan]
 
@@ -26,11 +27,17 @@ def members(optimizer: Any) -> list[Any]:
     return list(getattr(optimizer, "optimizers", None) or [optimizer])
 
 
-def _scales_the_gradient(optimizer: Any, variables: Sequence[Any]) -> bool:
+def is_sgd(optimizer: Any) -> bool:
+    """Under PyTorch, Keras makes a subclass of its own in place of SGD."""
+    kind = type(optimizer)
+    return issubclass(kind, keras.optimizers.SGD) and kind.__module__.startswith("keras.")
+
+
+def scales_the_gradient(optimizer: Any, variables: Sequence[Any]) -> bool:
     """Whether a step is the gradient times one number, so that it stays projected."""
     extras = ("momentum", "weight_decay", "clipnorm", "clipvalue", "gradient_accumulation_steps")
     return (
-        type(optimizer) is keras.optimizers.SGD
+        is_sgd(optimizer)
         and all(getattr(optimizer, name) in (None, 0) for name in (*extras, "use_ema"))
         and all(getattr(variable, "constraint", None) is None for variable in variables)
     )
@@ -47,25 +54,25 @@ def protected_apply(
         optimizer.apply(grads, variables)
         return
 
-    keys = [variable_key(variable) for variable in variables]
+    keys = [backend.key(variable) for variable in variables]
     by_key = dict(zip(keys, grads, strict=True))
-    once = plan.gradients_suffice and _scales_the_gradient(optimizer, moving)
+    once = plan.gradients_suffice and scales_the_gradient(optimizer, moving)
     by_key.update(plan.project(by_key, twice=not once))
     # Frozen weights are left out of the step, unless Keras would refuse what remains.
     drop = members(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
     pairs = [
-        (tf.zeros_like(variable) if key in plan.frozen else by_key[key], variable)
+        (ops.zeros_like(backend.read(variable)) if key in plan.frozen else by_key[key], variable)
         for key, variable in zip(keys, variables, strict=True)
         if not (drop and key in plan.frozen)
     ]
     stepped = [variable for grad, variable in pairs if grad is not None]
 
     pulled = [one for one in averaged if plan.pull and one.key in plan.pull.variables]
-    unpulled: list[tf.Tensor] = []
+    unpulled: list[Tensor] = []
 
     def apply() -> None:
         optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
-        unpulled.extend(tf.convert_to_tensor(one.weight) for one in pulled)
+        unpulled.extend(backend.snapshot(one.weight) for one in pulled)
 
     def step() -> None:
         if not plan.pull:
@@ -75,16 +82,16 @@ def protected_apply(
         plan.pull.around(apply, by_key, optimizer.loss_scale_factor or 1.0)
         # The averages took in the weights before the pull, so they get their share of it.
         for one, share, before in zip(pulled, shares, unpulled, strict=True):
-            one.average.assign_add(share * (one.weight - before))
+            one.average.assign_add(share * (backend.read(one.weight) - before))
 
     if once:
         step()
         return
     # An average may overwrite any weight, with or without a gradient.
-    watched = {variable_key(v): v for v in [*stepped, *(one.weight for one in averaged)]}
+    watched = {backend.key(v): v for v in [*stepped, *(one.weight for one in averaged)]}
     (plan_for(list(watched.values())) if averaged else plan).guard(step, list(watched.values()))
     if averaged:
-        weights = {one.key: tf.convert_to_tensor(one.weight) for one in averaged}
+        weights = {one.key: backend.read(one.weight) for one in averaged}
         averages = {one.key: one.average for one in averaged}
         plan_for([one.weight for one in averaged]).enforce(averages, weights)
 
@@ -99,11 +106,11 @@ class _Averaged:
 
     @property
     def key(self) -> int:
-        return variable_key(self.weight)
+        return backend.key(self.weight)
 
-    def next_share(self) -> tf.Tensor:
+    def next_share(self) -> Tensor:
         """Returns the weight's share in the next average. Keras starts with all of it."""
-        started = tf.cast(tf.convert_to_tensor(self.optimizer.iterations) > 0, self.weight.dtype)
+        started = ops.cast(backend.read(self.optimizer.iterations) > 0, self.weight.dtype)
         return 1 - started * self.optimizer.ema_momentum
 
 

@@ -14,6 +14,8 @@ from gpm_tf.subspace.spectrum import eigen, spectrum
 NOISE = 1e-12
 # What an importance of 1 counts as where importances are summed as odds.
 MAX_ODDS = 1e9
+# Under hard protection, less than 1 / this of a LoRA factor's energy in the memory is rounding.
+HARD_ODDS = 1e7
 # Inputs whose energies differ by more than this can hide one another below `NOISE`.
 MAX_SPREAD = 1e6
 

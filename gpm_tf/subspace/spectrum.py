@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-import tensorflow as tf
 
 from gpm_tf.subspace.moments import Moment
 
@@ -14,17 +13,12 @@ SVD_MAX_ENTRIES = 2**12
 def spectrum(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
     """Returns energies `[groups, r]`, falling, and their directions `[groups, d, r]`."""
     _, rows, dim = moment.values.shape
-    if rows * dim <= SVD_MAX_ENTRIES:
-        energies, directions = by_svd(moment)
-        if np.isfinite(energies).all() and np.isfinite(directions).all():
-            return energies, directions
-    return by_eigensolver(moment)
+    return by_svd(moment) if rows * dim <= SVD_MAX_ENTRIES else by_eigensolver(moment)
 
 
 def by_svd(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
-    with tf.device("CPU:0"):
-        values, _, directions = tf.linalg.svd(moment.values)
-    return values.numpy() ** (2 if moment.form == "rows" else 1), directions.numpy()
+    _, values, directions = np.linalg.svd(moment.values, full_matrices=False)
+    return values ** (2 if moment.form == "rows" else 1), directions.mT
 
 
 def eigen(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

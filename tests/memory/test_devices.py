@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from gpm_tf import AnchoredRule, ProjectionMemory
-from gpm_tf.subspace import projector
+from gpm_tf.backend import backend
 from tests.helpers import compiled, leak, low_rank, matrix, mlp, normal
 
 
@@ -34,7 +34,7 @@ def rounded(x):
 
 def test_tf32_products_neither_raise_a_rank_nor_leak(rng, monkeypatch):
     matmul = tf.matmul
-    monkeypatch.setattr(projector, "rounds_to_tf32", lambda: True)
+    monkeypatch.setattr(backend, "rounds", lambda: True)
     monkeypatch.setattr(tf, "matmul", lambda a, b, *r, **k: matmul(rounded(a), rounded(b), *r, **k))
     dense = keras.layers.Dense(64, use_bias=False)
     model = keras.Sequential([keras.Input((40,)), keras.layers.Lambda(rounded), dense])

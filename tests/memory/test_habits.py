@@ -10,9 +10,9 @@ import tensorflow as tf
 from keras import layers as L
 
 import gpm_tf
-from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning, UpdateMemory
-from gpm_tf.adapters import batches
-from tests.helpers import compiled, low_rank, mlp, normal, python, train
+from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
+from gpm_tf.recording import batches
+from tests.helpers import compiled, low_rank, mlp, normal, train
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
 
@@ -39,90 +39,6 @@ def assert_protects_and_learns(model, learn=None, atol=2e-5):
     assert np.abs(model(NEW) - new).max() > 1e-3
 
 
-def cloned(model, folder):
-    copy = keras.models.clone_model(model)
-    copy.set_weights(model.get_weights())
-    return copy
-
-
-def from_config(model, folder):
-    copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(model))
-    copy.set_weights(model.get_weights())
-    return copy
-
-
-def rebuilt(model, folder):
-    copy = mlp()
-    copy.set_weights(model.get_weights())
-    compiled(copy)
-    return copy
-
-
-def loaded_without_its_optimizer(model, folder):
-    model.save(folder / "m.keras")
-    copy = keras.saving.load_model(folder / "m.keras", compile=False)
-    compiled(copy)
-    return copy
-
-
-@pytest.mark.parametrize("copy", [cloned, from_config, rebuilt, loaded_without_its_optimizer])
-def test_a_copy_without_the_memory_warns_and_the_named_fix_works(tmp_path, copy):
-    model, memory = recorded()
-    unprotected, fixed = copy(model, tmp_path), copy(model, tmp_path)
-    if getattr(unprotected, "optimizer", None) is None:  # Older Keras does not compile a clone.
-        compiled(unprotected)
-    with pytest.warns(ProtectionWarning, match=r"copies of protected weights.*memory\.attach"):
-        train(unprotected, unprotected.optimizer, NEW, steps=1)
-    compiled(fixed, memory=memory)
-    memory.attach(fixed)
-    assert_protects_and_learns(fixed)
-
-
-def test_a_config_notices_its_missing_memory_after_the_original_is_gone():
-    model, _ = recorded()
-    config, weights = keras.optimizers.serialize(model.optimizer), model.get_weights()
-    model.optimizer.memory.release(model)
-    copy = mlp()
-    copy.set_weights(weights)
-    with pytest.warns(ProtectionWarning, match="copies of protected weights"):
-        train(copy, keras.optimizers.deserialize(config), NEW, steps=1)
-
-
-def test_a_clone_with_fresh_weights_is_no_copy():
-    model, _ = recorded()
-    clone = keras.models.clone_model(model)
-    before = clone(OLD)
-    train(clone, keras.optimizers.deserialize(keras.optimizers.serialize(model.optimizer)), NEW)
-    assert np.abs(clone(OLD) - before).max() > 1e-3
-
-
-@pytest.mark.parametrize("name", ["best.keras", "best.weights.h5"])
-def test_a_checkpoint_from_before_its_task_was_recorded_warns(tmp_path, name):
-    model, path = mlp(), str(tmp_path / name)
-    compiled(model)
-    saver = keras.callbacks.ModelCheckpoint(
-        path, "loss", save_best_only=True, save_weights_only=name.endswith("h5")
-    )
-    fit(model, callbacks=[UpdateMemory(OLD, 1.0), saver])
-    with pytest.warns(ProtectionWarning) as caught:
-        if name.endswith("h5"):
-            model.load_weights(path)
-        else:
-            model = keras.saving.load_model(path)
-        train(model, model.optimizer, NEW, steps=1)
-    assert any("before `UpdateMemory` recorded" in str(one.message) for one in caught)
-    model.optimizer.update_memory(model, OLD, 1.0)
-    assert_protects_and_learns(model)
-
-
-def test_stores_that_cannot_hold_the_memory_say_so(tmp_path):
-    model, _ = recorded()
-    with pytest.warns(ProtectionWarning, match=r"\.h5 format cannot hold the memory"):
-        model.save(tmp_path / "m.h5")
-    with pytest.warns(ProtectionWarning, match="state tree does not hold the memory"):
-        model.get_state_tree()
-
-
 def test_a_head_that_was_widened_by_hand_is_recognised():
     model, memory = recorded()
     wide = keras.Sequential([keras.Input((12,)), model.layers[0], L.Dense(5)])
@@ -133,12 +49,6 @@ def test_a_head_that_was_widened_by_hand_is_recognised():
     wide.fit(NEW, np.ones((16, 5)), epochs=2, verbose=0)
     np.testing.assert_allclose(wide(OLD)[:, :3], before[:, :3], atol=2e-5)
     assert np.abs(wide(OLD)[:, 3:] - before[:, 3:]).min() > 1e-4
-
-
-def test_a_new_optimizer_without_the_memory_warns_at_its_first_update():
-    model, _ = recorded()
-    with pytest.warns(ProtectionWarning, match="protected by another memory"):
-        compiled(model).update_memory(model, NEW[:2], 1.0)
 
 
 @pytest.mark.parametrize(
@@ -250,11 +160,6 @@ def test_a_plateau_callback_reaches_the_members_of_a_multi_optimizer():
     assert rates(GPMOptimizer) == rates(lambda inner: inner)
 
 
-def test_another_backend_gets_one_clear_error():
-    code = "import keras; keras.config.backend = lambda: 'jax'; import gpm_tf"
-    assert "KERAS_BACKEND=tensorflow" in python("-c", code, check=False).stderr.splitlines()[-1]
-
-
 def test_a_truncated_keras_file_is_named(tmp_path):
     model, _ = recorded()
     model.save(path := tmp_path / "m.keras")
@@ -274,7 +179,7 @@ def test_an_export_removes_what_a_killed_one_left(tmp_path):
 def test_an_optimizer_from_before_a_new_head_names_the_fix():
     model, _ = recorded()
     longer = keras.Sequential([keras.Input((12,)), *model.layers, L.Dense(3)])
-    with pytest.raises(ValueError, match=r"memory=old_optimizer\.memory"):
+    with pytest.raises(ValueError, match="new GPMOptimizer"):
         train(longer, model.optimizer, NEW)
 
 

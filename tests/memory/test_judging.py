@@ -29,17 +29,16 @@ def test_drift_is_the_true_change_of_each_layers_response(rng, threshold):
 @pytest.mark.parametrize("later", [0.3, 0.9])
 def test_another_threshold_afterwards_equals_recording_with_it(rng, later):
     model, x = mlp(), normal(rng, 50, 12)
-    optimizer, direct = compiled(model), GPMOptimizer("sgd")
+    optimizer, direct = compiled(model), ProjectionMemory()
     optimizer.update_memory(model, x, 0.6)
     model.fit(x, normal(rng, 50, 3), verbose=0)  # A trace with the first threshold now exists.
     optimizer.memory.set_threshold(later)
-    with pytest.warns(ProtectionWarning, match="compiled with another"):
-        model.compile("sgd", "mse")
-        direct.update_memory(model, x, later)
+    with pytest.warns(ProtectionWarning, match="another memory"):
+        direct.update(model, x, later)
     layer = model.layers[0]
     basis = optimizer.memory.basis(layer.kernel)
     np.testing.assert_allclose(
-        projector(basis), projector(direct.memory.basis(layer.kernel)), atol=1e-5
+        projector(basis), projector(direct.basis(layer.kernel)), atol=1e-5
     )
     before = matrix(layer)
     train(model, optimizer, x)

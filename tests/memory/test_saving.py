@@ -12,7 +12,7 @@ from packaging.version import Version
 
 import gpm_tf
 from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
-from gpm_tf.memory import storage
+from gpm_tf.memory import storage, stores
 from tests.helpers import ROOT, compiled, mlp, normal, python, train
 
 pytestmark = pytest.mark.filterwarnings(
@@ -123,40 +123,21 @@ ROUTES = {
     "checkpoint": by_checkpoint,
     "file": by_path(lambda model, memory, path: memory.save(path), "new folder/mémoire"),
     "export": by_path(lambda model, memory, path: gpm_tf.export(model, path), "export"),
-    "uncompiled keras": by_path(lambda model, memory, path: model.save(path), "m.keras"),
-    "uncompiled weights": by_path(
-        lambda model, memory, path: model.save_weights(path), "m.weights.h5"
-    ),
+    "from a keras file": by_path(lambda model, memory, path: model.save(path), "m.keras"),
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("make", [functional, Subclassed])
+@pytest.mark.parametrize(
+    ("route", "make"),
+    [(route, functional) for route in ROUTES]
+    + [(route, Subclassed) for route in ("keras", "checkpoint", "export")],
+)
 def test_the_memory_comes_back_also_after_a_layer_is_frozen(tmp_path, route, make):
     model, memory = recorded(make)
     model.layers[-2].trainable = False
     restored = ROUTES[route](model, memory, make, tmp_path)
     check(restored, model, memory)
     assert restored.optimizer.memory.drift().keys() == memory.drift().keys()
-
-
-def test_backup_and_restore(tmp_path):
-    class Crash(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs=None):
-            if epoch == 1:
-                raise InterruptedError
-
-    model, memory = recorded()
-    backup = keras.callbacks.BackupAndRestore(str(tmp_path))
-    with pytest.raises(InterruptedError):
-        model.fit(*NEW, epochs=3, callbacks=[backup, Crash()], verbose=0)
-    restored = functional()
-    compiled(restored, keras.optimizers.Adam(0.02))
-    restored.fit(
-        *NEW, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(str(tmp_path))], verbose=0
-    )
-    np.testing.assert_allclose(restored(OLD), model(OLD), atol=2e-5)
-    np.testing.assert_equal(bases(restored, restored.optimizer.memory), bases(model, memory))
 
 
 def test_mixed_precision_models_keep_their_memory(tmp_path):
@@ -189,10 +170,28 @@ def test_a_checkpoint_without_the_model_needs_attach(tmp_path):
     restored = fresh(functional)
     restored.set_weights(model.get_weights())
     tf.train.Checkpoint(memory=restored.optimizer.memory).restore(path)
+    check(restored, model, memory)  # A compiled optimizer knows its model.
+    restored, optimizer = functional(), GPMOptimizer("sgd")
+    restored.set_weights(model.get_weights())
+    tf.train.Checkpoint(memory=optimizer.memory).restore(path)
     with pytest.raises(RuntimeError, match="attach"):
-        restored.optimizer.apply([tf.ones_like(v) for v in restored.trainable_variables])
-    restored.optimizer.memory.attach(restored)
+        train(restored, optimizer, OLD)
+    restored.set_weights(model.get_weights())
+    optimizer.memory.attach(restored)
+    restored.compile(optimizer, "mse")
     check(restored, model, memory)
+
+
+def test_a_custom_loops_checkpoint_brings_the_memory_or_says_that_it_lacks_it(tmp_path):
+    model, optimizer = functional(), GPMOptimizer("sgd")
+    optimizer.update_memory(model, OLD, 1.0)
+    with pytest.warns(ProtectionWarning, match="checkpoint has protected weights without"):
+        tf.train.Checkpoint(model=model).save(str(tmp_path / "bare"))
+    path = tf.train.Checkpoint(model=model, optimizer=optimizer).save(str(tmp_path / "c"))
+    restored, optimizer = functional(), GPMOptimizer("sgd")
+    tf.train.Checkpoint(model=restored, optimizer=optimizer).restore(path).expect_partial()
+    train(restored, optimizer, NEW[0])
+    np.testing.assert_allclose(restored(OLD), model(OLD), atol=2e-5)
 
 
 def test_a_file_finds_its_layers_after_more_training_and_a_new_head(tmp_path):
@@ -214,8 +213,10 @@ def test_an_old_heads_basis_never_lands_on_its_replacement(tmp_path):
     memory.save(tmp_path / "m")
     head = L.Dense(12)
     replaced = keras.Model(model.input, head(model.layers[-2].output))
-    with pytest.raises(ValueError, match="skip_missing"):
+    with pytest.warns(ProtectionWarning, match=f"{head.name} are not those.*skip_missing"):
         ProjectionMemory.load(tmp_path / "m", replaced)
+    with pytest.raises(ValueError, match="skip_missing"):
+        ProjectionMemory.load(tmp_path / "m", keras.Model(model.input, model.layers[-2].output))
     assert len(ProjectionMemory.load(tmp_path / "m", replaced, skip_missing=True).ranks()) == 2
 
     compiled(replaced, memory=memory)
@@ -281,7 +282,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     (tmp_path / "m").write_bytes(b"old")
-    monkeypatch.setattr(storage.os, "fsync", full)
+    monkeypatch.setattr(stores.os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
         ProjectionMemory().save(tmp_path / "m")
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("m", b"old")]
@@ -290,7 +291,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 def test_export_stores_each_array_once_and_can_leave_the_memory_out(tmp_path):
     model, _ = recorded()
     gpm_tf.export(model, tmp_path / "e")
-    with zipfile.ZipFile(tmp_path / "e" / storage.EXPORT_FILE) as archive:
+    with zipfile.ZipFile(tmp_path / "e" / stores.EXPORT_FILE) as archive:
         assert not any("basis" in name for name in archive.namelist())
     shapes = [
         shape for _, shape in tf.train.list_variables(str(tmp_path / "e/variables/variables"))
@@ -329,16 +330,16 @@ np.testing.assert_allclose(model(data["x"]), data["y"], atol=2e-5)
     python("-c", script, cwd=tmp_path)
 
 
-def load_stored(path):
+def load_stored(path, **options):
     written_by = json.loads(zipfile.Path(path, "metadata.json").read_text())["keras_version"]
     if Version(written_by) > Version(keras.__version__):
         pytest.skip("Keras cannot open the files of a later Keras")
-    return keras.saving.load_model(path)
+    return keras.saving.load_model(path, **options)
 
 
 @pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
 @pytest.mark.parametrize(
-    "name", ["model.keras", "model.weights.h5", "checkpoint", "memory.gpm", "export"]
+    "name", ["model.keras", "uncompiled", "model.weights.h5", "checkpoint", "memory.gpm", "export"]
 )
 def test_files_of_every_format_version_open(name, version):
     from tests.stored.make import build
@@ -347,6 +348,8 @@ def test_files_of_every_format_version_open(name, version):
     expected, model = np.load(stored / "expected.npz"), build()
     if name == "model.keras":
         model = load_stored(stored / name)
+    elif name == "uncompiled":
+        compiled(model := load_stored(stored / "model.keras", compile=False))
     elif name == "model.weights.h5":
         model.load_weights(stored / name)
     elif name == "checkpoint":

@@ -25,6 +25,10 @@ from tests.helpers import (
 pytestmark = pytest.mark.filterwarnings("ignore:The memory is saturated")
 
 
+def afresh():
+    return GPMOptimizer("sgd", ProjectionMemory())
+
+
 def with_ones(rows):
     return np.hstack([rows, np.ones((len(rows), 1))])
 
@@ -82,7 +86,7 @@ def test_every_way_to_write_a_model_gives_the_same_projector(rng):
     expected = projector(paper_rule(np.zeros((17, 0)), with_ones(np.array(first(x))), 0.95))
     for model in models:
         model.predict(x, verbose=0)  # A cached trace must not hide a layer.
-        optimizer = GPMOptimizer("sgd")
+        optimizer = afresh()
         optimizer.update_memory(model, x, 0.95)
         np.testing.assert_allclose(
             projector(optimizer.memory.basis(second.kernel)), expected, atol=1e-4
@@ -103,7 +107,7 @@ def test_a_layer_called_twice_records_both_inputs(rng):
         (keras.Model([a, b], layer(a) + layer(b)), tuple(x.values())),
         (keras.Model([a, b], layer(a) + layer(b)), (list(x.values()), np.zeros(20))),
     ]:
-        assert list(GPMOptimizer("sgd").update_memory(model, data, 1.0).ranks.values()) == [5]
+        assert list(afresh().update_memory(model, data, 1.0).ranks.values()) == [5]
 
 
 class Batches(keras.utils.PyDataset):
@@ -132,7 +136,7 @@ class Batches(keras.utils.PyDataset):
     ],
 )
 def test_every_form_of_data_gives_the_same_memory(rng, form):
-    model, x, optimizer = mlp(), normal(rng, 30, 12), GPMOptimizer("sgd")
+    model, x, optimizer = mlp(), normal(rng, 30, 12), afresh()
     assert optimizer.update_memory(model, form(x), 0.8).examples == 30
     expected = projector(paper_rule(np.zeros((13, 0)), with_ones(x), 0.8))
     ours = projector(optimizer.memory.basis(model.layers[0].kernel))
@@ -146,7 +150,7 @@ def test_ram_does_not_grow_with_the_data(rng):
     batch, peaks = normal(rng, 16, 24, 24, 8), []
     for count in (3, 3, 30):
         tracemalloc.start()
-        GPMOptimizer("sgd").update_memory(model, (batch for _ in range(count)))
+        afresh().update_memory(model, (batch for _ in range(count)))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.1 * peaks[1]
@@ -158,7 +162,7 @@ def test_patches_are_sampled_only_past_50_000_rows_seeded_and_without_bias(rng):
     x[:32] *= np.float32([0.1, 1, 20])  # Taken in full, these must not outweigh the rest.
 
     def span(data, threshold=0.8, **options):
-        optimizer = GPMOptimizer("sgd")
+        optimizer = afresh()
         optimizer.update_memory(model, data, threshold, batch_size=8, **options)
         return projector(optimizer.memory.basis(model.weights[0]))
 
@@ -173,7 +177,7 @@ def test_options_per_layer(rng):
     first, second = model.layers
 
     def ranks(*args, **options):
-        return list(GPMOptimizer("sgd").update_memory(model, x, *args, **options).ranks.values())
+        return list(afresh().update_memory(model, x, *args, **options).ranks.values())
 
     assert ranks({first: 0.01, second.name: 1.0}) == [1, 16]
     assert ranks(1.0, first_examples=[3, 9], batch_size=4) == [3, 9]

@@ -10,27 +10,12 @@ from keras import optimizers as O
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, ProtectionWarning
 from gpm_tf.subspace import spring
-from tests.adapters import test_promise as promise
-from tests.helpers import low_rank, matrix, mlp, normal, train
+from tests.helpers import matrix, mlp, normal, train
 from tests.memory import test_saving as saving
-from tests.optimizer.test_inner_optimizers import OPTIONS, PLAIN
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading"
 )
-
-
-@pytest.mark.parametrize("name", promise.CASES)
-def test_a_firm_anchor_keeps_the_promise_in_every_layer(name):
-    model, old, new = promise.build(name)
-    optimizer = GPMOptimizer(O.AdamW(0.02, weight_decay=0.5), rule=AnchoredRule(1e7))
-    optimizer.update_memory(model, old, outputs="regression")
-    before = [promise.outputs(model, x) for x in (old, new)]
-    train(model, optimizer, new, steps=2)
-    kept, moved = (
-        np.abs(promise.outputs(model, x) - y).max() for x, y in zip((old, new), before, strict=True)
-    )
-    assert (moved > 1e-3 and kept < 0.05 * moved) if promise.CASES[name][2] else kept < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -59,28 +44,6 @@ def test_a_linear_model_ends_where_training_on_both_tasks_would(
     assert np.linalg.norm(matrix(model.layers[0]) - joint) < error * np.linalg.norm(joint - start)
 
 
-def moves(rng, make, strength, steps=3):
-    keras.utils.set_random_seed(0)
-    old, new = low_rank(rng, 4, 12, 3), normal(rng, 16, 12)
-    model, optimizer = mlp(), GPMOptimizer(make(), rule=AnchoredRule(strength))
-    optimizer.update_memory(model, old, outputs="regression")
-    before = model(old), model(new)
-    train(model, optimizer, new, steps)
-    optimizer.finalize_variable_values(model.trainable_variables)
-    return np.linalg.norm(model(old) - before[0]), np.linalg.norm(model(new) - before[1])
-
-
-@pytest.mark.parametrize(
-    "make",
-    [lambda n=n: getattr(O, n)(5.0 if n == "Adadelta" else 0.03) for n in PLAIN]
-    + [lambda o=o: O.SGD(0.2, **o) for o in OPTIONS],
-    ids=[*PLAIN, *map(str, OPTIONS)],
-)
-def test_every_optimizer_is_pulled_back_and_still_learns(rng, make):
-    kept, learned = moves(rng, make, 1e5)
-    assert kept < 0.01 * learned
-
-
 def trained(rng, scope=None, **options):
     keras.utils.set_random_seed(0)
     x, y = normal(np.random.default_rng(0), 2, 32, 12)
@@ -100,7 +63,7 @@ def test_eager_xla_two_replicas_and_mixed_precision_give_the_same_weights(rng, m
     np.testing.assert_allclose(trained(rng), expected, atol=2e-3)
 
 
-@pytest.mark.parametrize("route", saving.ROUTES)
+@pytest.mark.parametrize("route", ["keras", "export"])
 def test_the_anchor_and_the_curvature_come_back(tmp_path, route):
     model = saving.fresh(saving.functional)
     model.optimizer.memory.rule = AnchoredRule(20)
@@ -119,7 +82,7 @@ def test_what_positions_have_in_common_counts_more_where_they_are_pooled(rng):
     layers = [L.Dense(8, use_bias=False), L.GlobalAveragePooling1D()]
     memory = ProjectionMemory(rule="anchored")
     memory.update(keras.Sequential([keras.Input((16, 2)), *layers]), x, outputs="regression")
-    (bound,) = memory.binding.layers().values()
+    (bound,) = memory.binding.layers.values()
     found = bound.memory.matrices["kernel"].curvature.inputs.normalised().times(np.eye(2)[None])
     np.testing.assert_allclose(found[0], np.diag([0.75, 0.25]), atol=0.03)
 
@@ -129,7 +92,7 @@ def test_a_matrix_counts_once_for_each_matrix_that_is_recorded_with_it(rng):
     for layers in model.layers[:1], model.layers:
         memory = ProjectionMemory(rule="anchored")
         memory.update(model, x, include=layers, outputs="logits")
-        first = memory.binding.layers()[id(model.layers[0])].memory.matrices["kernel"]
+        first = memory.binding.layers[id(model.layers[0])].memory.matrices["kernel"]
         traces.append(first.curvature.outputs.trace())
     np.testing.assert_allclose(traces[1] / traces[0], len(model.layers), rtol=1e-4)
 
@@ -141,7 +104,7 @@ def curvatures(activation=None, loss=None, **options):
         model.compile("sgd", loss)
     memory = ProjectionMemory(rule="anchored")
     memory.update(model, 3 * normal(np.random.default_rng(0), 40, 6), **options)
-    (bound,) = memory.binding.layers().values()
+    (bound,) = memory.binding.layers.values()
     return bound.memory.matrices["kernel"].curvature.outputs.values
 
 

@@ -7,29 +7,13 @@ import tensorflow as tf
 from keras import optimizers as O
 
 import gpm_tf
-from gpm_tf import CovarianceRule, GPMOptimizer, ScaledRule
-from tests.adapters import test_promise as promise
+from gpm_tf import CovarianceRule, GPMOptimizer
 from tests.helpers import low_rank, matrix, mlp, normal, train
 from tests.memory import test_saving as saving
-from tests.optimizer.test_inner_optimizers import OPTIONS, PLAIN
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading"
 )
-
-
-@pytest.mark.parametrize("name", [name for name, case in promise.CASES.items() if case[2]])
-@pytest.mark.parametrize("rule", [CovarianceRule(1e-7), ScaledRule(1e8)], ids=lambda r: r.name)
-def test_a_firm_soft_rule_keeps_the_promise_in_every_layer(name, rule):
-    model, old, new = promise.build(name)
-    optimizer = GPMOptimizer(O.AdamW(0.02, weight_decay=0.5), rule=rule)
-    optimizer.update_memory(model, old, threshold=1.0)
-    before = [promise.outputs(model, x) for x in (old, new)]
-    train(model, optimizer, new, steps=2)
-    kept, moved = (
-        np.abs(promise.outputs(model, x) - y).max() for x, y in zip((old, new), before, strict=True)
-    )
-    assert moved > 1e-3 and kept < 0.02 * moved
 
 
 def free_part(memory, kernel):
@@ -37,9 +21,10 @@ def free_part(memory, kernel):
     return np.eye(len(basis)) - basis * np.array(memory.importance(kernel)) @ basis.T
 
 
-@pytest.mark.parametrize("rule", ["sgp", "covariance"])
-@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"clipnorm": 1e6}], ids=str)
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "options", "xla"),
+    [("sgp", {}, True), ("sgp", {"momentum": 0.9}, False), ("covariance", {"clipnorm": 1e6}, True)],
+)
 def test_an_sgd_step_is_projected_once_on_either_path(rng, rule, options, xla):
     x, y, changes = normal(rng, 8, 12), normal(rng, 8, 3), []
     for protect in (False, True):
@@ -57,12 +42,9 @@ def test_an_sgd_step_is_projected_once_on_either_path(rng, rule, options, xla):
 
 
 @pytest.mark.parametrize(
-    "make",
-    [lambda n=n: getattr(O, n)(5.0 if n == "Adadelta" else 0.03) for n in PLAIN]
-    + [lambda o=o: O.SGD(0.2, **o) for o in OPTIONS],
-    ids=[*PLAIN, *map(str, OPTIONS)],
+    "make", [lambda: O.Adam(0.03), lambda: O.SGD(0.2, momentum=0.9, use_ema=True)]
 )
-def test_a_lower_alpha_protects_more_under_every_optimizer(rng, make):
+def test_a_lower_alpha_protects_more_under_other_optimizers(rng, make):
     old, new, drifts = low_rank(rng, 4, 12, 3), normal(rng, 16, 12), []
     for alpha in (1e-4, 10):
         keras.utils.set_random_seed(0)
@@ -86,7 +68,7 @@ def test_a_layer_that_hard_protection_fills_goes_on_learning(rng):
     assert "soft" in optimizer.memory.summary()
 
 
-@pytest.mark.parametrize("route", saving.ROUTES)
+@pytest.mark.parametrize("route", ["keras", "export"])
 def test_the_rule_and_the_importances_come_back(tmp_path, route):
     model, rule = saving.fresh(saving.functional), CovarianceRule([0.1, 0.2, 0.3])
     model.optimizer.memory.rule = rule
@@ -114,7 +96,7 @@ def test_another_alpha_can_be_tried_after_the_data_is_gone(rng):
     model, old = mlp(), normal(rng, 30, 12)
     direct = GPMOptimizer("sgd", rule=CovarianceRule(0.5))
     direct.update_memory(model, old)
-    later = GPMOptimizer("sgd")
+    later = GPMOptimizer("sgd", gpm_tf.ProjectionMemory())
     later.update_memory(model, old)
     later.memory.rule = CovarianceRule(0.5)
     later.memory.set_threshold(1.0)

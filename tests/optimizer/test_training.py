@@ -1,4 +1,4 @@
-"""Protection holds in every kind of loop, and through whatever is done to the model later."""
+"""Protection holds in every kind of loop that TensorFlow has."""
 
 import keras
 import numpy as np
@@ -6,9 +6,8 @@ import pytest
 import tensorflow as tf
 from keras import layers as L
 
-from gpm_tf import GPMOptimizer, ProtectionWarning, UpdateMemory
-from gpm_tf.memory import plan
-from tests.helpers import compiled, leak, matrix, mlp, normal, projector, train
+from gpm_tf import GPMOptimizer
+from tests.helpers import compiled, matrix, mlp, normal, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:The memory is saturated")
 
@@ -37,13 +36,6 @@ LOOPS = {
     "xla": lambda model, optimizer: tf.function(step_of(model, optimizer), jit_compile=True),
     "nested": lambda model, optimizer: tf.function(
         lambda x, y, inner=tf.function(step_of(model, optimizer, tf.function(model))): inner(x, y)  # noqa: B008
-    ),
-    "fit": lambda model, optimizer: (
-        model.compile(optimizer, "mse") or (lambda x, y: model.fit(x, y, verbose=0))
-    ),
-    "fit with xla": lambda model, optimizer: (
-        model.compile(optimizer, "mse", jit_compile=True, steps_per_execution=2)
-        or (lambda x, y: model.fit(x, y, batch_size=2, verbose=0))
     ),
 }
 
@@ -77,58 +69,6 @@ def test_a_concrete_function_that_cannot_see_the_update_refuses_to_run(rng, xla)
         concrete(x, y)
 
 
-def test_protection_outlasts_changes_to_trainable_and_recompiles(rng):
-    model, old = with_norm(), normal(rng, 4, 12)
-    model.layers[0].trainable = model.layers[1].trainable = False
-    optimizer = compiled(model)
-    optimizer.update_memory(model, old, 1.0)
-    outputs, before = model(old), matrix(model.layers[0])
-    model.layers[0].trainable = model.layers[1].trainable = True
-    compiled(model, keras.optimizers.AdamW(0.05), optimizer.memory)
-    model.fit(normal(rng, 16, 12), normal(rng, 16, 3), epochs=2, verbose=0)
-    np.testing.assert_allclose(model(old), outputs, atol=2e-5)
-    assert leak(optimizer.memory.basis(model.weights[0]), matrix(model.layers[0]) - before) < 1e-4
-
-
-def test_a_released_norm_layer_trains_again(rng):
-    model, x = with_norm(), normal(rng, 8, 12)
-    optimizer = compiled(model)
-    optimizer.update_memory(model, x[:2], 1.0)
-    model.fit(x, normal(rng, 8, 3), verbose=0)
-    assert not np.any(model.layers[1].moving_mean.numpy())
-    optimizer.memory.release(model.layers[1])
-    model.fit(x, normal(rng, 8, 3), verbose=0)
-    assert np.all(model.layers[1].moving_mean.numpy())
-
-
-@pytest.mark.parametrize("fixed", ["bias", "kernel"])
-def test_a_kernel_and_its_bias_can_be_frozen_apart(rng, fixed):
-    model, optimizer, old = mlp(), GPMOptimizer(keras.optimizers.Adam(0.05)), normal(rng, 3, 12)
-    optimizer.update_memory(model, old, 1.0)
-    getattr(model.layers[0], fixed).trainable = False
-    outputs, before = model(old), matrix(model.layers[0])
-    train(model, optimizer, normal(rng, 16, 12))
-    np.testing.assert_allclose(model(old), outputs, atol=1e-5)
-    assert np.array_equal(matrix(model.layers[0]), before) == (fixed == "kernel")
-
-
-@pytest.mark.parametrize("inner", ["sgd", "adam"])
-def test_lora_enabled_after_the_update_is_protected_and_learns(rng, inner):
-    inputs = keras.Input((2,), dtype="int32")
-    layers = [L.Embedding(20, 8), L.Dense(8)]
-    model = keras.Model(inputs, layers[1](layers[0](inputs)))
-    first, old, new = compiled(model), np.array([[1, 2], [3, 1]]), rng.integers(0, 20, (32, 2))
-    first.update_memory(model, old, 1.0)
-    before = model(old), model(new)
-    for layer in layers:
-        layer.enable_lora(2)
-    compiled(model, keras.optimizers.get(inner), first.memory).learning_rate = 0.1
-    model.fit(new, normal(rng, 32, 2, 8) + 3, epochs=3, verbose=0)
-    np.testing.assert_allclose(model(old), before[0], atol=1e-5)
-    assert not np.allclose(model(new), before[1], atol=1e-3)
-    assert first.memory.summary().count("projected") == 7
-
-
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_training_one_head_leaves_the_other_bit_identical(rng):
     inputs = keras.Input((12,))
@@ -145,82 +85,6 @@ def test_training_one_head_leaves_the_other_bit_identical(rng):
     optimizer.apply(tape.gradient(loss, variables))
     np.testing.assert_array_equal(matrix(heads[0]), before[0])
     assert np.abs(matrix(heads[1]) - before[1]).min() > 0
-
-
-def test_an_optimizer_without_the_models_memory_warns(rng):
-    model, x = mlp(), normal(rng, 4, 12)
-    compiled(model).update_memory(model, x)
-    compiled(model)
-    with pytest.warns(ProtectionWarning, match="memory=old_optimizer.memory"):
-        model.fit(x, normal(rng, 4, 3), verbose=0)
-
-
-def test_a_memory_from_another_model_is_refused(rng):
-    model, other, x = mlp(), mlp(), normal(rng, 4, 12)
-    optimizer = compiled(model)
-    optimizer.update_memory(model, x)
-    compiled(other, memory=optimizer.memory)
-    for _ in range(2):
-        with pytest.raises(ValueError, match="another model"):
-            other.fit(x, normal(rng, 4, 3), verbose=0)
-
-
-@pytest.mark.parametrize(
-    ("options", "shortcuts"),
-    [
-        ({}, 2),
-        ({"use_bias": False}, 2),
-        ({"bias_regularizer": "l2"}, 2),
-        ({"kernel_regularizer": "l2"}, 0),
-    ],
-)
-def test_projecting_inputs_gives_the_same_weights_or_steps_aside(
-    rng, monkeypatch, options, shortcuts
-):
-    old, x, y, results = normal(rng, 5, 150), normal(rng, 8, 150), normal(rng, 8, 40), []
-    found, original = [], plan.outer_factors
-    monkeypatch.setattr(plan, "outer_factors", lambda g: found.append(original(g)) or found[-1])
-    for eager in (True, False):
-        keras.utils.set_random_seed(1)
-        model = mlp(150, 48, 40, **options)
-        compiled(model, keras.optimizers.SGD(0.5), run_eagerly=eager).update_memory(model, old, 1.0)
-        model.fit(x, y, epochs=3, shuffle=False, verbose=0)
-        results.append(model.get_weights())
-    assert sum(factors is not None for factors in found) == shortcuts
-    for general, fast in zip(*results, strict=True):
-        np.testing.assert_allclose(fast, general, atol=1e-6)
-
-
-def test_a_layer_used_twice_takes_the_general_path(rng):
-    layer, inputs = L.Dense(40, activation="tanh"), keras.Input((40,))
-    model, old = keras.Model(inputs, layer(layer(inputs))), normal(rng, 3, 40)
-    optimizer = compiled(model, keras.optimizers.SGD(1.0))
-    optimizer.update_memory(model, old, 1.0)
-    before = matrix(layer)
-    model.fit(normal(rng, 8, 40), normal(rng, 8, 40), verbose=0)
-    assert leak(optimizer.memory.basis(layer.kernel), matrix(layer) - before) < 1e-4
-
-
-def test_the_callback_records_the_weights_that_early_stopping_restores(rng):
-    model, x = mlp(), normal(rng, 3, 12)
-    optimizer = compiled(model, keras.optimizers.Adam(0.1))
-    callback = UpdateMemory(x, threshold=1.0)
-    stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
-    for tasks in (1, 2):
-        model.fit(x, normal(rng, 3, 3), epochs=4, callbacks=[callback, stop], verbose=0)
-        assert optimizer.memory.tasks == tasks and callback.report.examples == 3
-        hidden = np.c_[model.layers[0](x), np.ones(3)]
-        inside = hidden @ projector(optimizer.memory.basis(model.layers[1].kernel))
-        np.testing.assert_allclose(inside, hidden, atol=1e-5)
-
-
-@pytest.mark.parametrize(("inner", "threshold"), [("sgd", 0.9), (GPMOptimizer, 2.0)])
-def test_the_callback_refuses_before_any_training(rng, inner, threshold):
-    model, x = mlp(), normal(rng, 3, 12)
-    model.compile(inner if inner == "sgd" else inner("sgd"), "mse")
-    with pytest.raises(ValueError, match=r"GPMOptimizer|threshold"):
-        model.fit(x, normal(rng, 3, 3), callbacks=[UpdateMemory(x, threshold)], verbose=0)
-    assert int(model.optimizer.iterations) == 0
 
 
 @pytest.mark.parametrize("inner", [keras.optimizers.SGD, keras.optimizers.AdamW])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpm_tf import AnchoredRule
-from gpm_tf.adapters import outputs
+from gpm_tf.recording import outputs
 from gpm_tf.subspace import Moment, RoughAccumulator, Spring, curvature, rough, spring
 from gpm_tf.subspace.curvature import Curvature, Factor
 

@@ -4,8 +4,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpm_tf.backend import backend
 from gpm_tf.subspace import Accumulator, History, Moment, Projector, Subspace, TooLargeError
-from gpm_tf.subspace import projector as projector_module
 from gpm_tf.subspace.spectrum import by_eigensolver, by_svd
 from tests.helpers import low_rank, normal, paper_rule, projector
 
@@ -108,14 +108,13 @@ def test_a_lookup_table_protects_its_most_frequent_rows():
     ],
 )
 def test_every_route_is_the_same_projection(rng, monkeypatch, dim, rank, route, tf32):
-    monkeypatch.setattr(projector_module, "rounds_to_tf32", lambda: tf32)
+    monkeypatch.setattr(backend, "rounds", lambda: tf32)
     basis = np.linalg.qr(rng.normal(size=(dim, dim))).Q[:, :rank].astype("f4")
     ours, matrix = Projector(Subspace(basis[None]), tf.constant), normal(rng, 1, dim, 5)
     expected = matrix[0] - projector(basis) @ matrix[0]
     assert ours.route == route
     np.testing.assert_allclose(ours.columns(tf.constant(matrix))[0], expected, atol=1e-5)
     np.testing.assert_allclose(ours.rows(tf.constant(matrix.mT))[0], expected.T, atol=1e-5)
-    np.testing.assert_allclose(ours.coordinates(tf.constant(matrix)), basis.T @ matrix, atol=1e-5)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((8, 6), tf.float64), ((7, 5), tf.float32)])
@@ -124,8 +123,8 @@ def test_products_avoid_float32_on_gpus_that_round_it_to_tf32(monkeypatch, capab
     details = {"compute_capability": capability}
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: details)
     ours = Projector(Subspace(np.eye(9, 4, dtype="f4")[None]), tf.constant)
-    for method in ours.columns, ours.coordinates:
-        graph = tf.function(method).get_concrete_function(tf.zeros((1, 9, 2))).graph
+    for method, shape in (ours.columns, (1, 9, 2)), (ours.rows, (1, 2, 9)):
+        graph = tf.function(method).get_concrete_function(tf.zeros(shape)).graph
         products = [op for op in graph.get_operations() if "MatMul" in op.type]
         assert {op.outputs[0].dtype for op in products} == {dtype}
 

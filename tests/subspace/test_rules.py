@@ -73,7 +73,7 @@ def test_a_lookup_table_has_an_importance_per_row():
     table = CovarianceRule(1.0).grown(Subspace.empty(1, 4, True), counts, 1.0, None)
     np.testing.assert_allclose(table.importance, [[0.75, 0, 0.5, 0]])
     sparse = tf.IndexedSlices(tf.ones((2, 1)), tf.constant([2, 1]), tf.constant([4, 1]))
-    assert Projector(table, tf.constant).slices(sparse).values.numpy().tolist() == [[0.5], [1]]
+    assert Projector(table, tf.constant).table(sparse).values.numpy().tolist() == [[0.5], [1]]
 
 
 def test_with_a_fixed_bias_the_kernel_is_held_by_its_own_block_of_the_moment():

@@ -1,0 +1,35 @@
+"""A model's layers: their order and paths, and which of them rewrite their own weights."""
+
+from __future__ import annotations
+
+import inspect
+
+import keras
+
+from gpm_tf.backend import internals
+
+# Why a weight is free, if `include="trainable"` passed it over. Training it later is a mistake.
+SKIPPED = "not trainable when it was recorded"
+
+
+def takes_training(layer: keras.Layer) -> bool:
+    return "training" in inspect.signature(type(layer).call).parameters
+
+
+def rewrites_itself(layer: keras.Layer) -> bool:
+    """Whether the layer has state that it may update while training."""
+    return takes_training(layer) and bool(internals.state_weights(layer))
+
+
+def weighted_layers(*roots: keras.Layer) -> list[keras.Layer]:
+    return [layer for layer in internals.all_layers(*roots) if internals.own_weights(layer)]
+
+
+def layer_paths(model: keras.Layer) -> dict[int, str]:
+    """Names each layer by its path below `model`."""
+    paths = {id(model): model.name}
+    for parent in internals.all_layers(model):
+        prefix = "" if parent is model else f"{paths[id(parent)]}/"
+        for child in internals.children(parent):
+            paths.setdefault(id(child), prefix + child.name)
+    return paths

@@ -1,0 +1,208 @@
+"""The interface of a backend. Its defaults are those of one that runs each operation at once."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+from keras import ops
+
+Tensor = Any
+Context = contextlib.AbstractContextManager[Any]
+F = TypeVar("F", bound=Callable[..., Any])
+# From an error for each of some tensors to each watched weight's gradient, or `None`.
+Pullback = Callable[[list[Tensor]], list[Tensor]]
+# From a dense layer's gradient to the X and Δ of which it is Xᵀ Δ, or `None` if it is more.
+Factors = Callable[[Tensor], tuple[Tensor, Tensor] | None]
+
+
+class Traces:
+    """Ties compiled functions to the state that they were traced with."""
+
+    def stamp(self) -> None:
+        """Marks the function that is being traced, if any."""
+
+    def retire(self, variables: Iterable[keras.Variable] = ()) -> None:
+        """Makes every stamped function trace again, and every one that uses `variables`."""
+
+
+class Workers:
+    """Sums over the processes that train one model. With one, each method returns its argument."""
+
+    several = False
+
+    def sum(self, array: Any) -> np.ndarray:
+        return array
+
+    def from_chief(self, array: np.ndarray) -> np.ndarray:
+        """Returns the first worker's array, whose shape may differ from the others'."""
+        return array
+
+
+class Growing:
+    """An array that compiled functions see change. Its last axis may grow, unless it is `fixed`."""
+
+    def __init__(self, array: np.ndarray, fixed: bool = False) -> None:
+        self.assign(array)
+
+    def assign(self, array: np.ndarray) -> None:
+        with keras.device("cpu"):  # Not on PyTorch's "meta" device, where Keras builds layers.
+            self._value = ops.convert_to_tensor(array)
+
+    def read(self, if_empty: str | None = None) -> Tensor:
+        """Returns it. In a compiled function, an empty one fails with the message `if_empty`."""
+        return ops.convert_to_tensor(self._value)
+
+
+class Backend(abc.ABC):
+    """Tensors, gradients, compiling and devices, as far as `keras.ops` does not cover them.
+
+    Attributes:
+        stateless: Whether a step sees only the variables that it is given.
+        Checkpointed: The base of a class whose `serialize` and `deserialize` a checkpoint calls.
+    """
+
+    stateless = False
+    Checkpointed: Any = object
+    Traces, Growing = Traces, Growing
+
+    def read(self, variable: Any) -> Tensor:
+        """Returns a variable's value, or a gradient, as a dense tensor."""
+        return ops.convert_to_tensor(variable)
+
+    def snapshot(self, variable: Any) -> Tensor:
+        """As `read`, and no later assignment changes the result."""
+        return self.read(variable)
+
+    def concrete(self, value: Any) -> Any:
+        """Returns a tensor apart from any gradient that is being taken, and all else as it is."""
+        return value
+
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        """Returns an array that may share the tensor's memory. Bfloat16 becomes float32."""
+        array = ops.convert_to_numpy(self.concrete(tensor))
+        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+    def to_tensor(self, array: np.ndarray) -> Tensor:
+        """Returns a batch's array as a model takes it. Only TensorFlow has tensors of strings."""
+        return array if array.dtype.kind in "OSUT" else ops.convert_to_tensor(array)
+
+    def sparse(self, array: Any) -> Any:
+        """Returns a SciPy COO array in the form that users of the backend expect."""
+        return array
+
+    def variable(self, value: np.ndarray, beside: keras.Variable) -> Any:
+        """Creates a non-trainable variable, with a copy wherever `beside` has one."""
+        with self.outside_trace():
+            return keras.Variable(
+                value, dtype=value.dtype.name, trainable=False, autocast=False, name="gpm_basis"
+            )
+
+    def key(self, variable: Any) -> int:
+        """Identifies a variable, however it is wrapped. Paths and names are not unique."""
+        return id(variable)
+
+    def matmul(
+        self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
+    ) -> Tensor:
+        """Returns a @ b, with either transposed first. An `exact` one does not suffer `rounds`."""
+        if not (exact and self.rounds()):
+            return self._product(a, b, ta, tb)
+        wide = self._product(ops.cast(a, "float64"), ops.cast(b, "float64"), ta, tb)
+        return ops.cast(wide, b.dtype)
+
+    @abc.abstractmethod
+    def _product(self, a: Tensor, b: Tensor, ta: bool, tb: bool) -> Tensor: ...
+
+    def rounds(self) -> bool:
+        """Whether float32 products may keep only 10 bits, as on NVIDIA GPUs from Ampere on.
+
+        That would leave about 1e-3 of each step inside the memory, a thousand times the usual.
+        """
+        return False
+
+    @abc.abstractmethod
+    def exact(self) -> Context:
+        """Makes float32 products exact to 24 bits, so that rounding is not taken for input."""
+
+    def principal_axes(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the eigenvalues and eigenvectors of rowsᵀ rows, right over 14 decades."""
+        _, lengths, axes = ops.svd(ops.pad(rows, [(0, rows.shape[1]), (0, 0)]), full_matrices=False)
+        return lengths**2, ops.transpose(axes)
+
+    def factors(self, layer: keras.Layer, kernel: keras.Variable) -> Factors:
+        """Returns what recognises the kernel's gradient. That may only ever change speed."""
+        return lambda gradient: None
+
+    def gather(self, vector: Tensor, places: Tensor) -> Tensor:
+        return vector[places]
+
+    def scaled_rows(self, table: Tensor, factors: Tensor) -> Tensor:
+        """Multiplies each row by its factor. A factor of 0 gives 0, even for a row of NaN."""
+        factors = ops.cast(factors, table.dtype)[:, None]
+        return ops.where(factors == 0, 0.0, table * factors)
+
+    @abc.abstractmethod
+    def differentiate(
+        self, function: Callable[[list[Tensor]], list[Tensor]], weights: Sequence[keras.Variable]
+    ) -> Pullback:
+        """Calls `function` eagerly, with a tensor in place of each weight."""
+
+    def eagerly(self, on: bool = True) -> Context:
+        """Sets whether compiled functions run as plain Python."""
+        return contextlib.nullcontext()
+
+    def is_eager(self, *values: Any) -> bool:
+        """Whether `values` can be read now, and are not being traced."""
+        return True
+
+    def compiled(self, function: F) -> F:
+        """Returns a function of a batch, compiled if that still sees later changes of weights."""
+        return function
+
+    def untraced(self, function: F) -> F:
+        """Keeps a compiler from rewriting `function`. The operations that it runs are traced."""
+        return function
+
+    def outside_trace(self) -> Context:
+        """Runs a block at once, also while a step is being traced."""
+        return contextlib.nullcontext()
+
+    def in_step(self) -> Context:
+        """The context in which weights are changed."""
+        return contextlib.nullcontext()
+
+    def when(self, condition: Tensor, action: Callable[[], None], changes: Sequence[Any]) -> None:
+        """Runs `action`, which assigns only the variables in `changes`, if `condition` holds."""
+        if condition:
+            action()
+
+    def after(self, tensor: Tensor) -> Context:
+        """Orders a block's operations after those that make `tensor`."""
+        return contextlib.nullcontext()
+
+    def over_replicas(self, tensor: Tensor) -> Tensor:
+        """Sums a tensor over the replicas of a step."""
+        return tensor
+
+    def scope_of(self, weight: keras.Variable) -> Context:
+        """A context in which new weights are spread over devices as `weight` is."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def workers(self, weight: keras.Variable) -> Workers:
+        """Returns the processes that hold `weight`."""
+
+
+def one_process(count: int) -> Workers:
+    """Refuses several processes, each of which would record a memory of its own."""
+    if count > 1:
+        raise RuntimeError(
+            "Recording in several processes needs the TensorFlow backend and tf.distribute. Record "
+            "in one process, and load its file in the others."
+        )
+    return Workers()

@@ -1,0 +1,202 @@
+"""Every use of Keras' private names, and the means to add to what Keras' functions do."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state, symbolic_scope, tensor_attributes
+from keras.src.export.export_utils import get_input_signature as input_signature
+from keras.src.layers.rnn.conv_lstm import ConvLSTMCell
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.models.functional import Functional
+from keras.src.saving import saving_lib
+
+__all__ = ["ConvLSTMCell", "Functional", "input_signature", "legacy_h5_format", "saving_lib"]
+
+
+def moved(what: str) -> ImportError:
+    return ImportError(
+        f"gpm_tf cannot keep its protection under Keras {keras.__version__}: {what} has moved. "
+        "Upgrade gpm_tf, or install the versions that its BUILD.md names."
+    )
+
+
+def around(owner: Any, name: str, *parameters: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function of a module or class by the decorated one, which is handed the original.
+
+    It fails at once if the function is gone, or no longer begins with `parameters`.
+    """
+    holders = [one for one in getattr(owner, "__mro__", [owner]) if name in vars(one)]
+    found = list(inspect.signature(vars(holders[0])[name]).parameters) if holders else [None]
+    if not holders or tuple(found[: len(parameters)]) != parameters:
+        raise moved(f"{owner.__name__}.{name}")
+    original = vars(holders[0])[name]
+
+    def install(replacement: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        call.autograph_info__ = None  # type: ignore[attr-defined]  # TensorFlow leaves it as it is.
+        setattr(holders[0], name, call)
+
+    return install
+
+
+@contextlib.contextmanager
+def shadowed(thing: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of one object for a while, unseen by Keras' tracking."""
+    before = {name: vars(thing)[name]} if name in vars(thing) else {}
+    vars(thing)[name] = value
+    try:
+        yield
+    finally:
+        del vars(thing)[name]
+        vars(thing).update(before)
+
+
+def scope_values() -> dict[int, Any]:
+    """Returns the value of each variable in the present `StatelessScope`, by its id."""
+    return dict(getattr(global_state.get_global_attribute("stateless_scope"), "state_mapping", {}))
+
+
+@contextlib.contextmanager
+def stateless_scope(values: dict[int, Any] | None) -> Iterator[None]:
+    """Enters a `StatelessScope` with these `scope_values`, or with `None` leaves any."""
+    before, scope = global_state.get_global_attribute("stateless_scope"), keras.StatelessScope()
+    scope.state_mapping = values
+    global_state.set_global_attribute("stateless_scope", None if values is None else scope)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", before)
+
+
+def is_symbolic() -> bool:
+    """Whether Keras is running a layer only to learn its output's shape."""
+    return bool(symbolic_scope.in_symbolic_scope())
+
+
+def held_value(variable: keras.Variable) -> Any:
+    """Returns the tensor in a variable, which is `None` while a `fit` under JAX has taken it."""
+    return variable._value
+
+
+def noted(tensor: Any, what: str) -> Any:
+    """Returns a tensor's `mask`, or the `logits` of the softmax or sigmoid that made it, if any."""
+    return tensor_attributes.get_tensor_attr(tensor, f"_keras_{what}")
+
+
+def note(tensor: Any, what: str, value: Any) -> None:
+    tensor_attributes.set_tensor_attr(tensor, f"_keras_{what}", value)
+
+
+def lora_rank_of(backbone: keras.Layer) -> int | None:
+    """Returns the rank that a KerasHub backbone's `enable_lora` was given, if it was called."""
+    return getattr(backbone, "_lora_rank", None)
+
+
+def never_ends(dataset: Any) -> bool:
+    """Sees an endless repeat of a `tf.data.Dataset`, also of one whose own length is unknown."""
+    if dataset.cardinality() != -2:
+        return bool(dataset.cardinality() == -1)
+    kind = type(dataset).__name__
+    if kind == "_RepeatDataset" and dataset._count < 0:
+        return True
+    passes_all = kind.endswith(("MapDataset", "BatchDataset", "PrefetchDataset", "ShuffleDataset"))
+    return passes_all and any(map(never_ends, dataset._inputs()))
+
+
+def children(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def all_layers(*roots: keras.Layer) -> list[keras.Layer]:
+    """Lists the roots and every layer within them, once each, parents first."""
+    found: dict[int, keras.Layer] = {}
+
+    def visit(layer: keras.Layer) -> None:
+        if id(layer) not in found:
+            found[id(layer)] = layer
+            for child in children(layer):
+                visit(child)
+
+    for root in roots:
+        visit(root)
+    return list(found.values())
+
+
+def own_weights(layer: keras.Layer) -> dict[str, keras.Variable]:
+    """Returns the layer's weights, without its children's, under keys that survive a reload."""
+    weights = [*layer._trainable_variables, *layer._non_trainable_variables]
+    if isinstance(layer, keras.layers.RNN):  # A stateful layer's states are not learned.
+        states = {id(state) for state in keras.tree.flatten(layer.states)}
+        weights = [weight for weight in weights if id(weight) not in states]
+    names = [weight.name for weight in weights]
+    return {
+        name
+        if names.count(name) == 1 and not re.fullmatch(r"variable(_\d+)?", name)
+        else f"#{i}": w
+        for i, (name, w) in enumerate(zip(names, weights, strict=True))
+    }
+
+
+def state_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Returns the weights that were created as non-trainable, such as moving statistics."""
+    created = {id(weight) for weight in layer._non_trainable_variables}
+    return [weight for weight in own_weights(layer).values() if id(weight) in created]
+
+
+def base_weight(layer: keras.Layer, name: str) -> keras.Variable:
+    """Returns the variable behind `layer.kernel`, which is a computed tensor under LoRA."""
+    return getattr(layer, f"_{name}", None) if hasattr(layer, f"_{name}") else getattr(layer, name)
+
+
+def attention_projections(layer: keras.Layer) -> dict[str, keras.Layer]:
+    """Returns an attention layer's dense layers by role."""
+    roles = ("query", "key", "value", "gate", "output")
+    found = {role: getattr(layer, f"_{role}_dense", None) for role in roles}
+    return {role: child for role, child in found.items() if child is not None}
+
+
+def last_operations(model: keras.Layer) -> list[Any]:
+    """Returns the operation that makes each of a Functional or Sequential model's outputs."""
+    found = []
+    for output in getattr(model, "outputs", None) or []:
+        operation, _, index = output._keras_history
+        inner = last_operations(operation) if isinstance(operation, keras.Model) else []
+        found.append(inner[index] if inner else operation)
+    return found
+
+
+def compiled_losses(model: keras.Layer) -> tuple[Any, Any]:
+    """Returns `compile`'s `loss` and `loss_weights`."""
+    loss = getattr(model, "_compile_loss", None)
+    return (None, None) if loss is None else (loss._user_loss, loss._user_loss_weights)
+
+
+def built_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """Returns the weights that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """Returns the average of each of `built_variables`, or `None` for one that has none."""
+    return list(optimizer._model_variables_moving_average)
+
+
+def step_counter(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
+    """Returns the variable that counts steps, including those that only accumulate."""
+    return optimizer._iterations
+
+
+def schedule_of(optimizer: keras.optimizers.Optimizer) -> Any:
+    """Returns the learning rate's schedule, or `None` for a rate that is a number."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None

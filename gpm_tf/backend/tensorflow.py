@@ -1,0 +1,264 @@
+"""TensorFlow: graphs, `tf.distribute` and checkpoints. It has every private name of TensorFlow."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import gc
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+
+from gpm_tf.backend import base, internals
+from gpm_tf.backend.base import Context, F, Tensor
+
+_STALE = "the_gpm_memory_changed_after_this_function_was_traced__trace_it_again"
+
+if not hasattr(getattr(tf.function(lambda: None), "_function_cache", None), "clear"):
+    raise internals.moved(f"the cache of tf.function in TensorFlow {tf.__version__}")
+
+
+def _own(variable: Any) -> Any:
+    """Returns the TensorFlow variable behind a Keras variable or one replica's copy."""
+    if isinstance(variable, keras.Variable):
+        variable = variable._value
+    for holder in (variable, getattr(variable, "__dict__", {}).get("_handle")):
+        if holder is not None and hasattr(holder, "_distributed_container"):
+            return holder._distributed_container()
+    return variable
+
+
+def _strategy_of(weight: keras.Variable) -> tf.distribute.Strategy | None:
+    return getattr(_own(weight), "distribute_strategy", None)
+
+
+def outer_factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """Returns X and Δ if the graph computes `gradient` as exactly Xᵀ Δ.
+
+    That is a dense layer's gradient, and P Xᵀ Δ equals (X P)ᵀ Δ. Anything added to the gradient
+    (a regulariser, a second use of the weight, clipping) ends the graph in another operation, so
+    the shortcut never applies where it would be wrong. TensorFlow prunes the unused product.
+    """
+    if not tf.is_symbolic_tensor(gradient):
+        return None
+    op = gradient.op
+    while op.type == "Identity":
+        op = op.inputs[0].op
+    if op.type != "MatMul" or not op.get_attr("transpose_a") or op.get_attr("transpose_b"):
+        return None
+    inputs, errors = op.inputs
+    return tf.ensure_shape(inputs, [None, gradient.shape[0]]), errors
+
+
+class Traces(base.Traces):
+    """Each stamped trace captures a small resource, by which its `tf.function` is found.
+
+    The resource is then destroyed: a concrete function, which cannot trace again, fails instead of
+    training with the old memory. An assertion would not do, as XLA drops them.
+    """
+
+    _handle: Any = None
+
+    def stamp(self) -> None:
+        if tf.executing_eagerly():
+            return
+        if self._handle is None:
+            with tf.init_scope():
+                name = f"{_STALE}__{uuid.uuid4().hex}"
+                self._handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name=name)
+                tf.raw_ops.AssignVariableOp(resource=self._handle, value=0.0)
+            self._destroy = weakref.finalize(self, _destroy, self._handle)
+            self._destroy.atexit = False
+        tf.raw_ops.AssignAddVariableOp(resource=self._handle, value=1.0)  # Adding 0 is pruned.
+
+    def retire(self, variables: Iterable[keras.Variable] = ()) -> None:
+        copies = (c for one in map(_own, variables) for c in getattr(one, "values", (one,)))
+        handles = {id(copy.handle) for copy in copies}
+        if self._handle is not None:
+            handles.add(id(self._handle))
+        kinds = {Function, *Function.__subclasses__()}
+        for function in gc.get_referrers(*kinds) if handles else ():
+            if type(function) in kinds and hasattr(function, "_function_cache"):
+                traces = function._function_cache.values()
+                if any(id(x) in handles for trace in traces for x in trace.graph.external_captures):
+                    function._function_cache.clear()
+        if self._handle is not None:
+            self._destroy()
+            self._handle = None
+
+
+def _destroy(handle: Any) -> None:
+    with tf.init_scope():
+        tf.raw_ops.DestroyResourceOp(resource=handle)
+
+
+class Workers(base.Workers):
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self.several, self._strategy = True, strategy
+
+    def sum(self, array: Any) -> np.ndarray:
+        local = len(self._strategy.extended.worker_devices)
+        return self._reduce(np.asarray(array, np.float64), local)
+
+    def from_chief(self, array: np.ndarray) -> np.ndarray:
+        everyone = self._strategy.num_replicas_in_sync
+        shape = tuple(self._reduce(np.array(array.shape, np.float64), everyone).astype(int))
+        own = array if array.shape == shape else np.zeros(shape, array.dtype)
+        return self._reduce(own, everyone) if own.size else own
+
+    def _reduce(self, array: np.ndarray, every: int) -> np.ndarray:
+        """Sums the arrays of each `every`-th replica."""
+
+        def value(context: Any) -> tf.Tensor:
+            speaks = context.replica_id_in_sync_group % every == 0
+            return tf.constant(array if speaks else np.zeros_like(array))
+
+        values = self._strategy.experimental_distribute_values_from_function(value)
+        return self._strategy.reduce("SUM", values, axis=None).numpy()
+
+
+class Growing(base.Growing):
+    def __init__(self, array: np.ndarray, fixed: bool = False) -> None:
+        with tf.init_scope():
+            shape = array.shape if fixed else [*array.shape[:-1], None]
+            self._value = tf.Variable(array, trainable=False, shape=shape)
+
+    def assign(self, array: np.ndarray) -> None:
+        self._value.assign(array)
+
+    def read(self, if_empty: str | None = None) -> Tensor:
+        if if_empty and not tf.executing_eagerly():
+            tf.debugging.Assert(tf.size(self._value) > 0, [if_empty])
+        return tf.convert_to_tensor(self._value)
+
+
+class TensorFlow(base.Backend):
+    Checkpointed = tf.train.experimental.PythonState
+    Traces, Growing = Traces, Growing
+
+    def read(self, variable: Any) -> Tensor:
+        return tf.convert_to_tensor(variable)
+
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        if isinstance(tensor, tf.SparseTensor):
+            tensor = tf.sparse.to_dense(tensor)
+        if isinstance(tensor, tf.RaggedTensor):
+            tensor = tensor.flat_values
+        tensor = tf.convert_to_tensor(tensor)
+        return np.asarray(tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor)
+
+    def to_tensor(self, array: np.ndarray) -> Tensor:
+        return tf.convert_to_tensor(array)
+
+    def sparse(self, array: Any) -> Any:
+        return tf.SparseTensor(np.c_[array.row, array.col], array.data, array.shape)
+
+    def variable(self, value: np.ndarray, beside: keras.Variable) -> Any:
+        strategy, own = _strategy_of(beside), _own(beside)
+
+        def create() -> tf.Variable:
+            with strategy.scope() if strategy else tf.device(own.device):
+                return tf.Variable(value, trainable=False, name="gpm_basis")
+
+        # A new thread is outside the trace, and the replica, that this may be called from.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(create).result()
+
+    def key(self, variable: Any) -> int:
+        return id(_own(variable))
+
+    def _product(self, a: Tensor, b: Tensor, ta: bool, tb: bool) -> Tensor:
+        return tf.matmul(a, b, ta, tb)
+
+    def rounds(self) -> bool:
+        if not tf.config.experimental.tensor_float_32_execution_enabled():
+            return False
+        gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+        return any(detail.get("compute_capability", (8, 0)) >= (8, 0) for detail in gpus)
+
+    @contextlib.contextmanager
+    def exact(self) -> Iterator[None]:
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
+
+    def principal_axes(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        wide = tf.cast(rows, tf.float64)  # XLA's SVD would make a square matrix of all the rows.
+        values, axes = tf.linalg.eigh(tf.matmul(wide, wide, transpose_a=True))
+        return tf.cast(tf.abs(values), rows.dtype), tf.cast(axes, rows.dtype)
+
+    def factors(self, layer: keras.Layer, kernel: keras.Variable) -> base.Factors:
+        return outer_factors
+
+    def gather(self, vector: Tensor, places: Tensor) -> Tensor:
+        return tf.gather(vector, places)
+
+    def scaled_rows(self, table: Tensor, factors: Tensor) -> Tensor:
+        if not isinstance(table, tf.IndexedSlices):
+            return tf.math.multiply_no_nan(table, tf.cast(factors, table.dtype)[:, None])
+        values = self.scaled_rows(table.values, tf.gather(factors, table.indices))
+        return tf.IndexedSlices(values, table.indices, table.dense_shape)
+
+    def differentiate(
+        self, function: Callable[[list[Tensor]], list[Tensor]], weights: Sequence[keras.Variable]
+    ) -> base.Pullback:
+        values = list(map(self.read, weights))
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(values)
+            found = function(values)
+        return lambda errors: tape.gradient(found, values, errors)
+
+    @contextlib.contextmanager
+    def eagerly(self, on: bool = True) -> Iterator[None]:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(on)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+    def is_eager(self, *values: Any) -> bool:
+        return bool(tf.executing_eagerly())
+
+    def compiled(self, function: F) -> F:
+        traced = tf.function(function, reduce_retracing=True, autograph=False)
+        # A direct call would log a warning if many such functions were each traced once.
+        call: Any = lambda batch: traced.get_concrete_function(batch)(batch)  # noqa: E731
+        return call
+
+    def untraced(self, function: F) -> F:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def outside_trace(self) -> Context:
+        return tf.init_scope()
+
+    def when(self, condition: Tensor, action: Callable[[], None], changes: Sequence[Any]) -> None:
+        tf.cond(condition, action, lambda: None)
+
+    def after(self, tensor: Tensor) -> Context:
+        return tf.control_dependencies([tensor])
+
+    def over_replicas(self, tensor: Tensor) -> Tensor:
+        context = tf.distribute.get_replica_context()
+        several = context is not None and context.num_replicas_in_sync > 1
+        return context.all_reduce("SUM", tensor) if several else tensor
+
+    def scope_of(self, weight: keras.Variable) -> Context:
+        return (_strategy_of(weight) or tf.distribute.get_strategy()).scope()
+
+    def workers(self, weight: keras.Variable) -> base.Workers:
+        strategy = _strategy_of(weight)
+        several = strategy and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+        return Workers(strategy) if several else base.Workers()
+
+
+BACKEND = TensorFlow()

@@ -1,0 +1,116 @@
+"""PyTorch, where a variable's tensor is changed in place."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import torch
+
+from gpm_tf.backend import base
+from gpm_tf.backend.base import Context, F, Tensor
+
+# A gradient counts as Xᵀ Δ if the two agree to this share along a random direction.
+ROUNDING = 1e-5
+
+
+class _Factors:
+    """Keeps a dense layer's inputs X and errors Δ from the last backward pass."""
+
+    def __init__(self, layer: keras.Layer, kernel: keras.Variable) -> None:
+        seen: list[tuple[Tensor, Tensor]] = []
+
+        def watch(module: Any, arguments: Any, outputs: Any) -> None:
+            inputs = arguments[0] if arguments else None
+            if getattr(inputs, "ndim", None) == 2 and (node := _product(outputs, kernel.value)):
+                inputs = inputs.detach()
+                node.register_prehook(
+                    lambda errors: seen.__setitem__(slice(None), [(inputs, *errors)])
+                )
+
+        self._seen, generator = seen, torch.Generator().manual_seed(0)
+        self._direction = torch.randn(kernel.shape[1], generator=generator).to(kernel.value)
+        weakref.finalize(self, layer.register_forward_hook(torch.compiler.disable(watch)).remove)
+
+    def __call__(self, gradient: Tensor) -> tuple[Tensor, Tensor] | None:
+        inputs, errors = self._seen.pop() if self._seen else (None, None)
+        if errors is None or not inputs.dtype == errors.dtype == gradient.dtype:
+            return None
+        along = gradient @ self._direction
+        missed = along - inputs.mT @ (errors @ self._direction)
+        return (inputs, errors) if missed.norm() <= ROUNDING * along.norm() else None
+
+
+def _product(outputs: Any, kernel: Tensor) -> Any:
+    """Returns the node, shortly before `outputs`, that multiplies by `kernel`."""
+    nodes = [getattr(outputs, "grad_fn", None)]
+    for _ in range(6):
+        pairs = [(node, one) for node in filter(None, nodes) for one, _ in node.next_functions]
+        for node, source in pairs:
+            if getattr(source, "variable", None) is kernel:
+                return node if node.name() in ("MmBackward0", "AddmmBackward0") else None
+        nodes = [source for _, source in pairs]
+    return None
+
+
+class Torch(base.Backend):
+    def snapshot(self, variable: Any) -> Tensor:
+        return self.read(variable).detach().clone()
+
+    def concrete(self, value: Any) -> Any:
+        return value.detach() if isinstance(value, torch.Tensor) else value
+
+    def _product(self, a: Tensor, b: Tensor, ta: bool, tb: bool) -> Tensor:
+        return (a.mT if ta else a).to(b.dtype) @ (b.mT if tb else b)
+
+    def rounds(self) -> bool:
+        return bool(torch.get_float32_matmul_precision() != "highest")
+
+    @contextlib.contextmanager
+    def exact(self) -> Iterator[None]:
+        before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before[0])
+            torch.backends.cudnn.allow_tf32 = before[1]
+
+    def factors(self, layer: keras.Layer, kernel: keras.Variable) -> base.Factors:
+        return _Factors(layer, kernel)
+
+    def differentiate(
+        self, function: Callable[[list[Tensor]], list[Tensor]], weights: Sequence[keras.Variable]
+    ) -> base.Pullback:
+        values = [self.read(weight).detach().requires_grad_() for weight in weights]
+        with torch.set_grad_enabled(bool(values)):
+            found = function(values)
+
+        def pullback(errors: list[Tensor]) -> list[Tensor]:
+            pairs = [pair for pair in zip(found, errors, strict=True) if pair[0].requires_grad]
+            if not pairs:
+                return [None] * len(values)
+            ends, errors = map(list, zip(*pairs, strict=True))
+            return list(torch.autograd.grad(ends, values, errors, True, allow_unused=True))
+
+        return pullback
+
+    def compiled(self, function: F) -> F:
+        return torch.no_grad()(function)
+
+    def untraced(self, function: F) -> F:
+        return torch.compiler.disable(function)
+
+    def in_step(self) -> Context:
+        return torch.no_grad()
+
+    def workers(self, weight: keras.Variable) -> base.Workers:
+        started = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return base.one_process(torch.distributed.get_world_size() if started else 1)
+
+
+BACKEND = Torch()

@@ -1,0 +1,1 @@
+"""What people read of a memory: its summary, its drift and its picture."""

@@ -1,0 +1,115 @@
+"""Puts a layer's memory on a live layer, which may have grown since. It changes nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from gpm_tf.adapters.layers import weighted_layers
+from gpm_tf.backend import backend, internals
+from gpm_tf.memory import matching
+from gpm_tf.memory.matching import Identity
+from gpm_tf.memory.records import BoundLayer, LayerMemory, Layers, current
+from gpm_tf.memory.storage import Snapshot
+from gpm_tf.messages import listed, warn
+
+# Unrelated weights have a drift of about 1.4. Protected training moves them far less.
+UNRELATED = 0.8
+
+
+def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
+    """Puts each stored memory on its layer, and checks that the layer has the recorded matrices."""
+    triples = zip(snapshot.memories, snapshot.identities, live, strict=True)
+    layers = {
+        id(layer): _fitted(memory, one, layer)
+        for memory, one, layer in triples
+        if layer is not None
+    }
+    for bound in layers.values():
+        lost = sorted(bound.memory.matrices.keys() - {site.name for site, _ in bound.sites()})
+        if lost and not getattr(bound.layer, "quantization_mode", None):
+            raise ValueError(
+                f"The memory projects {listed(lost)} of '{bound.memory.name}', which that layer "
+                "does not offer here. If it has an adapter of yours, register it before loading."
+            )
+    return layers
+
+
+def matched(
+    snapshot: Snapshot, models: Sequence[keras.Layer], skip_missing: bool, check: bool = True
+) -> Layers:
+    """Puts a memory on models by `matching`. With `check`, it looks at their weights too."""
+    live = matching.match(snapshot.identities, snapshot.layer_count, weighted_layers(*models))
+    triples = zip(snapshot.identities, snapshot.memories, live, strict=True)
+    missing = [str(one) for one, memory, layer in triples if memory.protects and layer is None]
+    if missing and not (skip_missing and live.count(None) < len(live)):
+        raise ValueError(
+            f"The memory belongs to another model: no layer here is like {listed(missing, 4)}. If "
+            "these were removed on purpose, pass `skip_missing=True` to `ProjectionMemory.load`."
+        )
+    layers = place(snapshot, live)
+    drifts = {
+        key: [d for d in one.drifts().values() if d is not None]
+        for key, one in layers.items()
+        if check
+    }
+    strangers = [key for key, found in drifts.items() if found and min(found) > UNRELATED]
+    if skip_missing and len(strangers) < sum(bool(b.memory.matrices) for b in layers.values()):
+        return {key: bound for key, bound in layers.items() if key not in strangers}
+    if strangers:
+        warn(
+            f"The weights of {listed([layers[key].layer.name for key in strangers])} are not those "
+            "that the memory was saved with. It protects old tasks only on the weights that "
+            "learned them: load those first. To drop a replaced layer, pass `skip_missing=True`."
+        )
+    return layers
+
+
+def with_widened(layers: Layers, model: keras.Layer) -> Layers:
+    """Adds those layers of `model` that start with the very weights of a narrower recorded one."""
+    live = weighted_layers(model)
+    inside, new = set(map(id, live)), [layer for layer in live if id(layer) not in layers]
+    for old in current(layers) if new else []:
+        if old.memory.matrices and id(old.layer) not in inside:
+            heirs = (one for one in new if id(one) not in layers and _widens(old.layer, one))
+            if (heir := next(heirs, None)) is not None:
+                layers = handed_over(layers, old, heir)
+    return layers
+
+
+def _widens(old: keras.Layer, new: keras.Layer) -> bool:
+    narrow, wide = Identity.of(old), Identity.of(new)
+    if narrow.fits(wide) or not narrow.fits(wide, wider=True):
+        return False
+    before, after = internals.own_weights(old), internals.own_weights(new)
+    return all(
+        np.array_equal(before[key], backend.to_numpy(after[key])[tuple(map(slice, shape))])
+        for key, shape in narrow.shapes.items()
+    )
+
+
+def handed_over(layers: Layers, old: BoundLayer, new: keras.Layer) -> Layers:
+    """Extends the memory of `old` to `new`, which takes its place."""
+    heir = _fitted(old.memory, Identity.of(old.layer), new)
+    superseded = {
+        key: dataclasses.replace(bound, superseded=True)
+        for key, bound in layers.items()
+        if bound.memory.name == old.memory.name
+    }
+    return {**layers, **superseded, id(new): heir}
+
+
+def _fitted(memory: LayerMemory, stored: Identity, layer: keras.Layer) -> BoundLayer:
+    """Leaves free the rows or outputs that `layer` has gained since it was `stored`."""
+    matrices, kind = dict(memory.matrices), type(layer).__name__
+    if kind == "Embedding" and "embeddings" in matrices:
+        if layer.input_dim > matrices["embeddings"].subspace.dim:
+            matrices["embeddings"] = matrices["embeddings"].longer(layer.input_dim)
+    elif kind == "Dense" and "kernel" in matrices and not layer.quantization_mode:
+        matrix, units = matrices["kernel"], stored.shapes["kernel"][-1]
+        if layer.units > units:
+            matrices["kernel"] = dataclasses.replace(matrix, outputs=matrix.outputs or units)
+    return BoundLayer(layer, dataclasses.replace(memory, matrices=matrices))

@@ -1,0 +1,109 @@
+"""Tells a `GPMOptimizer` of its model, and tells the user of training that goes without one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.internals import around
+from gpm_tf.memory.slots import Slot, bindings_of
+from gpm_tf.messages import listed, warn
+from gpm_tf.optimizer.callback import UpdateMemory
+from gpm_tf.optimizer.guard import GUARDED
+from gpm_tf.optimizer.optimizer import optimizer_of
+from gpm_tf.projection_memory import ProjectionMemory
+
+Original = Callable[..., Any]
+# For each plain optimizer, the state of the slots when it was checked, or `None` after a warning.
+_CHECKED: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+
+
+@around(keras.Model, "compile")
+def _compile(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    if (optimizer := optimizer_of(model)) is not None:
+        optimizer.guard.compiled(model)
+
+
+@around(keras.callbacks.CallbackList, "on_train_begin")
+def _begin(original: Original, callbacks: Any, logs: Any = None) -> None:
+    callbacks.callbacks.sort(key=lambda callback: isinstance(callback, UpdateMemory))
+    model = callbacks.model
+    if (optimizer := optimizer_of(model)) is None:
+        original(callbacks, logs)
+        if (plain := getattr(model, "optimizer", None)) is not None:
+            _check_plain(getattr(plain, "inner_optimizer", plain), model.trainable_variables)
+        return
+    optimizer.guard.compiled(model)
+    unrecorded = optimizer.memory.binding.unrecorded
+    original(callbacks, logs)
+    binding = optimizer.memory.binding
+    binding.unrecorded, binding.learning = unrecorded, True  # A callback that loads is resuming.
+    if optimizer.built:
+        optimizer.guard.look()
+
+
+@around(keras.callbacks.CallbackList, "on_train_end")
+def _end(original: Original, callbacks: Any, logs: Any = None) -> None:
+    original(callbacks, logs)
+    if (optimizer := optimizer_of(callbacks.model)) is not None:
+        optimizer.memory.binding.learning = False
+
+
+@around(keras.optimizers.Optimizer, "apply", "self", "grads", "trainable_variables")
+def _apply(original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    if trainable_variables is not None:
+        trainable_variables = list(trainable_variables)
+    _check_plain(optimizer, trainable_variables or internals.built_variables(optimizer))
+    return original(optimizer, grads, trainable_variables)
+
+
+@backend.untraced
+def _check_plain(optimizer: Any, variables: Sequence[Any]) -> None:
+    if GUARDED.get() or _CHECKED.get(optimizer, 0) in (None, Slot.changes):
+        return
+    names = [slot.layer.name for slot in Slot.owning(variables) if slot.protects]
+    _CHECKED[optimizer] = None if names else Slot.changes
+    if names:
+        warn(
+            f"A plain {type(optimizer).__name__} is training {listed(names, 3)}, which a memory "
+            "protects, so the recorded tasks will be forgotten. To keep them, compile with "
+            "gpm_tf.GPMOptimizer(optimizer). To let them go, call `memory.release(model)`."
+        )
+
+
+def _read_checkpoint(original: Original, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+    status = original(checkpoint, *args, **kwargs)
+    layers, memories = _parts(checkpoint)
+    for memory in memories if layers else ():
+        if memory.binding.waiting:
+            memory.binding.attach(*layers, restored=True)
+    return status
+
+
+def _write_checkpoint(original: Original, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+    layers, memories = _parts(checkpoint)
+    slots = [slot for slot in map(Slot.peek, layers) if slot and slot.protects]
+    if set(bindings_of(slots)) - {memory.binding for memory in memories}:
+        warn(
+            "This checkpoint has protected weights without their memory. Put the GPMOptimizer in "
+            "it too, or save a .keras or .weights.h5 file."
+        )
+    return original(checkpoint, *args, **kwargs)
+
+
+def _parts(checkpoint: Any) -> tuple[list[keras.Layer], list[ProjectionMemory]]:
+    parts = tf.train.TrackableView(checkpoint).descendants()
+    layers = [part for part in parts if isinstance(part, keras.Layer)]
+    return layers, [part for part in parts if isinstance(part, ProjectionMemory)]
+
+
+if keras.config.backend() == "tensorflow":
+    import tensorflow as tf
+
+    around(tf.train.Checkpoint, "read")(_read_checkpoint)
+    around(tf.train.Checkpoint, "_write")(_write_checkpoint)

@@ -1,0 +1,354 @@
+"""The memory: what is protected in each layer, shared by any number of optimizers."""
+
+from __future__ import annotations
+
+import base64
+import os
+from typing import Any
+
+import keras
+
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Tensor
+from gpm_tf.inspection import bases, picture, summary
+from gpm_tf.memory import growing, placing, reports, storage, stores
+from gpm_tf.memory.binding import Binding
+from gpm_tf.memory.records import BoundLayer, LayerMemory, current, named_matrices
+from gpm_tf.memory.slots import Slot, bindings_of
+from gpm_tf.messages import warn
+from gpm_tf.recording import selection
+from gpm_tf.recording.batches import Data
+from gpm_tf.recording.outputs import Kinds
+from gpm_tf.recording.recording import record
+from gpm_tf.recording.selection import PerLayer, Selection
+from gpm_tf.recording.survey import Request, Survey
+from gpm_tf.subspace import MatrixMemory, Rule, rules
+
+_NO_THRESHOLD = (
+    "The anchored rule has no threshold. To keep more or less, set "
+    "`memory.rule = gpm_tf.AnchoredRule(strength=...)`."
+)
+
+
+class ProjectionMemory(backend.Checkpointed):
+    """What earlier tasks rely on, for every layer of a model.
+
+    A recorded model carries its memory, and a `GPMOptimizer` finds it there. Make your own to
+    change its settings, to record without an optimizer, or to start afresh.
+
+    Args:
+        unprojectable: What an update does with weights that the rule cannot protect, such as
+            batch norm's statistics and, under projection, tied weights and those of unknown layers.
+            `"freeze"` keeps them as they are, `"free"` lets them train, `"error"` raises.
+        keep_statistics: Whether to keep what `drift` and `set_threshold` need. For a matrix
+            `[d, out]` that takes at most 8 d² + 8 d out bytes. The anchored rule needs none.
+        rule: How an update grows the memory: see `GPMOptimizer`.
+
+    Raises:
+        ValueError: `unprojectable` or `rule` is unknown.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2, name="out")])
+    >>> memory = gpm_tf.ProjectionMemory()
+    >>> report = memory.update(model, np.eye(8)[:3], threshold=1.0)
+    >>> memory.ranks()
+    {'out/kernel': 3}
+    >>> model.compile(gpm_tf.GPMOptimizer("adam"), loss="mse")
+    >>> model.optimizer.memory.tasks
+    1
+    """
+
+    def __init__(
+        self,
+        unprojectable: str = "freeze",
+        keep_statistics: bool = True,
+        rule: rules.RuleLike = "gpm",
+    ) -> None:
+        self.binding = Binding()  # For the optimizer and the export. It is no part of the API.
+        self.binding.configure(unprojectable, keep_statistics, rule)
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the constructor's arguments."""
+        return self.binding.settings
+
+    @property
+    def rule(self) -> Rule:
+        """The rule of the next update. Only an `AnchoredRule`'s settings act before that."""
+        return self.binding.rule
+
+    @rule.setter
+    def rule(self, rule: rules.RuleLike) -> None:
+        self.binding.use(rules.get(rule))
+        self.binding.rule_chosen = True
+
+    @property
+    def tasks(self) -> int:
+        """The number of updates so far."""
+        return self.binding.tasks
+
+    @property
+    def variables(self) -> list[Any]:
+        """The non-trainable variables that hold the bases, and any anchors."""
+        found = {
+            id(array): self.binding.devices.variable(bound.layer.weights[0], array)
+            for bound in current(self.binding.layers)
+            for matrix in bound.memory.matrices.values()
+            for array in matrix.large_arrays
+        }
+        return list(found.values())
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the bases, importances, anchors and statistics."""
+        return sum(summary.sizes(m for one in self._memories() for m in one.matrices.values()))
+
+    def update(
+        self,
+        model: keras.Layer,
+        data: Data,
+        threshold: PerLayer[float] | None = None,
+        *,
+        include: Selection | None = None,
+        exclude: Selection = (),
+        max_rank: PerLayer[float] | None = None,
+        batch_size: int | None = None,
+        first_examples: PerLayer[int] | None = None,
+        patches_per_image: int | None = 32,
+        seed: int = 0,
+        outputs: Kinds = None,
+        steps: int | None = None,
+        verbose: bool = True,
+    ) -> reports.UpdateReport:
+        """Protects what `model` does on `data`. It succeeds for all layers, or changes nothing.
+
+        `threshold`, `max_rank` and `first_examples` take one value, a list with one for each
+        projected layer in the model's order, or a dict by layer or name.
+
+        Args:
+            model: The model, just after it has learned a task. Its weights are not changed.
+            data: That task's inputs: arrays (in a list or dict for several inputs), a list or
+                iterator of batches, a batched `tf.data.Dataset`, a `PyDataset` or a `DataLoader`.
+                Labels are ignored. A KerasHub task's preprocessor is applied. With several
+                workers, each passes its own shard.
+            threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
+                outputs on `data` no longer move; lower values leave more room for new tasks.
+                By default 0.97, and 1 under `CovarianceRule`. The anchored rule ignores it.
+            include: `"trainable"` records only the layers that have a trainable weight now. Layers
+                or their names record only those. By default all are recorded.
+            exclude: Layers, their names, or weights, for which nothing is recorded.
+            max_rank: The most directions to keep in a matrix: a count, or a share of all. By
+                default there is no limit, except that the anchored rule keeps to a size budget.
+            batch_size: For arrays. By default chosen from the size of an example.
+            first_examples: Lets a layer see only this many examples, as the paper's code does.
+            patches_per_image: Once a convolution has seen 50,000 patches, it takes this many at
+                random from each further image, weighted to stand for all. `None`, or hard
+                protection at a threshold of 1, takes every patch.
+            seed: For that sampling, and for the anchored rule's random errors.
+            outputs: For the anchored rule, what the model gives: `"logits"`, `"probabilities"`,
+                `"sigmoid_logits"`, `"sigmoid"` or `"regression"`, or a list or dict of these. By
+                default it is read from the compiled loss, or else from the last activation.
+            steps: The most batches to read. By default all, and 10,000 if their number is unknown.
+            verbose: Whether a recording that takes over three seconds shows a progress bar.
+
+        Returns:
+            The rank of each matrix, and the share of energy that it protects.
+
+        Raises:
+            ValueError: An argument is wrong, the data is empty, endless or not finite, or the
+                recording would not fit in RAM.
+        """
+        if not backend.is_eager():
+            raise RuntimeError("Update the memory between tasks, outside any compiled function.")
+        options = threshold, exclude, max_rank, batch_size, first_examples, patches_per_image, seed
+        survey = Survey(model, Request(*options, include, outputs, steps, verbose), self.rule)
+        binding, statistics = self.binding, self.binding.keep_statistics
+        if binding.waiting:
+            binding.attach(model)
+        old = placing.with_widened(binding.layers, model)
+        recordings = record(survey, data, statistics)
+        growth = growing.grow(old, survey, recordings, binding.unprojectable, statistics)
+        binding.commit(growth.layers, self.tasks + 1, [model])
+        binding.input_specs = {id(model): growth.input_spec}
+        binding.learning = binding.unrecorded = False
+        if not binding.offer(model):
+            warn(
+                f"Model '{model.name}' is protected by another memory, which stays in force and "
+                "lacks this task. To use this one, pass it to GPMOptimizer as `memory=`. To add "
+                "the task to the model's own, call `update_memory` on a new GPMOptimizer."
+            )
+        return growth.report
+
+    def check(self, model: keras.Layer, threshold: Any = None, **options: Any) -> None:
+        """Raises what `update` would for these arguments, without any data, before training."""
+        Survey(model, Request(threshold, **options), self.rule)
+
+    def ranks(self) -> dict[str, int]:
+        """Returns the number of protected directions in each matrix."""
+        matrices = named_matrices(self._memories())
+        return {name: int(matrix.directions.ranks.sum()) for name, matrix in matrices.items()}
+
+    def basis(self, kernel: keras.Variable) -> Tensor:
+        """Returns a weight's protected directions, as orthonormal columns `[d, k]`.
+
+        The rows follow the kernel flattened to `[d, out]`, then one for the bias, if any. A
+        grouped or depthwise kernel gives `[groups, d, k]`, padded with zero columns. An embedding's
+        columns are one-hot, and come as a SciPy sparse array, or under TensorFlow as a sparse
+        tensor, if they have over 4 million entries.
+        """
+        return bases.columns(bases.subspace_of(self.binding.layers, kernel))
+
+    def importance(self, kernel: keras.Variable) -> Tensor:
+        """Returns the share of an update that is taken away along each column of `basis`.
+
+        Under hard protection that is 1 for all. Under the anchored rule it ranks the directions:
+        it is e / (e + the mean of all e), for a direction's energy e.
+        """
+        subspace = bases.subspace_of(self.binding.layers, kernel)
+        values = subspace.importances()
+        values = values[:, subspace.basis[0] > 0] if subspace.lookup else values
+        values = values[0] if len(values) == 1 else values
+        return backend.to_tensor(values.astype(subspace.basis.dtype))
+
+    def summary(self, model: keras.Layer | None = None) -> str:
+        """Returns a table of each weight's treatment and its reason, with `model`'s new ones."""
+        models = self.binding.roots if model is None else [model]
+        return summary.summary(self.binding.layers, models, self.tasks, self.rule)
+
+    def drift(self) -> dict[str, float]:
+        """Measures, without old data, how far each matrix's response to its old inputs has moved.
+
+        Each figure is ‖X W - X W₀‖ / ‖X W₀‖ over all recorded tasks, where X are the inputs that
+        the matrix had when its task was recorded and W₀ its weights then. It does not include
+        changes in X that come from drift in earlier layers. Under the anchored rule W₀ is the
+        matrix at the last update, and X is weighted by how much the outputs feel each task.
+
+        Raises:
+            ValueError: The memory was recorded with `keep_statistics=False`.
+        """
+        found = {}
+        for bound in current(self.binding.layers):
+            for name, drift in bound.drifts().items():
+                if drift is None:
+                    raise self._no_statistics(bound.memory, bound.memory.matrices[name])
+                found[f"{bound.memory.name}/{name}"] = drift
+        return found
+
+    def plot(self) -> picture.Figure:
+        """Returns a Matplotlib figure: how full each matrix is, its inputs' spectrum, its drift."""
+        return picture.draw(self.binding.layers)
+
+    def set_threshold(
+        self, threshold: PerLayer[float], max_rank: PerLayer[float] | None = None
+    ) -> reports.UpdateReport:
+        """Rebuilds every basis at another threshold, under today's rule, from the statistics.
+
+        After one task this equals `update` with that threshold. After several, their inputs are
+        pooled with equal weight, and the threshold applies to the pool. It governs later training
+        only: it does not undo drift.
+
+        Raises:
+            ValueError: The memory is empty, has no statistics, or uses the anchored rule.
+        """
+        memories = [memory for memory in self._memories() if memory.matrices]
+        if not memories:
+            raise ValueError("The memory has no bases yet. Call `update_memory` first.")
+        if self.rule.needs_errors:
+            raise ValueError(_NO_THRESHOLD)
+        for memory in memories:
+            for matrix in memory.matrices.values():
+                if matrix.history is None:
+                    raise self._no_statistics(memory, matrix)
+        binding = self.binding
+        layers, report = growing.regrow(
+            binding.layers, binding.roots, self.rule, self.tasks, threshold, max_rank
+        )
+        binding.commit(layers, self.tasks, binding.roots)
+        return report
+
+    def release(self, layer: keras.Layer | str) -> None:
+        """Drops all protection of a layer, and of those within it, until the next update."""
+        layers = dict(self.binding.layers)
+        roots = [*self.binding.roots, *(bound.layer for bound in layers.values())]
+        if not roots:
+            raise ValueError("The memory is empty, so there is nothing to release.")
+        for found in selection.select(roots, layer, "release"):
+            if bound := layers.get(id(found)):
+                free = dict.fromkeys(internals.own_weights(found), "released")
+                memory = LayerMemory(bound.memory.name, free=free)
+                layers[id(found)] = BoundLayer(found, memory, bound.superseded)
+        self.binding.commit(layers, self.tasks, self.binding.roots)
+
+    def attach(self, model: keras.Layer) -> None:
+        """Puts the memory in force on `model`, whose weights must be loaded already.
+
+        Use it on a copy of the recorded model, or after a checkpoint without the model.
+
+        Raises:
+            ValueError: The memory belongs to another model.
+        """
+        self.binding.attach(model)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the memory to the file `path`, atomically. Save the model's weights too."""
+        stores.write(path, self.to_bytes())
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], model: keras.Layer, skip_missing: bool = False
+    ) -> ProjectionMemory:
+        """Reads a memory onto `model`, whose weights should be loaded already.
+
+        If the model carries a memory, that one stays in force until this is passed as `memory=`.
+
+        Args:
+            path: A file from `save`, a `.keras` or `.weights.h5` file, or an export's folder.
+            model: The model that the memory was recorded on. It may have gained layers, and a
+                layer may have been widened.
+            skip_missing: Whether to drop the memory of layers that `model` lacks.
+
+        Raises:
+            ValueError: The file is damaged or newer than this release, or is another model's.
+        """
+        if not isinstance(model, keras.Layer) or not model.weights:
+            raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
+        snapshot, memory = stores.read(path), cls()
+        memory.binding.restore(snapshot, placing.matched(snapshot, [model], skip_missing), [model])
+        memory.binding.offer(model)
+        return memory
+
+    def to_bytes(self) -> bytes:
+        """Returns the memory as `save` would write it, for a store of your own."""
+        return storage.encode(self.binding.waiting or self.binding.snapshot())
+
+    def restore(self, blob: bytes) -> None:
+        """Replaces the memory by one from `to_bytes`. Call `attach` next, to name its model."""
+        self.binding.restore(storage.decode(blob, "The saved memory"), None, [])
+
+    def serialize(self) -> str:
+        """Called by `tf.train.Checkpoint`."""
+        return base64.b64encode(self.to_bytes()).decode()
+
+    def deserialize(self, string_value: str) -> None:
+        """Called by `tf.train.Checkpoint`."""
+        self.restore(base64.b64decode(string_value))
+
+    def _memories(self) -> list[LayerMemory]:
+        return [bound.memory for bound in current(self.binding.layers)]
+
+    def _no_statistics(self, memory: LayerMemory, matrix: MatrixMemory) -> ValueError:
+        if matrix.curvature:
+            return ValueError(_NO_THRESHOLD)
+        cause = "it is quantized, or an earlier update kept none"
+        if not self.binding.keep_statistics:
+            cause = "record with ProjectionMemory(keep_statistics=True) to have them"
+        return ValueError(f"The memory has no statistics for {memory.name!r}: {cause}.")
+
+
+def memory_of(model: keras.Layer) -> ProjectionMemory | None:
+    """Returns the memory that is in force on a model, if any."""
+    memory, bindings = ProjectionMemory(), bindings_of(Slot.within(model))
+    for other in bindings[1:]:
+        bindings[0].absorb(other)
+    memory.binding = bindings[0] if bindings else memory.binding
+    return memory if bindings else None

@@ -1,0 +1,1 @@
+"""From a model and batches to statistics. Nothing here changes a model or a memory."""

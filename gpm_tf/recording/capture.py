@@ -1,0 +1,249 @@
+"""Runs a model on data, and sees what each layer's matrices are multiplied with."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from gpm_tf.adapters import hub
+from gpm_tf.adapters.base import Adapter, Call, adapter_for
+from gpm_tf.adapters.layers import takes_training
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Context
+
+# Pairs of a weight and the tensor to use for it.
+Values = Sequence[tuple[keras.Variable, Any]]
+_SQUASHING = keras.activations.softmax, keras.activations.sigmoid
+
+
+class _Reads(keras.StatelessScope):
+    """Reports every read of a weight, and keeps the pass from changing any."""
+
+    def __init__(self, on_read: Callable[[keras.Variable], None], values: Values) -> None:
+        super().__init__(values)
+        self._on_read = on_read
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        self._on_read(variable)
+        return super().get_current_value(variable)
+
+
+class Capture:
+    """Eager inference passes with a hook on every layer. They change no weight.
+
+    Within `with capture.hooks():`, each batch takes `run` and then `calls`.
+
+    Args:
+        model: What to run.
+        wanted: Ids of the layers whose calls are of interest.
+
+    Attributes:
+        called: Ids of the layers that ran.
+        outsiders: Ids of the weights that were read outside a call of a layer that owns them.
+    """
+
+    def __init__(self, model: keras.Layer, wanted: set[int]) -> None:
+        self.called: set[int] = set()
+        self.outsiders: set[int] = set()
+        self._model, self._wanted = model, wanted
+        self._calls: list[tuple[keras.Layer, Call]] = []
+        self._owned: list[set[int]] = [set()]  # The weights of each layer that is running.
+        self._lent_masks: dict[int, Any] = {}
+        self._step_mask: Any = None
+        self._batch_mask: np.ndarray | None = None
+        self._muted = 0
+        self._noise: np.random.Generator | None = None
+        self._saw_padding = False
+        self._padding_matters: bool | None = None
+
+    def run(self, batch: Any, values: Values = ()) -> Any:
+        """Returns the model's outputs, with `values` in place of some weights."""
+        self._batch_mask, self._calls = hub.padding_mask(batch), []
+        with _Reads(self._read, values):
+            return self._forward(batch)
+
+    def calls(self, batch: Any, outputs: Any) -> list[tuple[keras.Layer, Call]]:
+        """Returns the calls that the last `run` made, in their order.
+
+        The first batch with padding runs again, with noise there. If the outputs change, something
+        downstream drops the mask, and the padding must be protected like any other input.
+        """
+        calls, self._calls = self._calls, []
+        if self._saw_padding and self._padding_matters is None:
+            self._noise = np.random.default_rng(0)
+            with self._mute(), keras.StatelessScope():
+                noisy = self._forward(batch)
+            self._noise = None
+            pairs = zip(tree.flatten(outputs), tree.flatten(noisy), strict=True)
+            self._padding_matters = not all(
+                _agree(a, b, self.mask_of_output(a)) for a, b in pairs if a is not None
+            )
+        if self._padding_matters:
+            return [(layer, dataclasses.replace(call, mask=None)) for layer, call in calls]
+        return calls
+
+    def mask_of_output(self, output: Any) -> np.ndarray | None:
+        """Returns False for the padded positions of one of the last `run`'s outputs."""
+        mask = internals.noted(output, "mask")
+        return self._fitting(output) if mask is None else backend.to_numpy(mask).astype(bool)
+
+    def _fitting(self, tensor: Any) -> np.ndarray | None:
+        """Returns the batch's own mask, if `tensor` has a token or a vector at each position."""
+        mask = self._batch_mask
+        if mask is None or not keras.ops.is_tensor(tensor):
+            return None
+        fits = tuple(tensor.shape[: mask.ndim]) == mask.shape
+        return (
+            mask if fits and (len(tensor.shape) > mask.ndim or "int" in str(tensor.dtype)) else None
+        )
+
+    def _forward(self, batch: Any) -> Any:
+        with backend.eagerly():
+            if takes_training(self._model) or isinstance(self._model, keras.Model):
+                return self._model(batch, training=False)
+            return self._model(batch)
+
+    def _read(self, variable: keras.Variable) -> None:
+        if not self._muted and id(variable) not in self._owned[-1]:
+            self.outsiders.add(id(variable))
+
+    @contextlib.contextmanager
+    def _mute(self) -> Iterator[None]:
+        self._muted += 1
+        try:
+            yield
+        finally:
+            self._muted -= 1
+
+    @contextlib.contextmanager
+    def hooks(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for layer in internals.all_layers(self._model):
+                adapter = adapter_for(layer)
+                if adapter is not None or internals.own_weights(layer):
+                    stack.enter_context(self._hook(layer, adapter or _PLAIN))
+                if any(vars(layer).get("activation") is one for one in _SQUASHING):
+                    stack.enter_context(_noting_logits(layer))
+            yield
+
+    def _hook(self, layer: keras.Layer, adapter: Adapter) -> Context:
+        name = "quantized_call" if getattr(layer, "quantization_mode", None) else adapter.method
+        original = getattr(layer, name)
+        signature = inspect.signature(getattr(type(layer), adapter.method))
+        owned = {id(weight) for weight in internals.own_weights(layer).values()}
+
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            if not backend.is_eager(args, kwargs):  # Nothing is seen, so its weights count as tied.
+                return original(*args, **kwargs)
+            bound = signature.bind(layer, *args, **kwargs)
+            bound.apply_defaults()
+            arguments = dict(list(bound.arguments.items())[1:])
+            self._owned.append(owned)
+            try:
+                return self._watch(layer, adapter, arguments, lambda: original(*args, **kwargs))
+            finally:
+                self._owned.pop()
+
+        return internals.shadowed(layer, name, hooked)
+
+    def _watch(
+        self,
+        layer: keras.Layer,
+        adapter: Adapter,
+        arguments: dict[str, Any],
+        run: Callable[[], Any],
+    ) -> Any:
+        self.called.add(id(layer))
+        mask = self._mask(layer, adapter, arguments)
+        lent = adapter.child_masks(layer, arguments)
+        self._lent_masks.update((id(child), child_mask) for child, child_mask in lent)
+        steps = None
+        if not self._muted:
+            call = Call({n: _concrete(value) for n, value in arguments.items()}, mask)
+            if id(layer) in self._wanted:
+                self._calls.append((layer, call))
+            steps = adapter.steps(layer, call)
+        if steps is not None:
+            outer = self._step_mask
+            for self._step_mask in steps:
+                pass
+            self._step_mask = outer
+        muted = self._mute() if steps is not None else contextlib.nullcontext()
+        # Keras needs XLA for some convolutions, and a leaf has no hooks within to skip.
+        with muted, backend.eagerly(bool(internals.children(layer))):
+            outputs = run()
+        for child, _ in lent:
+            self._lent_masks.pop(id(child), None)
+        return outputs if self._noise is None else _with_noise(outputs, mask, self._noise)
+
+    def _mask(
+        self, layer: keras.Layer, adapter: Adapter, arguments: dict[str, Any]
+    ) -> np.ndarray | None:
+        options = (adapter.mask(layer, arguments), self._lent_masks.get(id(layer)))
+        mask = next((option for option in options if option is not None), None)
+        if mask is None and adapter.method == "call" and adapter is not _PLAIN:
+            if self._step_mask is not None:
+                return self._step_mask
+            mask = self._fitting(next(iter(arguments.values()), None))
+        if mask is None:
+            return None
+        mask = backend.to_numpy(mask).astype(bool)
+        self._saw_padding |= not mask.all()
+        return None if mask.all() else mask
+
+
+class _Plain(Adapter):
+    def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
+        return None
+
+
+_PLAIN = _Plain()
+
+
+def _concrete(value: Any) -> Any:
+    nested = isinstance(value, list | tuple | dict)
+    return tree.map_structure(backend.concrete, value) if nested else backend.concrete(value)
+
+
+def _noting_logits(layer: Any) -> Context:
+    """Keras notes the logits on a softmax or sigmoid, but not on those that JAX differentiates."""
+    original = layer.activation
+
+    @functools.wraps(original)
+    def activation(logits: Any) -> Any:
+        outputs = original(logits)
+        internals.note(outputs, "logits", logits)
+        return outputs
+
+    return internals.shadowed(layer, "activation", activation)
+
+
+def _with_noise(outputs: Any, mask: np.ndarray | None, noise: np.random.Generator) -> Any:
+    if mask is None or not keras.ops.is_tensor(outputs):
+        return outputs
+    shape = tuple(outputs.shape)
+    if shape[: mask.ndim] != mask.shape:
+        return outputs
+    change = noise.normal(size=shape)
+    change[mask] = 0
+    noisy = outputs + keras.ops.cast(change, outputs.dtype)
+    internals.note(noisy, "mask", internals.noted(outputs, "mask"))
+    return noisy
+
+
+def _agree(clean: Any, noisy: Any, mask: np.ndarray | None) -> bool:
+    a, b = backend.to_numpy(clean), backend.to_numpy(noisy)
+    if mask is not None:
+        call = Call({}, mask)
+        a, b = call.unpadded(a), call.unpadded(b)
+    if a.dtype.kind != "f":
+        return np.array_equal(a, b)
+    return bool(np.abs(a - b).max(initial=0) <= 1e-6 * np.abs(a).max(initial=0))
