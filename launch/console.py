@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import importlib.util
 import io
 import logging
 import os
@@ -20,16 +21,39 @@ RESUME = "Finished epochs are saved: run the same command again to resume."
 
 
 def import_tensorflow(verbose: bool) -> None:
-    """Imports TensorFlow, whose libraries write to stderr before any log level applies."""
+    """As `import_keras`, for a program that needs TensorFlow. Refuses any other backend."""
+    absent = importlib.util.find_spec("tensorflow") is None
+    install = "Install TensorFlow too, with: pip install tensorflow" if absent else ""
+    try:
+        import_keras(verbose)
+        from gpm_tf.backend import require_tensorflow
+    except ModuleNotFoundError as error:
+        if (name := str(error.name).partition(".")[0]) not in ("tensorflow", "jax", "torch"):
+            raise
+        raise ValueError(
+            f"The launcher needs Keras' TensorFlow backend, but Keras looked for {name}, which "
+            f"is missing. Set KERAS_BACKEND=tensorflow before Python starts. {install}".rstrip()
+        ) from error
+    try:
+        require_tensorflow("The launcher", install)
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+
+
+def import_keras(verbose: bool) -> None:
+    """Imports Keras. TensorFlow's libraries write to stderr before any log level applies."""
     if verbose:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     with without_native_logs():
-        import tensorflow as tf
+        import keras
 
-        tf.config.list_physical_devices()
-    tf.get_logger().setLevel(logging.ERROR)
+        if keras.config.backend() == "tensorflow":
+            import tensorflow as tf
+
+            tf.config.list_physical_devices()
+            tf.get_logger().setLevel(logging.ERROR)
     absl_logging.set_verbosity(absl_logging.ERROR)
     warnings.showwarning = _show_warning
     warnings.filterwarnings("ignore", category=DeprecationWarning)

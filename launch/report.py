@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
     with console.plain_errors(_DEBUG.value):
         if len(argv) < 2:
             raise ValueError("Pass the folders of runs, as in: python -m launch.report runs")
-        console.import_tensorflow(_DEBUG.value)
+        console.import_keras(_DEBUG.value)
         from gpm_tf.benchmarks import local_path
         from gpm_tf.files import atomic
         from gpm_tf.reports import document, groups

@@ -14,7 +14,9 @@ from absl import app, flags
 
 from launch import console, options, tuning
 
-_SEED = flags.DEFINE_integer("seed", None, "Decides tasks, weights and order. By default 0.", 0)
+_SEED = flags.DEFINE_integer(
+    "seed", None, "Decides tasks, weights and order. By default the config's, or else 0.", 0
+)
 flags.adopt_module_key_flags(options)
 
 
