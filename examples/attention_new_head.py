@@ -37,24 +37,22 @@ def add_customer(path: pathlib.Path) -> list[float]:
     """Trains one more head, saves the model, and returns every customer's accuracy."""
     keras.utils.set_random_seed(0)
     if path.exists():
-        saved = keras.saving.load_model(path)  # The memory comes with the optimizer.
-        encoder, memory = saved.get_layer("encoder"), saved.optimizer.memory
+        saved = keras.saving.load_model(path)  # The memory comes with the model.
+        encoder = saved.get_layer("encoder")
         heads = [layer for layer in saved.layers if layer.name.startswith("customer")]
     else:
-        encoder, memory, heads = new_encoder(), None, []
+        encoder, heads = new_encoder(), []
     x, y = tickets(len(heads), 1000)
     heads.append(keras.layers.Dense(3, name=f"customer_{len(heads)}"))
     inputs = {"tokens": keras.Input((LENGTH,), dtype="int32", name="tokens")}
     features = encoder(inputs)
 
     newest = keras.Model(inputs, heads[-1](features))
-    optimizer = GPMOptimizer(keras.optimizers.AdamW(0.01), memory=memory)
+    optimizer = GPMOptimizer(keras.optimizers.AdamW(0.01))
     newest.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     newest.fit(x, y, epochs=4, callbacks=[UpdateMemory(x, threshold=0.999)], verbose=0)
 
     whole = keras.Model(inputs, {head.name: head(features) for head in heads})
-    whole.compile(GPMOptimizer(keras.optimizers.AdamW(), memory=optimizer.memory))
-    whole.optimizer.build(whole.trainable_variables)
     whole.save(path)
 
     accuracies = []

@@ -106,18 +106,17 @@ def compare(
                 weight.assign(b if weight.name == "lora_kernel_a" else a + share * (b - a))
             score("averaged weights")
     for way in (way for way in ways if way != "plain"):
-        restart(keras.optimizers.Adam(rate))
-        memory, began = gpm_tf.ProjectionMemory(rule=way), time.perf_counter()
-        sample = examples(old.train[: RECORDED_TOKENS // LENGTH])[0]
+        memory = gpm_tf.ProjectionMemory(rule=way)  # It replaces the last way's in the model.
+        restart(gpm_tf.GPMOptimizer(keras.optimizers.Adam(rate), memory=memory))
+        sample, began = examples(old.train[: RECORDED_TOKENS // LENGTH])[0], time.perf_counter()
         memory.update(model, sample, include="trainable")
         print(
             f"{way}: {memory.nbytes / 1e6:.0f} MB, recorded in {time.perf_counter() - began:.0f} s"
         )
         for rule in map(gpm_tf.AnchoredRule, strengths) if way == "anchored" else [way]:
-            restart(gpm_tf.GPMOptimizer(keras.optimizers.Adam(rate), memory=memory, rule=rule))
+            restart(gpm_tf.GPMOptimizer(keras.optimizers.Adam(rate), rule=rule))
             fit(0, steps)
             score(way)
-        memory.release(model)
     return curves
 
 

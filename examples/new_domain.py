@@ -89,15 +89,13 @@ def read(folder: pathlib.Path, stem: keras.Model, images: int, validation: bool)
     return Domain(pair(order[TEST_IMAGES + VALIDATION_IMAGES :][:images]), pair(held_out))
 
 
-def fit(
-    model: keras.Model, pair: Pair, epochs: int, memory: gpm_tf.ProjectionMemory | None
-) -> None:
+def fit(model: keras.Model, pair: Pair, epochs: int, protect: bool = False) -> None:
     """Every way trains alike. Only the wrapper around the optimizer differs."""
     rate = RATE if len(model.trainable_weights) > 2 else HEAD_RATE
     steps = epochs * -(-len(pair[0]) // BATCH_SIZE)
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps))
     model.compile(
-        optimizer if memory is None else gpm_tf.GPMOptimizer(optimizer, memory=memory),
+        gpm_tf.GPMOptimizer(optimizer) if protect else optimizer,
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     )
     model.fit(*pair, batch_size=BATCH_SIZE, epochs=epochs, verbose=0)
@@ -109,7 +107,7 @@ def learn(
     """Teaches the later domains to a model that has learned the first."""
     if way == "joint":
         x, y = map(np.concatenate, zip(*(domain.train for domain in domains), strict=True))
-        fit(model, (x, y), settings.epochs, None)
+        fit(model, (x, y), settings.epochs)
         return None
     rules = {"gpm": "gpm", "anchored": gpm_tf.AnchoredRule(settings.strength)}
     memory = (
@@ -122,7 +120,7 @@ def learn(
             limit = settings.max_rank or None
             memory.update(model, old.train[0], settings.threshold, max_rank=limit, outputs="logits")
         before = model.get_weights()
-        fit(model, new.train, settings.epochs, memory)
+        fit(model, new.train, settings.epochs, protect=memory is not None)
         if way == "averaged weights":
             pairs = zip(before, model.get_weights(), strict=True)
             model.set_weights([a + settings.share * (b - a) for a, b in pairs])
@@ -133,7 +131,7 @@ def compare(
     model: keras.Model, domains: list[Domain], ways: list[str], settings: Settings
 ) -> dict[str, list[float]]:
     """Returns the final accuracy on each domain, for each way."""
-    fit(model, domains[0].train, settings.epochs, None)
+    fit(model, domains[0].train, settings.epochs)
     weights, results = model.get_weights(), {}
     for way in ways:
         start, copy = time.perf_counter(), keras.models.clone_model(model)

@@ -53,11 +53,10 @@ def learn(body: keras.Model, benchmark: Benchmark, way: str, examples: int) -> l
             rate = keras.optimizers.schedules.CosineDecay(
                 0.0, max(1, len(x) // 50 - 3), warmup_target=1e-4, warmup_steps=3
             )
-            optimizer = GPMOptimizer(keras.optimizers.Adam(rate), memory=memory)
-            model.compile(optimizer, loss)
+            model.compile(GPMOptimizer(keras.optimizers.Adam(rate)), loss)
             model.fit(x, y, batch_size=50, verbose=0)
             if way == "GPM":
-                optimizer.update_memory(body, x[:200], threshold=0.97)
+                memory.update(body, x[:200], threshold=0.97)  # The body carries it from here on.
         matrix.append([accuracy(body, head, benchmark, index) for index, head in enumerate(heads)])
     return matrix
 

@@ -1,3 +1,5 @@
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -9,11 +11,17 @@ from examples import (
     pretrained_resnet,
     regression_loop,
 )
+from gpm_tf import GPMOptimizer
 from gpm_tf.benchmarks import SplitCIFAR100
 from tests.benchmarks import fakes
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT
+from tests.launch.processes import finish
 
-pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")
+# An example that mixes up the memories of the ways that it compares would be warned.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The memory is saturated"),
+    pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning"),
+]
 
 
 def test_regression_keeps_the_first_season_and_learns_the_second(caplog):
@@ -24,10 +32,12 @@ def test_regression_keeps_the_first_season_and_learns_the_second(caplog):
 
 def test_attention_gains_a_head_in_a_new_process(tmp_path):
     attention_new_head.add_customer(tmp_path / "model.keras")
-    python(ROOT / "examples/attention_new_head.py", tmp_path / "model.keras")
-    accuracies = attention_new_head.add_customer(tmp_path / "model.keras")
-    assert len(accuracies) == 3 and min(accuracies) > 0.95
-    assert keras.saving.load_model(tmp_path / "model.keras").optimizer.memory.tasks == 3
+    (said,) = finish([ROOT / "examples/attention_new_head.py", tmp_path / "model.keras"], tmp_path)
+    accuracies = list(map(float, re.findall(r"([\d.]+)% correct", said)))
+    assert len(accuracies) == 2 and min(accuracies) > 95 and "ProtectionWarning" not in said
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    model.compile(GPMOptimizer("adam"))
+    assert model.optimizer.memory.tasks == 2
 
 
 def test_the_pretrained_comparison_with_a_small_stand_in_for_its_backbone(tmp_path, monkeypatch):
@@ -75,7 +85,8 @@ def test_the_language_comparison_with_a_small_stand_in_for_its_model(rng, tmp_pa
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(0.1), loss)
     model.fit(*language_model.examples(old.train), verbose=0)
-    curves = language_model.compare(model, new, old, ["plain", "anchored"], [1.0], 30, rate=0.1)
+    curves = language_model.compare(model, new, old, ["plain", "gpm", "anchored"], [1.0], 30, 0.1)
+    assert model.optimizer.memory.tasks == 1 and curves["gpm"][0][1] < curves["plain"][0][1]
     (start,), (plain,), (ours,) = (curves[name] for name in ("untouched", "plain", "anchored"))
     assert ours[0] < start[0] / 4 and ours[1] < plain[1] / 2
     language_model.plot(curves, tmp_path / "curves.png")

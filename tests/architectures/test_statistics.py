@@ -14,6 +14,7 @@ from gpm_tf.architectures import (
     assign_statistics,
     batch_statistics,
     measure_statistics,
+    moved_statistics,
     norm_layers,
 )
 from gpm_tf.architectures.batch_norm import BatchNorm
@@ -180,3 +181,23 @@ def test_tasks_export_together_as_plain_ops_with_shared_weights_once(architectur
     graph = (tmp_path / "saved_model.pb").read_bytes()
     assert b"PyFunc" not in graph
     assert b"_XlaMustCompile" not in graph
+
+
+def test_moved_statistics_are_exact_where_each_channel_is_scaled_and_shifted(rng):
+    norm = BatchNorm(epsilon=1e-7)
+    body = keras.Sequential([keras.Input((5,)), dense := keras.layers.Dense(4), norm])
+    old, new = rng.normal(2, 3, (50, 5)).astype("f4"), rng.normal(-1, 1, (20, 5)).astype("f4")
+    stale, before = (measure_statistics(body, [x]) for x in (old, new))
+    kernel, bias = dense.kernel.numpy() * [0.5, 1, 2, 3], np.array([4, -1, 0, 2])
+    dense.set_weights([kernel, bias])
+    moved = moved_statistics(body, stale, before, measure_statistics(body, [new]))
+    assert_close(moved, [(old @ kernel + bias).mean(0), (old @ kernel).var(0)])
+    assert {array.dtype for array in moved} == {np.dtype("float32")}
+
+
+def test_a_channel_that_is_constant_on_the_new_inputs_only_shifts(body):
+    def statistics(mean, variance):
+        return [np.full(size, value, "f4") for size in (3, 4) for value in (mean, variance)]
+
+    moved = moved_statistics(body, statistics(1, 2), statistics(5, 0), statistics(8, 0))
+    assert_close(np.concatenate(moved), np.concatenate(statistics(4, 2)))

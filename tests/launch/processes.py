@@ -1,10 +1,16 @@
-"""Starts the launcher, alone or as workers on loopback."""
+"""Starts the launcher, alone or as workers on loopback.
+
+Each process is forked from one that has imported TensorFlow and run nothing, which saves most of
+its time. `tests.helpers.python` starts a new interpreter.
+"""
 
 import contextlib
+import gc
 import json
+import multiprocessing
 import os
+import runpy
 import socket
-import subprocess
 import sys
 import time
 
@@ -15,6 +21,28 @@ from gpm_tf.runner.checkpoints import Checkpoints
 from tests.helpers import ROOT
 
 QUICKSTART = ["-m", "launch.train", "--gin_file=gin_configs/quickstart.gin"]
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tensorflow", "keras", "gin", "matplotlib.figure", "pytest"])
+
+
+def _python(arguments, env, log):
+    gc.freeze()
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(log.parent)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    try:
+        if arguments[0] == "-m":
+            sys.argv = arguments[1:]
+            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = arguments
+            runpy.run_path(arguments[0], run_name="__main__")
+    finally:
+        if "TF_CONFIG" in env:  # An interpreter takes as long to end, while it answers the others.
+            time.sleep(1)
 
 
 @contextlib.contextmanager
@@ -32,33 +60,38 @@ def started(arguments, logs, workers=1):
     processes = []
     try:
         for index, setting in enumerate(settings):
-            with (logs / f"{index}.log").open("w") as log:
-                env = {**os.environ, "PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1", **setting}
-                command = [sys.executable, *map(str, arguments)]
-                processes.append(
-                    subprocess.Popen(command, env=env, cwd=logs, stdout=log, stderr=log)
-                )
+            env = {**os.environ, "PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1", **setting}
+            (log := logs / f"{index}.log").write_text("")
+            process = _FORKS.Process(target=_python, args=(list(map(str, arguments)), env, log))
+            process.start()
+            processes.append(process)
         yield processes
     finally:
         for process in processes:
             process.kill()
-            process.wait()
+            process.join()
 
 
-def finish(arguments, logs, workers=1):
+def exit_code(process):
+    process.join(400)
+    assert process.exitcode is not None
+    return process.exitcode
+
+
+def finish(arguments, logs, workers=1, code=0):
     """Runs to the end, and returns each process's output."""
     with started(arguments, logs, workers) as processes:
-        codes = [process.wait(400) for process in processes]
+        codes = list(map(exit_code, processes))
     outputs = [(logs / f"{index}.log").read_text() for index in range(workers)]
-    assert codes == [0] * workers, "\n".join(outputs)
+    assert codes == [code] * workers, "\n".join(outputs)
     return outputs
 
 
 def wait_until(condition, processes):
     deadline = time.monotonic() + 300
     while not condition():
-        assert all(process.poll() is None for process in processes) and time.monotonic() < deadline
-        time.sleep(0.01)
+        assert all(process.is_alive() for process in processes) and time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def outcome(folder):

@@ -1,6 +1,7 @@
 import codecs
 import errno
 import io
+import itertools
 import json
 import re
 
@@ -15,6 +16,7 @@ from gpm_tf.reports import text
 from gpm_tf.runner.settings import settings_of
 from launch import console, experiment, gin_files
 from tests.benchmarks import fakes
+from tests.runner.tiny import eagerly
 
 BENCHMARKS = sorted(path.name for path in gin_files.SHIPPED.glob("*.gin"))
 METHODS = sorted(path.stem for path in gin_files.SHIPPED.glob("methods/*.gin"))
@@ -27,8 +29,17 @@ def parts(*files, bindings=(), **flags):
     return experiment.build()
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", BENCHMARKS)
+def pairings():
+    """Each file at least once, and a method's with each benchmark that it has lines for."""
+    found = set(zip(itertools.cycle(BENCHMARKS), METHODS))
+    for method in METHODS:
+        lines = (gin_files.SHIPPED / f"methods/{method}.gin").read_text()
+        found |= {(f"{name}.gin", method) for name in re.findall(r"^(\w+)/", lines, re.M)}
+    assert {name for name, _ in found} == set(BENCHMARKS)
+    return sorted(found)
+
+
+@pytest.mark.parametrize(("name", "method"), pairings())
 def test_every_shipped_config_builds_and_its_saved_form_is_the_same_job(
     tmp_path, monkeypatch, name, method
 ):
@@ -39,27 +50,25 @@ def test_every_shipped_config_builds_and_its_saved_form_is_the_same_job(
     assert settings_of(**vars(parts("saved.gin"))) == settings_of(**vars(first))
 
 
-def run(tmp_path, name, data, tasks, bindings=()):
-    built = parts(
-        f"gin_configs/{name}.gin", bindings=bindings, data_dir=str(data), tasks=tasks, epochs=1
-    )
-    results = runner.run(**vars(built), output_dir=tmp_path / "run", progress=False)
-    assert len(results.accuracy_matrix) == tasks and min(results.ranks[-1].values()) > 0
-    return results
-
-
 @pytest.mark.parametrize(
-    ("name", "write", "tasks", "layers"),
+    ("name", "write", "layers"),
     [
-        ("pmnist", fakes.write_mnist, 2, 3),
-        ("cifar100", fakes.write_cifar100, 2, 5),
-        ("cifar100_superclass", fakes.write_cifar100, 2, 4),
-        ("five_datasets", fakes.write_five_datasets, 2, 20),
-        ("own_data", fakes.write_own_data, 2, 5),
+        ("pmnist", fakes.write_mnist, 3),
+        ("cifar100", fakes.write_cifar100, 5),
+        ("cifar100_superclass", fakes.write_cifar100, 4),
+        ("five_datasets", fakes.write_five_datasets, 20),
+        ("own_data", fakes.write_own_data, 5),
     ],
 )
-def test_each_benchmark_runs_on_small_files(tmp_path, name, write, tasks, layers):
-    assert len(run(tmp_path, name, write(tmp_path / "data"), tasks).ranks[-1]) == layers
+def test_each_benchmark_runs_on_small_files(tmp_path, name, write, layers):
+    narrow = ["LeNet.widths=[4,4,8,8]", "AlexNet.widths=[4,4,4,8,8]", "ResNet18.widths=[2,2,2,2]"]
+    flags = {"data_dir": str(write(tmp_path / "data")), "tasks": 2, "epochs": 1}
+    built = parts(f"gin_configs/{name}.gin", bindings=[*narrow, "Trainer.batch_size=99"], **flags)
+    built.method.export = lambda path: None
+    with eagerly():
+        results = runner.run(**vars(built), output_dir=tmp_path / "run", progress=False)
+    assert len(results.accuracy_matrix) == 2 and min(results.ranks[-1].values()) > 0
+    assert len(results.ranks[-1]) == layers
 
 
 def test_own_tables_learn_and_their_export_takes_raw_rows_and_names_the_classes(tmp_path, rng):
@@ -69,7 +78,10 @@ def test_own_tables_learn_and_their_export_takes_raw_rows_and_names_the_classes(
     names = np.array(["Ash", "Elm", "Oak"])
     lines = [f"{a},{b},{c},{name}\n" for (a, b, c), name in zip(x, names[y], strict=True)]
     (tmp_path / "data/trees.csv").write_text("".join(["a,b,c,label\n", *lines]))
-    built = parts("gin_configs/own_data.gin", data_dir=str(tmp_path / "data"))
+    data = str(tmp_path / "data")
+    built = parts(
+        "gin_configs/own_data.gin", bindings=["Trainer.xla=False"], data_dir=data, epochs=5
+    )
     results = runner.run(**vars(built), output_dir=tmp_path / "run", progress=False)
     assert results.acc > 90 and "Ash, Elm, Oak" in text.describe(results)
     export = tmp_path / "run/saved_model"
@@ -80,9 +92,16 @@ def test_own_tables_learn_and_their_export_takes_raw_rows_and_names_the_classes(
     assert np.mean(np.argmax(served.serve_task_0(x.astype("f4")), axis=1) == y) > 0.9
 
 
-@pytest.mark.parametrize(("name", "digest"), [("pmnist", "2cac61"), ("own_data", "1971a6")])
-def test_a_command_keeps_the_folder_that_release_0_1_gave_it(name, digest):
-    assert parts(f"gin_configs/{name}.gin").default_folder().name == f"{name}-gpm-seed0-{digest}"
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        ("pmnist", "pmnist-gpm-seed0-2cac61"),
+        ("own_data", "own_data-gpm-seed0-1971a6"),
+        ("best/miniimagenet", "miniimagenet-anchored-seed0-461021"),
+    ],
+)
+def test_a_command_keeps_the_folder_that_release_0_1_gave_it(name, folder):
+    assert parts(f"gin_configs/{name}.gin").default_folder().name == folder
 
 
 def test_a_binding_switches_to_adam():
@@ -213,6 +232,8 @@ def test_a_method_takes_its_parents_bindings_unless_it_has_its_own():
 @pytest.mark.parametrize("path", sorted(gin_files.SHIPPED.glob("best/*.gin")), ids=lambda p: p.stem)
 def test_a_best_recipe_keeps_the_papers_network_data_and_most_epochs(path):
     best, paper = parts(f"gin_configs/best/{path.name}"), parts(f"gin_configs/{path.name}")
+    assert best.benchmark.seed == 0  # As when it was measured.
+    paper.benchmark.seed = 0  # miniImageNet's classes stay as its own seed dealt them.
     best.method.build(best.architecture, best.benchmark.specs(), 0)
     assert best.trainer.epochs <= paper.trainer.epochs and not best.method.needs_identity
     for part in ("benchmark", "architecture"):

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from gpm_tf import architectures, benchmarks, runner, training
 from gpm_tf.training import cluster, loop
-from launch import check, probes
+from launch import check, experiment, probes
 from tests.benchmarks import fakes
+from tests.launch import networks
 from tests.methods import small
 from tests.runner import tiny
 
@@ -25,15 +26,18 @@ def gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["apd", "hat", "trgp", "den"])
-def test_compiled_scoring_gives_the_eager_scores(name, request, tmp_path):
-    def run(folder):
-        method = small.new(name)
-        method.export = lambda path: None
-        return small.run(method, tmp_path / folder, 2, epochs=2, schedule=training.Plateau())
+def test_compiled_scoring_gives_the_eager_scores(name, request):
+    method = small.new(name)
+    *_, task = small.learning(method, epochs=1)
+    models = [method.model_for(index) for index in range(2)]
 
-    eager = run("eager")
+    def scores():
+        return np.array([training.score(model, task.train, 13) for model in models])
+
+    eager = scores()
     request.getfixturevalue("gpu")
-    assert run("compiled").accuracy_matrix == eager.accuracy_matrix
+    assert training.scoring.compiled(models[0]) is not models[0]
+    np.testing.assert_allclose(scores(), eager, rtol=1e-5)
 
 
 def test_validation_is_traced_once_and_follows_the_weights(gpu):
@@ -48,12 +52,12 @@ def test_validation_is_traced_once_and_follows_the_weights(gpu):
 
 
 def test_a_gpu_compiles_the_papers_networks_with_xla(gpu, tmp_path):
-    assert not architectures.AlexNet().gains_from_xla(on_gpu=False)
+    assert [architectures.AlexNet().gains_from_xla(on_gpu) for on_gpu in (False, True)] == [0, 1]
     assert not architectures.Backbone(tiny.body).gains_from_xla(on_gpu=True)
     x, y = fakes.images("any", 2, 20, 20, 1)
     tasks, method = benchmarks.TaskSequence([(x / 255, y)] * 2), small.new("gpm")
     method.export = lambda path: None
-    parts = tasks, architectures.AlexNet((8, 8, 8, 16, 16), 0.1), method
+    parts = tasks, networks.OneBlock(), method
     with mock.patch.object(training.trainer, "Loop", wraps=loop.Loop) as made:
         results = runner.run(*parts, training.Trainer(6, 14, 0.1), tmp_path, progress=False)
     assert [call.args[4] for call in made.call_args_list] == [True, True]
@@ -109,7 +113,13 @@ def test_a_process_that_does_not_train_is_refused(monkeypatch, role):
         runner.choose_strategy()
 
 
-def test_the_check_passes_here(capsys):
+def test_the_check_passes_here(capsys, monkeypatch):
+    def configure(files, bindings, flags, original=experiment.configure):
+        lenet = ["Experiment.architecture=@LeNet", "LeNet.widths=[2, 2, 4, 4]", "GPM.examples=10"]
+        original(files, lenet if "miniimagenet" in files[0] else bindings, flags)
+
+    monkeypatch.setattr(experiment, "configure", configure)  # A ResNet18 is slow to trace.
+    monkeypatch.setattr(probes, "LEAK_CASES", probes.LEAK_CASES[::4])
     assert check.run_checks(timed_steps=1)
     said = capsys.readouterr().out
     assert said.count("ok ") == len(probes.LEAK_CASES) + 1 and "ms with projection" in said

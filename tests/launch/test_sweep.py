@@ -1,7 +1,7 @@
 import pytest
 
 from launch import grid
-from tests.helpers import python
+from tests.launch.processes import finish
 
 QUICK = "gin_configs/quickstart.gin"
 
@@ -44,14 +44,15 @@ def test_a_mistake_in_any_run_is_found_before_the_first(tmp_path, methods, vary,
 
 def test_a_sweep_outlives_a_failure_skips_what_is_finished_and_is_reported(tmp_path):
     sweep = ["-m", "launch.sweep", f"--gin_file={QUICK}", "--tasks=2", "--epochs=1"]
-    first = python(*sweep, "--vary=Trainer.learning_rate=[1e30, 0.01]", cwd=tmp_path, check=False)
-    assert "diverged" in first.stdout and "1 of 2 runs failed" in first.stderr
-    again = python(*sweep, "--vary=Trainer.learning_rate=[0.01]", cwd=tmp_path)
-    assert "1 runs, of which 1 are finished" in again.stdout and "Training" not in again.stdout
+    sweep += ["--gin_param=Trainer.xla=False"]
+    (first,) = finish([*sweep, "--vary=Trainer.learning_rate=[1e30, 0.01]"], tmp_path, code=1)
+    assert "diverged" in first and "1 of 2 runs failed" in first
+    (again,) = finish([*sweep, "--vary=Trainer.learning_rate=[0.01]"], tmp_path)
+    assert "1 runs, of which 1 are finished" in again and "Training" not in again
     with pytest.raises(RuntimeError, match=r"trainer\.epochs: 1 there, 5 here"):
         grid.jobs(
             tmp_path / "runs/sweep", [QUICK], [], {}, [], [0], ["Trainer.learning_rate=[0.01]"]
         )
-    assert "| gpm | 1 |" in python("-m", "launch.report", "runs", cwd=tmp_path).stdout
+    assert "| gpm | 1 |" in finish(["-m", "launch.report", "runs"], tmp_path)[0]
     written = {path.name for path in (tmp_path / "report").iterdir()}
     assert {"report.md", "quickstart.csv", "quickstart_ranks_gpm.png"} <= written

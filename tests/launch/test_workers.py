@@ -9,49 +9,39 @@ from examples import several_workers
 from gpm_tf import ProjectionMemory
 from tests.benchmarks import fakes
 from tests.helpers import ROOT
-from tests.launch import smooth
-from tests.launch.processes import QUICKSTART, finish, outcome, started, wait_until
-
-# 49 divides neither the training set nor between two replicas.
-BUDGET = ["--tasks=3", "--epochs=2", "--gin_param=Trainer.batch_size=49"]
-SHORT = [*QUICKSTART, "--gin_file=smooth.gin", *BUDGET]
+from tests.launch import networks
+from tests.launch.processes import QUICKSTART, exit_code, finish, outcome, started, wait_until
 
 
 def test_replicas_and_workers_match_one_device_also_after_a_worker_is_killed(tmp_path):
-    (tmp_path / "smooth.gin").write_text(smooth.GIN)
-    finish([*SHORT, "--output_dir=one"], tmp_path)
-    (said,) = finish([*SHORT, "--output_dir=replicas", "--cpu_replicas=2"], tmp_path)
+    # 149 divides neither the training set nor between two replicas.
+    budget = ["--tasks=2", "--epochs=3", "--gin_param=Trainer.batch_size=149"]
+    short = [*QUICKSTART, networks.gin_file(tmp_path, networks.SmoothMLP), *budget]
+    finish([*short, "--output_dir=one", "--gin_param=Trainer.xla=False"], tmp_path)
+    (said,) = finish([*short, "--output_dir=replicas", "--cpu_replicas=2"], tmp_path)
     assert "MirroredStrategy on 2 CPUs" in said
-    chief, other = finish([*SHORT, "--output_dir=workers"], tmp_path, workers=2)
+    chief, other = finish([*short, "--output_dir=workers"], tmp_path, workers=2)
     assert "as worker 1" in other and "ACC" in chief and "ACC" not in other
     _, ranks, weights = outcome(tmp_path / "one")
     for name in ("replicas", "workers"):
         assert outcome(tmp_path / name)[1] == ranks
         np.testing.assert_allclose(outcome(tmp_path / name)[2], weights, atol=1e-5)
 
-    with started([*SHORT, "--output_dir=broken"], tmp_path, workers=2) as processes:
+    with started([*short, "--output_dir=broken"], tmp_path, workers=2) as processes:
         wait_until(lambda: any(tmp_path.glob("broken/checkpoints/task-0002*")), processes)
         processes[1].kill()
-        assert processes[0].wait(200) != 0
+        assert exit_code(processes[0]) != 0
     assert "Restart every worker" in (tmp_path / "0.log").read_text()
-    assert "Resuming" in finish([*SHORT, "--output_dir=broken"], tmp_path, workers=2)[0]
+    assert "Resuming" in finish([*short, "--output_dir=broken"], tmp_path, workers=2)[0]
     np.testing.assert_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "workers"))
 
 
 def test_batch_norm_trains_on_two_workers_and_only_the_chief_writes(tmp_path):
     data = fakes.write_cifar100(tmp_path / "data", train=20)
-    command = [
-        "-m",
-        "launch.train",
-        "--gin_file=gin_configs/cifar100_short.gin",
-        f"--data_dir={data}",
-    ]
-    small = ["--tasks=2", "--epochs=10", "--gin_param=AlexNet.widths=[16, 16, 16, 128, 128]"]
-    finish(
-        [*command, *small, "--gin_param=Trainer.batch_size=19", "--output_dir=run"],
-        tmp_path,
-        workers=2,
-    )
+    command = ["-m", "launch.train", "--gin_file=gin_configs/cifar100_short.gin"]
+    command += [networks.gin_file(tmp_path, networks.OneBlock), f"--data_dir={data}"]
+    command += ["--gin_param=Trainer.batch_size=19", "--gin_param=GPM.examples=24"]
+    finish([*command, "--tasks=2", "--epochs=3", "--output_dir=run"], tmp_path, workers=2)
     assert json.loads((tmp_path / "run/results.json").read_text())["acc"] > 40
     assert len(list(tmp_path.glob("run/tensorboard/*"))) == 1
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from gpm_tf import architectures, methods, runner, training
-from tests.runner.tiny import Blobs
+from tests.runner.tiny import Blobs, eagerly
 
 ALL_KINDS = {
     kind.name: kind
@@ -42,11 +42,10 @@ def trainer(**options):
     return training.Trainer(**{**defaults, **options})
 
 
-def run(method, folder, tasks=3, architecture=None, strategy=None, **options):
-    architecture = architecture or architectures.MLP((16, 12))
+def run(method, folder, benchmark=None, strategy=None, **options):
     if method.name == "hat":  # Its gates start half closed.
         options = {"epochs": 8, **options}
-    parts = Blobs(tasks), architecture, method, trainer(**options)
+    parts = benchmark or Blobs(), architectures.MLP((16, 12)), method, trainer(**options)
     return runner.run(*parts, folder, progress=False, strategy=strategy)
 
 
@@ -57,8 +56,9 @@ def learning(method, tasks=2, architecture=None, benchmark=None, **options):
     for index in range(tasks):
         task = benchmark.load(index)
         bound = trainer(**options).for_task(training.Cluster(), 0, training.Journal(), False)
-        method.learn(task, benchmark.load, bound)
-        method.consolidate(task, bound)
+        with eagerly(bound.epochs <= 2):
+            method.learn(task, benchmark.load, bound)
+            method.consolidate(task, bound)
         yield task
 
 

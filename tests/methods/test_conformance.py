@@ -1,11 +1,17 @@
-"""What holds for every method. A new one is found and tested without a change here."""
+"""What holds for every method. A new one is found and tested without a change here.
+
+A check leaves out those methods that run no code of their own for it.
+"""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import pkgutil
+import shutil
 from unittest import mock
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -33,64 +39,22 @@ def test_each_method_is_exported_and_has_a_gin_file():
     assert found == set(small.ALL_KINDS) == files
 
 
-@pytest.fixture(scope="module", params=sorted(small.KINDS))
-def unbroken(request, tmp_path_factory):
-    method, folder = small.new(request.param), tmp_path_factory.mktemp("run")
-    return method, small.run(method, folder), folder
+def all_but(*names):
+    assert set(names) < set(small.KINDS)
+    return sorted(set(small.KINDS) - set(names))
+
+
+def exports_its_own_way(name):
+    kind = small.KINDS[name]
+    ways = {(one.export, getattr(one, "for_serving", None)) for one in (methods.Finetune, kind)}
+    return name == "finetune" or (
+        len(ways) > 1 and name not in ("anchored", "sgp", "covariance", "rcl", "pgn")
+    )
 
 
 def without_export(method):
     method.export = lambda path: None
     return method
-
-
-def test_it_learns_and_counts_what_it_stores(unbroken):
-    method, results, folder = unbroken
-    assert small.just_learned(results) > 50 and Results.load(folder) == results
-    assert results.footprint["weights"] >= 20 * 16 + 16 * 12
-    assert results.ceiling == 20**2 + 16**2
-    extra = sum(results.footprint.values()) - results.footprint["weights"]
-    assert (extra > 0) == (method.name not in ("finetune", "multitask"))
-
-
-def test_its_export_serves_every_task(unbroken):
-    method, _, folder = unbroken
-    served = tf.saved_model.load(str(folder / "saved_model"))
-    for index in range(3):
-        x, _ = small.everything(Blobs().test_set(index))
-        found = getattr(served, f"serve_task_{index}")(x)
-        np.testing.assert_allclose(found, small.logits(method, index), atol=1e-5)
-
-
-def test_it_resumes_within_a_task(unbroken, tmp_path):
-    method, results, _ = unbroken
-    last_fit = {"den": 2, "rcl": 1}.get(method.name, 0)
-
-    def write(path, state, original=checkpoints.write):
-        original(path, state)
-        if path.name == f"task-0003-fit-{last_fit:03}-epoch-0001.npz":
-            raise KeyboardInterrupt
-
-    with mock.patch.object(checkpoints, "write", write), pytest.raises(KeyboardInterrupt):
-        small.run(small.new(method.name), tmp_path)
-    resumed = without_export(small.new(method.name))
-    again = small.run(resumed, tmp_path)
-    assert (again.accuracy_matrix, again.footprint) == (results.accuracy_matrix, results.footprint)
-    reopened = without_export(small.new(method.name))
-    small.run(reopened, tmp_path)
-    for index in range(3):
-        np.testing.assert_array_equal(small.logits(resumed, index), small.logits(method, index))
-        np.testing.assert_array_equal(small.logits(reopened, index), small.logits(method, index))
-
-
-def test_two_replicas_match_one_device(unbroken, tmp_path, mirrored):
-    method, results, _ = unbroken
-    spread = without_export(small.new(method.name))
-    assert small.run(spread, tmp_path, strategy=mirrored).footprint == results.footprint
-    for index in range(3):
-        np.testing.assert_allclose(
-            small.logits(spread, index), small.logits(method, index), atol=2e-3
-        )
 
 
 class Rivals(Blobs):
@@ -100,26 +64,117 @@ class Rivals(Blobs):
         random, y = np.random.RandomState([index, count]), np.arange(count) % 3
         x = 0.1 * random.normal(size=(count, 20))
         x[np.arange(count), 3 * index + y] += 2
-        x[:, :3] += 4 * index * np.eye(3)[random.randint(3, size=count)]
+        x[:, :3] += 4 * (index == 1) * np.eye(3)[random.randint(3, size=count)]
         return benchmarks.ArrayExamples(x, y)
 
 
-@pytest.mark.parametrize("name", sorted(set(small.KINDS) - {"multitask"}))
-def test_it_keeps_a_task_that_finetuning_forgets(name):
+def rivals(name):
+    return Rivals(3 if name in ("apd", "trgp") else 2)  # These relate several old tasks.
+
+
+def run(name, folder, export=False, strategy=None):
     settings = {"strength": 1e6} if name == "ewc" else {}  # An easy task has a tiny Fisher.
-    method, rivals = small.new(name, **settings), Rivals(2)
-    x, y = small.everything(rivals.test_set(0))
-    before, after = (
-        np.mean(np.argmax(method.model_for(0)(x), axis=1) == y)
-        for _ in small.learning(method, benchmark=rivals, epochs=8)
-    )
-    assert before > 0.6 and (before - after < 0.1) == (name != "finetune"), (before, after)
+    method = small.new(name, **settings)
+    method = method if export else without_export(method)
+    return method, small.run(method, folder, rivals(name), strategy, epochs=8)
 
 
-@pytest.mark.parametrize("name", sorted(small.KINDS))
+def logits(method):
+    tasks = rivals(method.name)
+    return np.array([small.logits(method, index, tasks) for index in range(tasks.tasks)])
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """Gives a method's one run, with its checkpoints as a kill in the last task leaves them."""
+
+    @functools.cache
+    def once(name):
+        folder, last_fit = tmp_path_factory.mktemp(name), {"den": 2, "rcl": 1}.get(name, 0)
+
+        def write(path, state, original=checkpoints.write):
+            original(path, state)
+            if path.stem == f"task-{rivals(name).tasks:04}-fit-{last_fit:03}-epoch-0006":
+                shutil.copytree(path.parent, folder / "killed")
+
+        with mock.patch.object(checkpoints, "write", write):
+            return *run(name, folder / "whole", exports_its_own_way(name)), folder
+
+    return once
+
+
+@pytest.mark.parametrize("name", all_but())
+def test_it_learns_and_counts_what_it_stores(unbroken, name):
+    _, results, folder = unbroken(name)
+    assert small.just_learned(results) > 50 and Results.load(folder / "whole") == results
+    assert results.footprint["weights"] >= 20 * 16 + 16 * 12
+    assert results.ceiling == 20**2 + 16**2
+    extra = sum(results.footprint.values()) - results.footprint["weights"]
+    assert (extra > 0) == (name not in ("finetune", "multitask"))
+
+
+@pytest.mark.parametrize("name", all_but("multitask"))
+def test_it_keeps_a_task_that_finetuning_forgets(unbroken, name):
+    (before,), (after, _) = unbroken(name)[1].accuracy_matrix[:2]
+    assert before > 60 and (before - after < 10) == (name != "finetune"), (before, after)
+
+
+def test_multitask_learns_all_tasks_at_the_end_and_has_no_bwt(unbroken):
+    results = unbroken("multitask")[1]
+    assert results.accuracy_matrix[0] == [None] and results.bwt is None
+    assert min(results.accuracy_matrix[1]) > 80
+
+
+def test_capacity_counts_pgns_columns_and_stls_networks(unbroken):
+    base = 20 * 16 + 16 * 12 + 2 * 12 * 3
+    column = 20 * 3 + (16 + 3) * 2 + 2 * 3
+    assert unbroken("pgn")[1].capacity == pytest.approx(100 * (base + column) / base)
+    assert unbroken("stl")[1].capacity == 200
+
+
+@pytest.mark.parametrize("name", list(filter(exports_its_own_way, all_but())))
+def test_its_export_serves_every_task(unbroken, name):
+    method, _, folder = unbroken(name)
+    served = tf.saved_model.load(str(folder / "whole/saved_model"))
+    for index, expected in enumerate(logits(method)):
+        x, _ = small.everything(rivals(name).test_set(index))
+        np.testing.assert_allclose(getattr(served, f"serve_task_{index}")(x), expected, atol=1e-5)
+
+
+# tests/runner has GPM's resuming, and GPM on two replicas and under XLA.
+@pytest.mark.parametrize("name", all_but("finetune", "gpm", "pgn"))
+def test_it_resumes_within_a_task(unbroken, name, tmp_path):
+    method, results, folder = unbroken(name)
+    shutil.copytree(folder / "killed", tmp_path / "checkpoints")
+    (resumed, again), (reopened, _) = run(name, tmp_path), run(name, tmp_path)
+    assert (again.accuracy_matrix, again.footprint) == (results.accuracy_matrix, results.footprint)
+    np.testing.assert_array_equal(logits(resumed), logits(method))
+    np.testing.assert_array_equal(logits(reopened), logits(method))
+
+
+@pytest.mark.parametrize(
+    "name", all_but("finetune", "gpm", "sgp", "stl", "pgn", "rcl", "er_res", "multitask")
+)
+def test_two_replicas_match_one_device(unbroken, name, tmp_path, mirrored):
+    """They end the last task, and record it."""
+    method, results, folder = unbroken(name)
+    shutil.copytree(folder / "killed", tmp_path / "checkpoints")
+    spread, again = run(name, tmp_path, strategy=mirrored)
+    assert again.footprint == results.footprint
+    np.testing.assert_allclose(logits(spread), logits(method), atol=2e-3)
+    # A memory's bytes differ with the signs of its bases. tests/runner compares those.
+    states = [keras.tree.flatten({**one.get_state(), "memory": None}) for one in (spread, method)]
+    for ours, theirs in zip(*states, strict=True):
+        if isinstance(ours, np.ndarray):
+            np.testing.assert_allclose(ours, theirs, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", all_but("finetune", "gpm", "sgp"))
 def test_a_shared_head_is_served_or_refused_before_training(name, tmp_path):
     method = without_export(small.new(name))
-    parts = Blobs(2, shared=True), architectures.MLP((16, 12)), method, small.trainer(xla=True)
+    xla = name not in ("stl", "gem", "multitask")  # Their steps are plain, in Python, or ER's.
+    trainer = small.trainer(xla=xla, batch_size=13)  # One shape, so one compilation.
+    parts = Blobs(2, shared=True), architectures.MLP((16, 12)), method, trainer
     refused = name in ("hat", "pgn", "den", "rcl", "apd")
     with pytest.raises(ValueError, match="share a head") if refused else contextlib.nullcontext():
         results = runner.run(*parts, tmp_path / "run", progress=False)

@@ -203,12 +203,6 @@ def test_hat_leaves_alone_what_an_old_task_uses(architecture):
     assert np.abs(small.flat([w.numpy() for w in weights]) - small.flat(values)).max() > 0.01
 
 
-def test_multitask_learns_all_tasks_at_the_end_and_has_no_bwt(tmp_path):
-    results = small.run(small.new("multitask"), tmp_path, epochs=4)
-    assert results.accuracy_matrix[:2] == [[None], [None, None]] and results.bwt is None
-    assert min(results.accuracy_matrix[2]) > 80
-
-
 def test_interference_is_the_change_of_the_first_tasks_responses():
     found = {}
     for threshold in (0.3, 1.0):

@@ -27,14 +27,6 @@ def test_old_outputs_never_change(name, settings):
         np.testing.assert_allclose(small.logits(method, index, images), before, atol=1e-5)
 
 
-def test_capacity_counts_pgns_columns_and_stls_networks(tmp_path):
-    base = 20 * 16 + 16 * 12 + 2 * 12 * 3
-    column = 20 * 3 + (16 + 3) * 2 + 2 * 3
-    found = small.run(small.new("pgn"), tmp_path / "pgn", tasks=2).capacity
-    assert found == pytest.approx(100 * (base + column) / base)
-    assert small.run(small.new("stl"), tmp_path / "stl", tasks=2).capacity == 200
-
-
 def test_den_selects_the_units_that_reach_the_head():
     first, second, head = np.ones((1, 2, 3)), np.eye(3)[None], np.array([[[1.0], [0], [1]]])
     masks = den.selected(Stack([first, second, head]))

@@ -29,6 +29,12 @@ def check(path, unbroken):
     np.testing.assert_equal(tiny.weights(method), unbroken[1])
 
 
+@pytest.fixture
+def two_tasks_done(tmp_path, unbroken):
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(unbroken[2] / "checkpoints/task-0002.npz", tmp_path / "checkpoints")
+
+
 def fail_writing(patch, name, error):
     write = checkpoints.write
 
@@ -116,19 +122,20 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         tiny.run(tmp_path)
 
 
+@pytest.mark.usefixtures("two_tasks_done")
 def test_a_diverged_run_names_its_place_and_keeps_its_checkpoint(tmp_path, monkeypatch, unbroken):
     def rate(self, initial, progress, losses, original=training.Plateau.rate):
         return np.inf if len(losses) == 2 else original(self, initial, progress, losses)
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(training.DivergedError, match="task 1, epoch 3"),
+        pytest.raises(training.DivergedError, match="task 3, epoch 3"),
     ):
         patch.setattr(training.Plateau, "rate", rate)
         tiny.run(tmp_path)
     seen = count_epochs(monkeypatch)
     check(tmp_path, unbroken)
-    assert len(seen) == 10
+    assert len(seen) == 2
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -12,7 +12,7 @@ from tests.runner import tiny
 
 
 def test_the_folder_has_results_curves_and_every_head(tmp_path):
-    results, method = tiny.run(tmp_path)
+    results, method = tiny.run(tmp_path, export=True)
     saved = json.loads((tmp_path / "results.json").read_text())
     assert saved["accuracy_matrix"][1] == [*results.accuracy_matrix[1], None]
     assert saved["acc"] == pytest.approx(np.mean(saved["accuracy_matrix"][2])) and saved["acc"] > 90
@@ -46,7 +46,7 @@ def test_the_folder_has_results_curves_and_every_head(tmp_path):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_batch_norm_learns_on_the_first_task_only(tmp_path, shared):
+def test_batch_norm_learns_on_the_first_task_only_also_after_resuming(tmp_path, shared):
     norms = []
     for tasks in (1, 2):
         results, method = tiny.run(tmp_path, tasks, shared=shared)
@@ -54,6 +54,9 @@ def test_batch_norm_learns_on_the_first_task_only(tmp_path, shared):
     np.testing.assert_array_equal(norms[0][:2], norms[1][:2])
     # With one head nothing says which task an example is from, so the statistics stay too.
     assert np.array_equal(norms[0][2:], norms[1][2:]) == shared != results.task_identity_given
+    if shared:  # test_resume.py has the same for a head per task.
+        _, unbroken = tiny.run(tmp_path / "unbroken", 2, shared=True)
+        np.testing.assert_equal(tiny.weights(method), tiny.weights(unbroken))
 
 
 def test_fixed_batch_norm_trains_the_network_that_is_tested(tmp_path):
@@ -81,12 +84,6 @@ def test_the_frozen_norm_gain_acts_only_under_a_shared_head(shared, expected):
     assert changes[1] / changes[0] == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_shared_head_resumes(tmp_path):
-    tiny.run(tmp_path / "resumed", 1, shared=True)
-    resumed, unbroken = (tiny.run(tmp_path / name, 2, shared=True) for name in ("resumed", "whole"))
-    np.testing.assert_equal(tiny.weights(resumed[1]), tiny.weights(unbroken[1]))
-
-
 def test_the_papers_test_batch_statistics_depend_on_the_batch(tmp_path):
     _, method = tiny.run(tmp_path, 1, methods.Finetune(statistics="test_batch"))
     x, _ = tiny.Blobs().test_set(0).take(np.arange(60))
@@ -101,7 +98,7 @@ def test_validation_scores_never_touch_the_test_set(tmp_path, monkeypatch):
 
 
 def test_mixed_precision_learns_and_exports_float32(tmp_path):
-    results, _ = tiny.run(tmp_path, 2, mixed_precision=True)
+    results, _ = tiny.run(tmp_path, 2, export=True, mixed_precision=True)
     assert results.acc > 85 and keras.config.dtype_policy().name == "float32"
     served = tf.saved_model.load(str(tmp_path / "saved_model"))
     assert served.serve_task_1(np.zeros((1, 20), "f4")).dtype == tf.float32
@@ -112,6 +109,7 @@ def test_xla_and_two_replicas_match_the_plain_loop(tmp_path, mirrored):
         network = architectures.MLP(widths=(40, 40))
         run = tiny.run(
             tmp_path / name,
+            tasks=2,
             shared=True,
             architecture=network,
             optimizer=keras.optimizers.SGD,
@@ -127,7 +125,7 @@ def test_xla_and_two_replicas_match_the_plain_loop(tmp_path, mirrored):
 
 def test_batch_norm_trains_and_resumes_on_two_replicas(tmp_path, mirrored):
     tiny.run(tmp_path, 1, options={"strategy": mirrored})
-    results, _ = tiny.run(tmp_path, 2, options={"strategy": mirrored})
+    results, _ = tiny.run(tmp_path, 2, export=True, options={"strategy": mirrored})
     assert results.acc > 85 and results.bwt > -10
 
 

@@ -1,7 +1,10 @@
 """A run that takes a second, with every source of state: dropout, batch norm, Adam, a plateau."""
 
+import contextlib
+
 import keras
 import numpy as np
+import tensorflow as tf
 
 from gpm_tf import architectures, benchmarks, methods, runner, training
 
@@ -38,13 +41,32 @@ class Blobs(benchmarks.Benchmark):
         return self.examples(index, 60)
 
 
+@contextlib.contextmanager
+def eagerly(on=True):
+    """A few steps take less time than tracing one."""
+    tf.config.run_functions_eagerly(on)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(False)
+
+
 def body(shape):
     layers = keras.layers
     block = [layers.Dense(16, name="dense"), layers.BatchNormalization(), layers.ReLU()]
     return keras.Sequential([keras.Input(shape), *block, layers.Dropout(0.3)], name="block")
 
 
-def run(folder, tasks=3, method=None, shared=False, architecture=None, options=None, **trainer):
+def run(
+    folder,
+    tasks=3,
+    method=None,
+    shared=False,
+    architecture=None,
+    options=None,
+    export=False,
+    **trainer,
+):
     trainer = {
         "epochs": 4,
         "batch_size": 16,
@@ -54,6 +76,8 @@ def run(folder, tasks=3, method=None, shared=False, architecture=None, options=N
         **trainer,
     }
     method = method or methods.GPM(threshold=0.5, examples=40)
+    if not export:  # It takes longer than the training.
+        method.export = lambda path: None
     results = runner.run(
         Blobs(tasks, shared=shared),
         architecture or architectures.Backbone(body),
