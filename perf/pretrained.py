@@ -14,7 +14,8 @@ import warnings
 from typing import Any
 
 from launch import console, tuning
-from perf.steps import STEPS, fit_timer, race, timer
+from perf.steps import STEPS
+from perf.timing import fit_timer, race, timer
 
 RULES, ROUNDS = ("gpm", "anchored"), 3
 

@@ -3,77 +3,30 @@
     pip install ".[perf]"
     python -m perf.steps [mlp] [alexnet] [lenet] [resnet18]
 
+With KERAS_BACKEND set to jax or torch, it times protected steps beside plain ones in `fit`.
 The contestants take turns, round after round, and each figure is the median over rounds.
 """
 
 from __future__ import annotations
 
-import statistics
+import os
 import sys
-import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from launch import console, tuning
+from perf.timing import RANKS, ROUNDS, Timer, enough, fit_timer, race, timer
 
-# Each layer's rank halfway through a run of the paper's benchmark for that network. ResNet18's are
-# 60% of each layer's inputs, as the paper's runs end at 76 to 78%.
-RANKS = {
-    "mlp": [340, 98, 77],
-    "alexnet": [12, 253, 330, 348, 443],
-    "lenet": [15, 114, 413, 304],
-    "resnet18": [
-        16, 108, 108, 108, 108, 108, 216, 12, 216, 216, 216, 432, 24, 432, 432, 432, 864, 48,
-        864, 864,
-    ],
-}  # fmt: skip
 CONFIGS = {
     "mlp": "pmnist",
     "alexnet": "cifar100",
     "lenet": "cifar100_superclass",
     "resnet18": "five_datasets",
 }
-ROUNDS, UPDATE_ROUNDS = 3, 3
 # The steps of a round: the longest wait for an anchored pull, so that each round has one.
 STEPS = 24
 # The anchored rule's recording is timed on a task of this many examples.
 TASK_EXAMPLES = 3000
-
-# Runs once, and returns the seconds that one step or update took.
-Timer = Callable[[], float]
-
-
-def timer(work: Callable[[], Any], steps: int = 1) -> Timer:
-    def run() -> float:
-        start = time.perf_counter()
-        work()
-        return (time.perf_counter() - start) / steps
-
-    return run
-
-
-def fit_timer(model: Any, x: Any, y: Any, batch_size: int) -> Timer:
-    """Times the steps of a `fit`. Its end is left out: tf.data can wait there for many seconds."""
-    import keras
-
-    ticks: list[float] = []
-
-    def tick(batch: int, logs: Any = None) -> None:
-        ticks.append(time.perf_counter())
-
-    def run() -> float:
-        ticks.clear()
-        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=tick, on_train_batch_end=tick)
-        model.fit(x, y, batch_size=batch_size, callbacks=[clock], verbose=0)
-        return (ticks[-1] - ticks[0]) / (len(y) / batch_size)
-
-    return run
-
-
-def race(timers: dict[str, Timer], rounds: int, warm_up: bool = True) -> dict[str, float]:
-    times = [{name: run() for name, run in timers.items()} for _ in range(rounds + warm_up)]
-    return {name: statistics.median(row[name] for row in times[warm_up:]) for name in timers}
 
 
 def measure(network: str) -> dict[str, float]:
@@ -111,7 +64,7 @@ def measure(network: str) -> dict[str, float]:
         1.0,
         exclude=kept,
         max_rank=RANKS[network],
-        first_examples=_enough(network),
+        first_examples=enough(network),
     )
     step = gpm.step(task)
 
@@ -156,23 +109,21 @@ def measure(network: str) -> dict[str, float]:
         gpm.set_state(state)
         return timer(lambda: gpm.consolidate(task, parts.trainer))()
 
-    return times | race(
-        {"update": update, "torch update": timer(baseline.update_memory)}, UPDATE_ROUNDS
-    )
-
-
-def _enough(network: str) -> list[int]:
-    """Examples that give each layer at least its rank in rows."""
-    return [1024 if network != "resnet18" else 128] * len(RANKS[network])
+    return times | race({"update": update, "torch update": timer(baseline.update_memory)}, ROUNDS)
 
 
 def main(networks: list[str]) -> None:
     if unknown := set(networks) - set(RANKS):
         sys.exit(f"Unknown network {sorted(unknown)}. Choose from {list(RANKS)}.")
     tuning.tune_process()
+    warnings.simplefilter("ignore")
+    if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
+        from perf import backends
+
+        backends.main(networks or list(RANKS))
+        return
     tuning.tune_for_one_cpu_device()
     console.import_tensorflow(verbose=False)
-    warnings.simplefilter("ignore")
     print(
         "| Network | Plain step | Protected step | Protected / plain | The same in `fit` "
         "| Baseline step / ours | Baseline step / ours in `fit` | Update | Baseline update / ours "

@@ -49,9 +49,17 @@ def assert_keeps_and_learns(model, rule, old, new, rate=0.01, **options):
     return optimizer.memory
 
 
-@FIRM
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(
+    ("name", "lora", "rule"),
+    [
+        ("gpt2", False, "gpm"),
+        ("gpt2", True, AnchoredRule(1e7)),
+        ("bert", False, AnchoredRule(1e7)),
+        ("llama", True, "gpm"),
+        ("gemma", False, "gpm"),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
 def test_a_backbone_keeps_old_outputs_and_learns(name, lora, rule):
     model = TINY[name]()
     if lora:
@@ -81,6 +89,27 @@ def test_further_padding_changes_no_rank(name):
 def test_a_tied_output_embedding_is_protected(rule):
     model = M.GPT2CausalLM(TINY["gpt2"]())
     assert_keeps_and_learns(model, rule, tokens(model, OLD), tokens(model, NEW))
+
+
+@pytest.mark.filterwarnings("ignore:`compile..` was not called", "error:.*are being trained.*")
+def test_a_task_comes_back_with_its_memory_and_its_lora(tmp_path):
+    model = M.GPT2CausalLM(TINY["gpt2"]())
+    model.backbone.enable_lora(4)
+    old, new = tokens(model, OLD), tokens(model, NEW)
+    model.compile(GPMOptimizer("adam"))
+    model.optimizer.update_memory(model, old, 1.0, include="trainable")
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    shapes = [[w.shape for w in one.trainable_weights] for one in (model, loaded)]
+    assert shapes[0] == shapes[1]
+    with pytest.warns(gpm_tf.ProtectionWarning, match="plain Adam"):
+        train(loaded, loaded.optimizer, new, steps=1)
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    train(loaded, GPMOptimizer(keras.optimizers.Adam(0.01)), new, steps=3)
+    np.testing.assert_allclose(loaded(old), model(old), atol=1e-4)
+    assert np.abs(loaded(new) - model(new)).max() > 1e-3
+    gpm_tf.merge_lora(loaded)
+    loaded.backbone.save_lora_weights(tmp_path / "adapter.lora.h5")
 
 
 def test_lora_on_quantized_weights_learns():

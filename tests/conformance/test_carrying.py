@@ -241,7 +241,7 @@ def test_a_tuple_of_batches_is_refused_and_not_cut_short():
         ProjectionMemory().update(mlp(), tuple(np.split(NEW, 4)))
 
 
-def test_plain_keras_loads_the_weights_and_gpm_tf_needs_no_other_backend(tmp_path):
+def test_a_new_process_loads_the_file_in_plain_keras_and_trains_on_with_gpm_tf(tmp_path):
     model = recorded(mlp)
     model.save(tmp_path / "m.keras")
     np.savez(tmp_path / "data.npz", x=OLD, y=outputs(model, OLD))
@@ -252,6 +252,10 @@ np.testing.assert_allclose(keras.ops.convert_to_numpy(model(data["x"])), data["y
 before = set(sys.modules)
 import gpm_tf
 assert not {"tensorflow", "jax", "torch", "gin", "tensorflow_datasets"} & set(sys.modules) - before
+model = keras.saving.load_model("m.keras", compile=False)
+model.compile(gpm_tf.GPMOptimizer("adam"), "mse")
+model.fit(np.eye(12), np.ones((12, 3)), epochs=3, verbose=0)
+np.testing.assert_allclose(keras.ops.convert_to_numpy(model(data["x"])), data["y"], atol=2e-5)
 """
     python("-c", script, cwd=tmp_path)
 

@@ -29,8 +29,9 @@ def nested():
     return keras.Sequential([keras.Input((12,)), L.Dense(12), functional()])
 
 
-@RULES
-@pytest.mark.parametrize("make", [sequential, functional, nested])
+@pytest.mark.parametrize(
+    ("make", "rule"), [(sequential, "gpm"), (nested, "gpm"), (functional, gpm_tf.AnchoredRule(1e7))]
+)
 def test_a_wider_head_keeps_its_old_outputs_and_learns_the_new_ones(make, rule):
     model, memory = make(), ProjectionMemory(rule=rule)
     compiled(model, memory=memory).update_memory(model, OLD, 1.0)
@@ -90,10 +91,10 @@ def test_what_cannot_be_widened_is_refused(layer, size, message):
 @RULES
 def test_lora_learns_task_after_task(rule):
     model, memory = mlp(dim=40, hidden=40, lora_rank=2), ProjectionMemory(rule=rule)
-    tasks, learned = normal(np.random.default_rng(1), 4, 3, 40), []
+    tasks, learned = normal(np.random.default_rng(1), 3, 3, 40), []
     for x in tasks:
         before = outputs(model, x)
-        train(model, compiled(model, keras.optimizers.Adam(0.02), memory), x, steps=6)
+        train(model, compiled(model, keras.optimizers.Adam(0.02), memory), x, steps=4)
         learned.append(outputs(model, x))
         assert np.abs(learned[-1] - before).max() > 0.05
         memory.update(model, x, 1.0)

@@ -41,7 +41,7 @@ def test_a_snapshot_is_not_changed_by_a_later_assignment():
 def test_a_step_that_was_traced_before_an_update_sees_it(rng, rule):
     """The anchored memory keeps its shapes from task to task, so only its values tell."""
     model, kept, norm = with_norm(), [], None
-    options = {"jit_compile": BACKEND != "torch", "steps_per_execution": 2}
+    options = {"jit_compile": BACKEND != "torch"}
     model.compile(GPMOptimizer(keras.optimizers.AdamW(0.02), rule=rule), "mse", **options)
     for _ in range(3):
         x = normal(rng, 4, 12)

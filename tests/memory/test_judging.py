@@ -37,9 +37,7 @@ def test_another_threshold_afterwards_equals_recording_with_it(rng, later):
         direct.update(model, x, later)
     layer = model.layers[0]
     basis = optimizer.memory.basis(layer.kernel)
-    np.testing.assert_allclose(
-        projector(basis), projector(direct.basis(layer.kernel)), atol=1e-5
-    )
+    np.testing.assert_allclose(projector(basis), projector(direct.basis(layer.kernel)), atol=1e-5)
     before = matrix(layer)
     train(model, optimizer, x)
     assert leak(basis, matrix(layer) - before) < 1e-4

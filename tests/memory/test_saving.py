@@ -13,7 +13,8 @@ from packaging.version import Version
 import gpm_tf
 from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
 from gpm_tf.memory import storage, stores
-from tests.helpers import ROOT, compiled, mlp, normal, python, train
+from tests.conformance.test_stored import STORED, assert_opened_whole, build, load_stored
+from tests.helpers import compiled, mlp, normal, python, train
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Skipping variable loading", "ignore:The memory is saturated"
@@ -310,10 +311,9 @@ def test_export_stores_each_array_once_and_can_leave_the_memory_out(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["e"]
 
 
-def test_new_processes_serve_without_gpm_tf_and_train_on_with_it(tmp_path):
+def test_a_new_process_serves_without_gpm_tf(tmp_path):
     model, memory = recorded()
     gpm_tf.export(model, tmp_path / "e")
-    model.save(tmp_path / "m.keras")
     np.savez(tmp_path / "data.npz", x=OLD, y=model(OLD), basis=bases(model, memory)[0])
     script = f"""
 import sys, numpy as np, tensorflow as tf
@@ -321,53 +321,18 @@ data, served = np.load("data.npz"), tf.saved_model.load("e")
 np.testing.assert_allclose(served.serve(data["x"]), data["y"], atol=1e-5)
 np.testing.assert_array_equal(served.gpm_bases()["{model.layers[1].name}/kernel"], data["basis"])
 assert "gpm_tf" not in sys.modules
-import gpm_tf, keras
-assert not {{"gin", "tensorflow_datasets"}} & set(sys.modules)
-model = keras.saving.load_model("m.keras")
-model.fit(np.eye(12), np.ones((12, 12)), epochs=3, verbose=0)
-np.testing.assert_allclose(model(data["x"]), data["y"], atol=2e-5)
 """
     python("-c", script, cwd=tmp_path)
 
 
-def load_stored(path, **options):
-    written_by = json.loads(zipfile.Path(path, "metadata.json").read_text())["keras_version"]
-    if Version(written_by) > Version(keras.__version__):
-        pytest.skip("Keras cannot open the files of a later Keras")
-    return keras.saving.load_model(path, **options)
-
-
 @pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
-@pytest.mark.parametrize(
-    "name", ["model.keras", "uncompiled", "model.weights.h5", "checkpoint", "memory.gpm", "export"]
-)
-def test_files_of_every_format_version_open(name, version):
-    from tests.stored.make import build
-
-    stored = ROOT / "tests" / "stored" / f"v{version}"
-    expected, model = np.load(stored / "expected.npz"), build()
-    if name == "model.keras":
-        model = load_stored(stored / name)
-    elif name == "uncompiled":
-        compiled(model := load_stored(stored / "model.keras", compile=False))
-    elif name == "model.weights.h5":
-        model.load_weights(stored / name)
-    elif name == "checkpoint":
-        tf.train.Checkpoint(model=model).read(str(stored / name)).expect_partial()
-    else:
-        source = build()
-        source.load_weights(stored / "model.weights.h5")
-        model.set_weights(source.get_weights())
-        compiled(model, memory=ProjectionMemory.load(stored / name, model))
-    memory = model.optimizer.memory
-    for layer, weight in [("embedding", "embeddings"), ("depthwise", "kernel"), ("out", "kernel")]:
-        np.testing.assert_array_equal(
-            memory.basis(getattr(model.get_layer(layer), weight)), expected[layer]
-        )
-    np.testing.assert_allclose(list(memory.drift().values()), expected["drift"], rtol=1e-4)
-    assert memory.rule.name == ("gpm" if version == 1 else "sgp")
-    importance = memory.importance(model.get_layer("out").kernel)
-    np.testing.assert_array_equal(importance, expected.get("importance", 1))
+def test_checkpoints_and_exports_of_every_format_version_open_whole(version):
+    folder = STORED / f"v{version}"
+    compiled(model := build()).build(model.trainable_variables)
+    tf.train.Checkpoint(model=model).read(str(folder / "checkpoint")).expect_partial()
+    expected = assert_opened_whole(model, version)
+    compiled(model, memory=ProjectionMemory.load(folder / "export", model))
+    assert_opened_whole(model, version)
     train(model, model.optimizer, np.arange(20).reshape(5, 4) % 9)
     np.testing.assert_allclose(
         model(expected["x"]), expected["y"], atol=1e-5 if version == 1 else 0.01
@@ -378,7 +343,7 @@ def test_files_of_every_format_version_open(name, version):
 def test_a_stored_anchored_model_trains_on_as_it_would_have(version):
     from tests.stored.make import trained_on
 
-    stored = ROOT / "tests" / "stored" / f"v{version}"
+    stored = STORED / f"v{version}"
     model = load_stored(stored / "anchored.keras")
     assert model.optimizer.memory.rule == gpm_tf.AnchoredRule(strength=30)
     np.testing.assert_allclose(trained_on(model), np.load(stored / "anchored.npy"), atol=1e-4)

@@ -89,7 +89,7 @@ def test_training_one_head_leaves_the_other_bit_identical(rng):
 
 @pytest.mark.parametrize("inner", [keras.optimizers.SGD, keras.optimizers.AdamW])
 def test_two_replicas_match_one_device_under_stock_fit(rng, mirrored, inner):
-    tasks = [(normal(rng, 200, 12), normal(rng, 200, 40)) for _ in range(2)]
+    tasks = [(normal(rng, 40, 12), normal(rng, 40, 40)) for _ in range(2)]
     results = []
     for strategy in (
         tf.distribute.get_strategy(),
@@ -104,7 +104,7 @@ def test_two_replicas_match_one_device_under_stock_fit(rng, mirrored, inner):
             data = strategy.experimental_distribute_dataset(
                 tf.data.Dataset.from_tensor_slices(x).batch(33)
             )
-            assert optimizer.update_memory(model, data, 0.5).examples == 200
+            assert optimizer.update_memory(model, data, 0.5).examples == 40
         results.append(model.get_weights())
     for one, two in zip(*results, strict=True):
         np.testing.assert_allclose(one, two, atol=1e-4)

@@ -13,25 +13,16 @@ from unittest import mock
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers as L
 
 import gpm_tf
 from gpm_tf.runner import checkpoints
+from tests.conformance import test_stored
 from tests.helpers import train
 from tests.runner import tiny
 
 
 def build():
-    model = keras.Sequential(
-        [
-            keras.Input((4,), dtype="int32"),
-            L.Embedding(9, 2, name="embedding"),
-            L.DepthwiseConv1D(4, name="depthwise"),
-            L.BatchNormalization(name="norm"),
-            L.Flatten(),
-            L.Dense(2, name="out"),
-        ]
-    )
+    model = test_stored.build()
     model.compile(gpm_tf.GPMOptimizer(keras.optimizers.SGD(0.1)), "mse")
     model.optimizer.build(model.trainable_variables)
     return model
