@@ -15,7 +15,7 @@ from sphinx.application import Sphinx
 
 project = html_title = "gpm_tf"
 root_doc = "README"
-include_patterns = ["README.md", "BUILD.md", "docs/*.md"]
+include_patterns = ["README.md", "BUILD.md", "CHANGELOG.md", "docs/*.md"]
 exclude_patterns = [".*", "build", "runs"]
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]

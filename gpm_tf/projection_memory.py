@@ -282,7 +282,8 @@ class ProjectionMemory(backend.Checkpointed):
     def attach(self, model: keras.Layer) -> None:
         """Puts the memory in force on `model`, whose weights must be loaded already.
 
-        Use it on a copy of the recorded model, or after a checkpoint without the model.
+        Use it on a copy of the recorded model, or after a checkpoint without the model. It
+        replaces any memory that the model had, so an empty one takes all protection away.
 
         Raises:
             ValueError: The memory belongs to another model.

@@ -23,7 +23,7 @@ FORMAT = "gpm_tf.memory"
 # Version 2 added the rule and the importances. A file without them is hard GPM.
 # Version 3 added curvatures, widened matrices, sketched histories, arrays that several matrices
 # share, and the `unrecorded` flag. A file without them has none of these.
-# Version 4 added each curvature's number of tasks.
+# Version 4 added each curvature's number of tasks. One of version 3 pulls as it did.
 # Version 5 dropped the sampled weights of each layer, and added Keras' path to it.
 FORMAT_VERSION = 5
 

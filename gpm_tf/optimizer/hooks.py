@@ -72,7 +72,8 @@ def _check_plain(optimizer: Any, variables: Sequence[Any]) -> None:
         warn(
             f"A plain {type(optimizer).__name__} is training {listed(names, 3)}, which a memory "
             "protects, so the recorded tasks will be forgotten. To keep them, compile with "
-            "gpm_tf.GPMOptimizer(optimizer). To let them go, call `memory.release(model)`."
+            "gpm_tf.GPMOptimizer(optimizer). To let them go, call "
+            "`gpm_tf.ProjectionMemory().attach(model)`."
         )
 
 

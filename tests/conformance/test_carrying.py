@@ -146,7 +146,7 @@ def test_a_plain_optimizer_on_protected_weights_is_told_of_once(tmp_path, loop):
         for _ in range(2):
             fit(model) if loop == "fit" else train(model, plain, NEW)
     assert [one.category for one in told].count(ProtectionWarning) == 1
-    compiled(model).memory.release(model)
+    ProjectionMemory().attach(model)
     train(model, keras.optimizers.SGD(0.1), NEW, steps=1)
 
 
