@@ -1,10 +1,11 @@
-"""A pretrained ResNet18 learns CIFAR-100's classes, ten at a time: frozen, or learning as well.
+"""A pretrained ResNet18 learns CIFAR-100's classes, ten at a time: frozen, adapted or learning.
 
     pip install ".[hub]"
     python examples/learning_backbone.py [--data_dir DIR]
 
 The images keep their 32 pixels. At that size the last of the network's four stages sees a single
-pixel and does harm, so it is left out. The second and third stages can learn. No way but joint
+pixel and does harm, so it is left out. The second and third stages can learn: on the first ten
+classes alone ("adapted"), or on every task under a GPMOptimizer ("learning"). No way but joint
 training sees an old image again, and none is told a test image's task.
 """
 
@@ -20,7 +21,7 @@ import gpm_tf
 from gpm_tf.benchmarks import Benchmark, CIFAR100Incremental, Examples
 from gpm_tf.benchmarks.cifar import CIFAR_PIXELS
 
-WAYS = ("nearest mean", "frozen", "learning", "fine-tuning", "joint")
+WAYS = ("nearest mean", "frozen", "adapted", "learning", "fine-tuning", "joint")
 WIDTH, BATCH_SIZE, RATE, RECORDED_IMAGES = 2048, 32, 3e-4, 500
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
@@ -132,8 +133,10 @@ def compare(
             scores = unseen @ means.T / np.linalg.norm(means, axis=1)
         elif way == "frozen":  # One call gives what a call for each task would.
             scores = in_one_call(features, unseen)
-        elif way == "joint":  # It ends with the same head, so only the backbone differs.
-            fit(with_softmax(backbone, discriminant(features, y)), (x, y), epochs, None)
+        elif way in ("adapted", "joint"):  # They end with the same head, on a frozen backbone.
+            seen = len(tasks[0][1]) if way == "adapted" else len(y)
+            trainer = with_softmax(backbone, discriminant(features[:seen], y[:seen]))
+            fit(trainer, (x[:seen], y[:seen]), epochs, None)
             scores = in_one_call(outputs(backbone, x), outputs(backbone, held_out[0]))
         else:
             model = (learning if way == "learning" else fine_tuning)(backbone, tasks, epochs)

@@ -1,7 +1,7 @@
 """Gradient Projection Memory (Saha, Garg and Roy, ICLR 2021) for Keras 3, on any backend."""
 
 from gpm_tf.adapters import Adapter, Call, Part, Site, register_adapter
-from gpm_tf.classes import IncrementalHead, learn_classes
+from gpm_tf.classes import IncrementalHead, learn_classes, unlearn_examples
 from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.memory.surgery import merge_lora, widen
 from gpm_tf.messages import ProtectionWarning
@@ -31,5 +31,6 @@ __all__ = [
     "learn_classes",
     "merge_lora",
     "register_adapter",
+    "unlearn_examples",
     "widen",
 ]

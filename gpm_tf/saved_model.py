@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pathlib
 import re
@@ -14,7 +13,6 @@ import numpy as np
 
 from gpm_tf import files
 from gpm_tf.backend import internals, require_tensorflow
-from gpm_tf.backend.base import Tensor
 from gpm_tf.memory import storage, stores
 from gpm_tf.memory.records import named_matrices
 from gpm_tf.projection_memory import ProjectionMemory, memory_of
@@ -27,12 +25,10 @@ if keras.config.backend() == "tensorflow":
 class _LabelledHead(Protocol):
     """What an export needs of a layer that knows its classes, as an `IncrementalHead` does."""
 
-    @property
-    def classes(self) -> np.ndarray: ...
+    def endpoints(self, model: keras.Layer) -> tuple[dict[str, Callable[..., Any]], dict[str, Any]]:
+        """Returns functions of the model's inputs, and constants, by their names."""
 
-    def check_current(self, model: keras.Layer) -> None: ...
-
-    def watched(self) -> contextlib.AbstractContextManager[list[tuple[Tensor, Tensor]]]: ...
+    def learned(self) -> Any: ...
 
 
 def export(
@@ -50,8 +46,9 @@ def export(
     `ProjectionMemory.load(path, model)` puts the memory back on the Keras model.
 
     A model that ends in an `IncrementalHead` needs no memory. Its export also has `labels(inputs)`,
-    which gives each example's most probable class, and `classes()`, the label of each score.
-    In a dict of models, these are `labels_NAME` and `classes_NAME`.
+    which gives each example's most probable class; `classes()`, the label of each score;
+    `novelty(inputs)`; and after `calibrate`, `novelty_threshold()`. In a dict of models, each of
+    these ends in `_NAME`.
 
     Args:
         model: A model, or a dict of models that take the same inputs, such as one per head.
@@ -147,18 +144,11 @@ def _heads(model: keras.Model) -> list[_LabelledHead]:
 def _add_labels(
     archive: Any, model: keras.Model, head: _LabelledHead, signature: list[Any], suffix: str
 ) -> None:
-    head.check_current(model)
-
-    def labels(*args: Any) -> Tensor:
-        with head.watched() as calls:
-            scores = model(*args, training=False)
-        scores = calls[-1][1] if keras.tree.is_nested(scores) else scores
-        return tf.gather(tf.constant(head.classes), tf.argmax(scores, axis=-1))
-
-    archive.add_endpoint("labels" + suffix, labels, signature)
-    classes = tf.function(lambda: tf.constant(head.classes))
-    classes.get_concrete_function()
-    archive.add_endpoint("classes" + suffix, classes)
+    functions, constants = head.endpoints(model)
+    for name, function in functions.items():
+        archive.add_endpoint(name + suffix, function, signature)
+    for name, value in constants.items():
+        archive.add_endpoint(name + suffix, lambda value=value: tf.constant(value), [])
 
 
 def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, Any]) -> None:

@@ -113,6 +113,25 @@ def never_ends(dataset: Any) -> bool:
     return passes_all and any(map(never_ends, dataset._inputs()))
 
 
+def source_of_labels(dataset: Any) -> Any:
+    """Returns the `tf.data.Dataset` whose labels this one passes on unchanged, if there is one."""
+    sources = (
+        dataset._inputs()
+        if hasattr(dataset, "element_spec") and hasattr(dataset, "_inputs")
+        else []
+    )
+    if len(sources) != 1 or hasattr(dataset, "_scan_func"):
+        return None
+    if hasattr(dataset, "_map_func"):
+        graph = dataset._map_func.function.graph
+        label = graph.outputs[-1]
+        while label.op.type == "Identity":
+            label = label.op.inputs[0]
+        if len(graph.outputs) < 2 or not any(label is one for one in graph.inputs[1:2]):
+            return None
+    return sources[0]
+
+
 def children(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 

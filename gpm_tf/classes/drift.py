@@ -64,8 +64,8 @@ def correct(sums: Sums, before: np.ndarray, after: np.ndarray, scale: np.ndarray
         after: Those of the same examples under today's.
         scale: A factor for each column that gives them comparable variances, of about 1.
     """
-    change, scaled, old = after - before, before * scale, sums.counts.sum()
-    inverse = _regularised_inverse(scaled, change * scale)
+    change, scaled, old, used = after - before, before * scale, sums.examples, scale > 0
+    inverse = _regularised_inverse(scaled[:, used], (change * scale)[:, used])
     reach = (scaled * scale).T @ inverse  # D = I + reach change.
     left_out = inverse / inverse.diagonal()[:, None]  # Turns the change into held-out errors.
 
@@ -76,10 +76,12 @@ def correct(sums: Sums, before: np.ndarray, after: np.ndarray, scale: np.ndarray
     seen += change.T @ inner / 2
     products = blas.dsyr2k(1.0, seen, change.T, beta=1.0, c=products, overwrite_c=True)
     totals = sums.totals + sums.totals @ reach @ change
+    overall = None if sums.overall is None else sums.overall + sums.overall @ reach @ change
+    carried = dataclasses.replace(sums, totals=totals, overall=overall, products=packed(products))
 
-    change *= scale
+    change = (change * scale)[:, used]
     moved, missed = (float(np.sqrt(np.mean(part**2))) for part in (change, left_out @ change))
-    return Correction(Sums(sums.classes, sums.counts, totals, packed(products)), moved, missed)
+    return Correction(carried, moved, missed)
 
 
 def _regularised_inverse(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:

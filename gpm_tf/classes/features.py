@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import keras
 import numpy as np
@@ -12,8 +12,13 @@ from keras import tree
 
 from gpm_tf.backend import backend
 from gpm_tf.backend.base import Tensor
-from gpm_tf.classes.head import IncrementalHead
 from gpm_tf.recording.batches import take
+
+if TYPE_CHECKING:
+    from gpm_tf.classes.head import IncrementalHead
+
+# Pairs of a weight and the value to use in its place.
+Values: TypeAlias = Sequence[tuple[keras.Variable, np.ndarray]]
 
 
 class _HiddenCallError(Exception):
@@ -26,15 +31,10 @@ class Features:
     Args:
         model: A model that ends in `head`.
         head: Its head.
-        values: Pairs of a weight and the value to use in its place.
+        values: Those of some weights, for this function alone.
     """
 
-    def __init__(
-        self,
-        model: keras.Layer,
-        head: IncrementalHead,
-        values: Sequence[tuple[keras.Variable, np.ndarray]] = (),
-    ) -> None:
+    def __init__(self, model: keras.Layer, head: IncrementalHead, values: Values = ()) -> None:
         self._model, self._head = model, head
         self._scope = keras.StatelessScope(values) if values else contextlib.nullcontext()
         self._traced = backend.compiled(self._run)

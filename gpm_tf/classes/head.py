@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import io
+import dataclasses
 import math
 import numbers
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -16,8 +16,10 @@ import numpy as np
 
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.classes import backbone, labels, lift
+from gpm_tf.classes import backbone, edits, holder, judging, labels, lift, serving
+from gpm_tf.classes import priors as prior
 from gpm_tf.classes.state import HeadState, decode, encode
+from gpm_tf.recording.batches import Data
 
 NO_CLASSES = "The IncrementalHead has no classes yet. Call `gpm_tf.learn_classes(model, x, y)`."
 
@@ -28,11 +30,12 @@ class IncrementalHead(keras.layers.Layer):
 
     It takes one vector of features per example, and gives a probability for each of `classes`.
     It lifts the features to `width` fixed random ones, keeps sums of those, and solves a ridge
-    regression in closed form. All classes count as equally likely, however many examples each had.
+    regression in closed form.
 
-    The sums take about 4 width² bytes: 4 MB at a width of 1,024, and 151 MB at 6,144. They are not
-    Keras weights, so no optimizer changes them. `model.save`, `model.save_weights` and
-    `tf.train.Checkpoint` keep them, and `get_weights` does not.
+    The sums take 4 width² bytes of RAM, and in the file of a wide head 1.5 width²: 57 MB at a width
+    of 6,144. They are not Keras weights, so no optimizer changes them. `model.save`,
+    `model.save_weights` and `tf.train.Checkpoint` keep them, and `get_weights` does not. Each
+    method that changes the head does so wholly, or raises and leaves it as it was.
 
     Args:
         width: The number of random features. By default 16 for each input feature, but at least
@@ -43,6 +46,11 @@ class IncrementalHead(keras.layers.Layer):
             corrects the sums after the backbone has learned. By default True. False saves that
             space, and a backbone that has changed is then refused.
         seed: For the random features. By default 0.
+        multi_label: Whether an example has a list of labels, which may be empty. Each output is
+            then the probability of one label. By default False.
+        priors: How likely each class is before an input is seen. "counts" takes its share of the
+            examples, and "equal" takes all alike. A dict gives each label's frequency. The default,
+            "auto", follows the counts where classes overlap, and less so the better they separate.
         **kwargs: Those of any Keras layer, such as `name`.
 
     Raises:
@@ -71,6 +79,8 @@ class IncrementalHead(keras.layers.Layer):
         penalty: float | None = None,
         follow_drift: bool = True,
         seed: int = 0,
+        multi_label: bool = False,
+        priors: str | Mapping[Any, float] = "auto",
         **kwargs: Any,
     ) -> None:
         if width is not None and (not isinstance(width, numbers.Integral) or width < 1):
@@ -86,7 +96,8 @@ class IncrementalHead(keras.layers.Layer):
         self.penalty: float | None = None if penalty is None else float(penalty)
         self.follow_drift: bool = bool(follow_drift)
         self.seed: int = int(seed)
-        self._holder: _Holder = _Holder()
+        self.multi_label: bool = bool(multi_label)
+        self._holder = holder.Holder(prior.checked(priors, self.multi_label))
 
     @property
     def classes(self) -> np.ndarray:
@@ -98,8 +109,27 @@ class IncrementalHead(keras.layers.Layer):
         """The number of examples that each of `classes` was learned from."""
         return np.zeros(0, np.int64) if self.state is None else self.state.sums.counts.copy()
 
+    @property
+    def priors(self) -> str | dict[Any, float]:
+        """The argument of that name. It can be assigned at any time, and is saved."""
+        return prior.restored(self._holder.priors)
+
+    @priors.setter
+    def priors(self, priors: str | Mapping[Any, float]) -> None:
+        chosen = prior.checked(priors, self.multi_label)
+        if self.state is not None:
+            self.state = dataclasses.replace(self.state, priors=chosen)
+        self._holder.priors = chosen
+
+    @property
+    def novelty_threshold(self) -> float | None:
+        """What `calibrate` returned, or `None` if it has not run since the sums last changed."""
+        return None if self.state is None else self.state.solution.threshold
+
     def indices(self, y: Any) -> np.ndarray:
-        """Returns each label's place in `classes`, which is what `fit` and `evaluate` take.
+        """Returns each label's place in `classes`, which is what Keras' losses take.
+
+        A `multi_label` head returns a row of 0 and 1 for each example.
 
         Raises:
             ValueError: A label is not among `classes`.
@@ -111,23 +141,186 @@ class IncrementalHead(keras.layers.Layer):
         >>> head.indices(["dog", "dog", "cat"]).tolist()
         [1, 1, 0]
         """
-        y, classes = labels.as_labels(y), self.classes
-        labels.check_same_kind(classes, y)
-        if len(unknown := y[~np.isin(y, classes)]):
-            raise ValueError(
-                f"The head has no class {unknown[0].item()!r}. Add it with `learn_classes` first."
+        y = labels.as_lists(y) if self.multi_label else labels.as_labels(y)
+        classes, members = labels.membership(y) if self.multi_label else (y, None)
+        places = labels.places(self.classes, classes, "Add it with `learn_classes` first.")
+        if members is None:
+            self._holder.given[id(places)] = places
+            return places
+        rows = np.zeros((len(y), len(self.classes)), np.float32)
+        rows[:, places] = members
+        return rows
+
+    def rename(self, names: Mapping[Any, Any]) -> None:
+        """Gives classes new labels. Those that end up with the same label become one class.
+
+        The head is then the one that learned its examples under the new labels.
+
+        Args:
+            names: From old labels to new ones. All change at once, so two can swap. Numbers can
+                become strings if every class is renamed.
+
+        Raises:
+            ValueError: An old label is not among `classes`, or numbers and strings would mix. Or
+                the head is `multi_label`, and some example has both of two labels to be joined.
+
+        Example:
+
+        >>> head = gpm_tf.IncrementalHead(width=16)
+        >>> gpm_tf.learn_classes(head, np.eye(3), ["coat", "caot", "hat"])
+        >>> head.rename({"caot": "coat"})
+        >>> head.classes.tolist(), head.counts.tolist()
+        (['coat', 'hat'], [2, 1])
+        """
+        old = self.learned()
+        new = edits.new_names(old.sums, names)
+        chosen = prior.renamed(old.priors, old.sums.classes, new, self.multi_label)
+        state, sums = dataclasses.replace(old, priors=chosen), old.sums.renamed(new)
+        if len(sums.classes) < len(new):
+            self.state = state.with_sums(sums, self.penalty)
+        else:
+            solution = old.solution.reordered(np.argsort(new))
+            self.state = dataclasses.replace(state, sums=sums, solution=solution)
+
+    def remove(self, classes: Any) -> None:
+        """Drops classes, without their examples at hand.
+
+        A class's label, count and mean go. What stays is the number of its examples, and their
+        spread about that mean, pooled with every other class's. In a `multi_label` head, its
+        examples stay whole, with their other labels. `unlearn_examples` leaves nothing.
+
+        Args:
+            classes: A list of labels, or one.
+
+        Raises:
+            ValueError: A label is not among `classes`.
+
+        Example:
+
+        >>> head = gpm_tf.IncrementalHead(width=16)
+        >>> gpm_tf.learn_classes(head, np.eye(3), ["coat", "fez", "hat"])
+        >>> head.remove(["fez"])
+        >>> head.classes.tolist()
+        ['coat', 'hat']
+        """
+        old = self.learned()
+        if (sums := edits.without(old.sums, classes)) is not old.sums:
+            self.state = old.with_sums(sums, self.penalty)
+
+    def merge(self, other: IncrementalHead) -> None:
+        """Adds all that another head has learned, as if this one had seen its examples.
+
+        Classes with the same label become one. This head keeps its `penalty` and its `priors`.
+
+        Args:
+            other: A head with the same `width`, `seed` and `multi_label`, which learned on the
+                same backbone. It is not changed.
+
+        Raises:
+            TypeError: `other` is not an `IncrementalHead`.
+            ValueError: The heads differ in one of those, in their columns or in their kind of
+                label; or `other` has no classes, or is this head.
+
+        Example:
+
+        >>> here, there = gpm_tf.IncrementalHead(width=16), gpm_tf.IncrementalHead(width=16)
+        >>> gpm_tf.learn_classes(here, np.eye(4)[:2], ["ash", "elm"])
+        >>> gpm_tf.learn_classes(there, np.eye(4)[2:], ["elm", "oak"])
+        >>> here.merge(there)
+        >>> here.classes.tolist(), here.counts.tolist()
+        (['ash', 'elm', 'oak'], [1, 2, 1])
+        """
+        if not isinstance(other, IncrementalHead):
+            raise TypeError(
+                "Pass the other IncrementalHead, such as `model.layers[-1]`. Received: "
+                f"{type(other).__name__}"
             )
-        return np.searchsorted(classes, y)
+        if other is self or other.state is None:
+            problem = "is this one" if other is self else "has no classes"
+            raise ValueError(f"The other head {problem}. Pass one that has learned elsewhere.")
+        self._check_fits(other.state)
+        joined = edits.merged(self.state, other.state, self.follow_drift)
+        joined = dataclasses.replace(joined, priors=self.priors)
+        self.state = joined.with_sums(joined.sums, self.penalty)
+
+    def novelty(self, model: keras.Layer, x: Data, *, batch_size: int | None = None) -> np.ndarray:
+        """Scores each input for being of none of `classes`. Higher is more novel.
+
+        The probabilities cannot say so, since they sum to 1. This score grows with the distance
+        from the class that fits best, and falls with the regression's score for that class. Its
+        scale is the head's own, so get a threshold from `calibrate`.
+
+        Args:
+            model: The model that ends in this head, or the head itself if `x` holds features.
+            x: Inputs in any form that `learn_classes` takes.
+            batch_size: As in `learn_classes`.
+
+        Raises:
+            ValueError: As `check_current`; or the data is empty or not finite.
+
+        Example:
+
+        >>> head = gpm_tf.IncrementalHead(width=64)
+        >>> gpm_tf.learn_classes(head, [[0, 1.0], [0, 1.2], [1, 0], [1.2, 0]], [0, 0, 1, 1])
+        >>> known, strange = head.novelty(head, np.array([[0, 1.1], [-3, -3]]))
+        >>> bool(known < strange)
+        True
+        """
+        return judging.novelty(model, self, x, batch_size)
+
+    def calibrate(
+        self,
+        model: keras.Layer,
+        x: Data,
+        y: Any = None,
+        *,
+        keep: float = 0.95,
+        batch_size: int | None = None,
+    ) -> float:
+        """Sets `novelty_threshold` on held-out examples, and with labels the probabilities too.
+
+        It adds no examples, and changes no answer. The result is saved and exported with the
+        head, and holds until the sums next change.
+
+        Args:
+            model: The model that ends in this head, or the head itself if `x` holds features.
+            x: Examples of known classes that the head has not learned, in any form that
+                `learn_classes` takes. A few hundred are enough.
+            y: For arrays, their labels. With these, the logits are scaled to the least log loss.
+            keep: The share of such examples whose `novelty` is to be at most the threshold. By
+                default 0.95.
+            batch_size: As in `learn_classes`.
+
+        Returns:
+            The threshold.
+
+        Raises:
+            ValueError: As `novelty`; or a label is unknown, or there are too few examples.
+
+        Example:
+
+        >>> x, y = np.random.default_rng(0).normal(size=(200, 2)), np.arange(200) % 2
+        >>> x += 4 * y[:, None]
+        >>> gpm_tf.learn_classes(head := gpm_tf.IncrementalHead(width=64), x[:100], y[:100])
+        >>> threshold = head.calibrate(head, x[100:], y[100:])
+        >>> (head.novelty(head, np.array([[4.0, 4], [9, -9]])) > threshold).tolist()
+        [False, True]
+        """
+        temperature, threshold = judging.calibrated(model, self, x, y, keep, batch_size)
+        old = self.learned()
+        solution = dataclasses.replace(old.solution, temperature=temperature, threshold=threshold)
+        self.state = dataclasses.replace(old, solution=solution)
+        return threshold
 
     def check_current(self, model: keras.Layer) -> None:
-        """Checks that the head fits the backbone as it is now, which `predict` does not.
+        """Checks that the head fits the backbone as it is now, as `predict` and `export` do.
 
         Args:
             model: The model that ends in this head.
 
         Raises:
-            ValueError: The head has no classes, or the backbone's weights have changed since the
-                last `learn_classes`.
+            ValueError: The head has no classes, or the backbone's weights or vocabulary have
+                changed since the last `learn_classes`.
 
         Example:
 
@@ -135,13 +328,9 @@ class IncrementalHead(keras.layers.Layer):
         >>> gpm_tf.learn_classes(model, np.eye(2), ["dog", "cat"])
         >>> head.check_current(model)
         """
-        if self.state is None:
-            raise ValueError(NO_CLASSES)
-        if self.state.backbone.differs_from(backbone.imprint(model, copy=False)):
-            raise ValueError(
-                "The backbone's weights have changed since its IncrementalHead last learned. Call "
-                "`gpm_tf.learn_classes(model, x, correct_only=True)` on the latest inputs first."
-            )
+        then, now = self.learned().backbone, backbone.imprint(model, copy=False)
+        if problem := then.conflict(now) or (then.differs_from(now) and backbone.NEW_WEIGHTS):
+            raise ValueError(problem)
 
     @property
     def state(self) -> HeadState | None:
@@ -151,13 +340,63 @@ class IncrementalHead(keras.layers.Layer):
     @state.setter
     def state(self, state: HeadState | None) -> None:
         if state is not None:
-            self._holder.build(self._lift_for(state.lift[0]))
+            self._check_fits(state)
         self._holder.install(state)
 
+    def _check_fits(self, state: HeadState) -> None:
+        ours = self._holder.lift
+        holder.check_alike(
+            ours if ours.features else self._lift_for(state.lift.features), state.lift
+        )
+        if self.multi_label != (state.sums.overall is not None):
+            raise ValueError("The two heads differ in `multi_label`. Make both with the same.")
+
+    # The rest is for Keras and for this package, and has no docstrings to keep it out of the API.
+
+    def learned(self) -> HeadState:
+        if self.state is None:
+            self.check_not_a_clone()
+            raise ValueError(NO_CLASSES)
+        return self.state
+
+    def check_not_a_clone(self) -> None:
+        if self._holder.clone:
+            raise ValueError(
+                "This IncrementalHead was made from one that had classes, but `clone_model` and "
+                "`set_weights` do not carry them. Take them over with `head.merge(original_head)`, "
+                "or start afresh with `head.state = None`."
+            )
+
     @property
-    def lift_settings(self) -> tuple[int, int, int]:
-        """The number of inputs, the number of random features and their seed, once it is built."""
+    def lift_settings(self) -> lift.Lift:
         return self._holder.lift
+
+    def bind(self, model: keras.Layer) -> None:
+        if model is not self:
+            self._holder.model = weakref.ref(model)
+
+    def gave(self, y: Any) -> bool:
+        given = self._holder.given
+        return id(y) in given or id(getattr(y, "base", None)) in given
+
+    @property
+    def vouched(self) -> bool:
+        return self._holder.vouched
+
+    def vouching(self) -> contextlib.AbstractContextManager[None]:
+        return internals.shadowed(self._holder, "vouched", True)
+
+    def saved_within(self, model: keras.Layer) -> contextlib.AbstractContextManager[None]:
+        return internals.shadowed(self._holder, "saved_within", model)
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        calls: list[tuple[Tensor, Tensor]] = []
+        with internals.shadowed(self._holder, "calls", calls):
+            yield calls
+
+    def endpoints(self, model: keras.Layer) -> tuple[dict[str, Callable[..., Any]], dict[str, Any]]:
+        return serving.endpoints(model, self)
 
     def build(self, input_shape: Any) -> None:
         flat = isinstance(input_shape, tuple | list) and len(input_shape) == 2
@@ -170,102 +409,68 @@ class IncrementalHead(keras.layers.Layer):
         self._holder.build(self._lift_for(features))
         self.input_spec = keras.InputSpec(shape=(None, features))
 
-    def _lift_for(self, features: int) -> tuple[int, int, int]:
-        return features, self.width or lift.default_width(features), self.seed
+    def _lift_for(self, features: int) -> lift.Lift:
+        return lift.Lift(features, self.width or lift.default_width(features), self.seed)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, None]:
         return input_shape[0], None
 
     def lifted(self, features: Any) -> Tensor:
-        """Returns the wide features that the head is linear in."""
         features = keras.ops.cast(features, "float32")
-        return lift.lift(features, self._holder.matrices.read(), self.lift_settings[1])
+        return self.lift_settings.apply(features, self._holder.matrices.read())
 
-    def call(self, features: Any) -> Tensor:
-        holder, features = self._holder, keras.ops.convert_to_tensor(features, sparse=False)
-        kernel = holder.kernel.read(NO_CLASSES if holder.calls is None else None)
-        centred = self.lifted(features) - holder.centre.read()
-        logits = backend.matmul(centred, kernel, exact=False) + holder.bias.read()
+    def logits(self, lifted: Tensor) -> Tensor:
+        held = self._holder
+        kernel = held.kernel.read(NO_CLASSES if held.calls is None else None)
+        return backend.matmul(lifted - held.centre.read(), kernel, exact=False) + held.bias.read()
+
+    def call(self, features: Any, training: bool | None = None) -> Tensor:
+        features = keras.ops.convert_to_tensor(features, sparse=False)
+        if not (training or self.vouched or self._holder.calls is not None):
+            self._glance(features)
+        activation = keras.activations.sigmoid if self.multi_label else keras.activations.softmax
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are using a softmax")  # Of a first, only class.
-            probabilities = keras.activations.softmax(logits)  # Losses find the logits on it.
-        if holder.calls is not None:
-            holder.calls.append((features, probabilities))
+            probabilities = activation(
+                self.logits(self.lifted(features))
+            )  # Losses find the logits.
+        if self._holder.calls is not None:
+            self._holder.calls.append((features, probabilities))
         return probabilities
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """Gives a list, to which each call within the block adds its input and its output."""
-        calls: list[tuple[Tensor, Tensor]] = []
-        self._holder.calls = calls
-        try:
-            yield calls
-        finally:
-            self._holder.calls = None
+    def _glance(self, features: Tensor) -> None:
+        """A direct call only warns, as it may be part of a training loop or of a recording."""
+        model = self._holder.model and self._holder.model()
+        real = backend.is_eager(features) and not internals.is_symbolic()
+        if model is not None and self.state is not None and real:
+            with internals.stateless_scope(None):
+                if problem := backbone.glance(model, self.state.backbone):
+                    warnings.warn(f"These answers may be wrong. {problem}", stacklevel=2)
 
     def save_own_variables(self, store: Any) -> None:
-        for name, array in ({} if self.state is None else encode(self.state)).items():
+        state, model = self.state, self._holder.saved_within
+        if state is not None and model is not None:
+            state = dataclasses.replace(state, backbone=state.backbone.without_copies_in(model))
+        for name, array in ({} if state is None else encode(state)).items():
             store[name] = array
 
     def load_own_variables(self, store: Any) -> None:
         self.state = decode(store)
 
     def get_config(self) -> dict[str, Any]:
-        names = "width", "penalty", "follow_drift", "seed"
-        return super().get_config() | {name: getattr(self, name) for name in names}
+        names = "width", "penalty", "follow_drift", "seed", "multi_label"
+        more = {"priors": prior.stored(self.priors), "had_classes": self.state is not None}
+        return super().get_config() | {name: getattr(self, name) for name in names} | more
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> IncrementalHead:
+        config = config | {"priors": prior.restored(config.get("priors", "auto"))}
+        had_classes = config.pop("had_classes", False)
+        head = cls(**config)
+        head._holder.clone = had_classes
+        return head
 
 
 def heads_in(model: keras.Layer) -> list[IncrementalHead]:
     """Returns the incremental heads in a model, which may be one itself."""
     return [layer for layer in internals.all_layers(model) if isinstance(layer, IncrementalHead)]
-
-
-class _Holder(backend.Checkpointed):
-    """A head's state, and the variables that its forward pass reads.
-
-    The kernel has no fixed shape, so a function that was traced earlier sees new classes.
-    """
-
-    def __init__(self) -> None:
-        self.state: HeadState | None = None
-        self.lift = (0, 0, 0)
-        self.calls: list[tuple[Tensor, Tensor]] | None = None
-
-    def build(self, settings: tuple[int, int, int]) -> None:
-        if self.lift[0]:
-            self._check(settings)
-            return
-        features, width, _ = self.lift = settings
-        columns = lift.direct_columns(features) + width
-        self.matrices = backend.Growing(lift.random_matrices(*settings), fixed=True)
-        self.centre = backend.Growing(np.zeros(columns, np.float32), fixed=True)
-        self.kernel = backend.Growing(np.zeros((columns, 0), np.float32))
-        self.bias = backend.Growing(np.zeros(0, np.float32))
-
-    def install(self, state: HeadState | None) -> None:
-        if state is not None:
-            self.build(state.lift)
-            self.centre.assign(state.solution.centre.astype(np.float32))
-            self.kernel.assign(state.solution.kernel.astype(np.float32))
-            self.bias.assign(state.solution.bias.astype(np.float32))
-        elif self.lift[0]:
-            self.kernel.assign(np.zeros((self.kernel.read().shape[0], 0), np.float32))
-            self.bias.assign(np.zeros(0, np.float32))
-        self.state = state
-
-    def _check(self, settings: tuple[int, int, int]) -> None:
-        if settings != self.lift:
-            raise ValueError(
-                f"Two heads differ in their (input features, width, seed): {self.lift} and "
-                f"{settings}. Give this one the backbone and the arguments of the saved one."
-            )
-
-    def serialize(self) -> str:
-        """Called by `tf.train.Checkpoint`."""
-        arrays: dict[str, Any] = {} if self.state is None else encode(self.state)
-        np.savez(buffer := io.BytesIO(), **arrays)
-        return base64.b64encode(buffer.getbuffer()).decode()
-
-    def deserialize(self, string_value: str) -> None:
-        """Called by `tf.train.Checkpoint`."""
-        self.install(decode(np.load(io.BytesIO(base64.b64decode(string_value)))))

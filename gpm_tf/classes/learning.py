@@ -1,8 +1,9 @@
-"""Adds examples to an incremental head."""
+"""Adds examples to an incremental head, and takes them back."""
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
+import functools
 import sys
 import warnings
 from typing import Any
@@ -11,12 +12,14 @@ import keras
 import numpy as np
 
 from gpm_tf.backend import backend
-from gpm_tf.classes import backbone, drift, features, lift, reading
+from gpm_tf.classes import backbone, drift, edits
 from gpm_tf.classes.head import NO_CLASSES, IncrementalHead, heads_in
-from gpm_tf.classes.solve import scales, solve
+from gpm_tf.classes.reading import Reading
+from gpm_tf.classes.ridge import scales
+from gpm_tf.classes.solve import solve
 from gpm_tf.classes.state import HeadState
 from gpm_tf.classes.sums import RunningSums, Sums
-from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data
+from gpm_tf.recording.batches import Data
 
 # A correction for drift warns if it has fewer examples, or misses more of the features' spread.
 FEWEST_DRIFT_EXAMPLES, MOST_UNEXPLAINED = 20, 0.5
@@ -43,8 +46,10 @@ def learn_classes(
         model: A model that ends in an `IncrementalHead`, built or not, or the head itself.
         x: The inputs, as arrays (in a list or dict for several inputs). Or inputs with their
             labels: a list or iterator of `(inputs, labels)` batches, a batched `tf.data.Dataset`
-            or a `PyDataset`. Sample weights in a batch are ignored.
-        y: For arrays, one label per example. Labels are all numbers or all strings.
+            or a `PyDataset`. Sample weights in a batch are ignored. A DataFrame's columns are
+            matched by name. A data set that has `class_names` teaches those names.
+        y: For arrays, one label per example, or a list of them if the head is `multi_label`.
+            Labels are all numbers or all strings.
         correct_only: True corrects the head for a changed backbone, and adds no examples, so it
             needs no labels. Use it after `fit` on examples that the head has already. By default
             False.
@@ -74,40 +79,93 @@ def learn_classes(
     old = head.state
     if correct_only and old is None:
         raise ValueError(NO_CLASSES)
-    batches = Batches(model, reading.with_labels(model, x, y), batch_size, steps)
-    pairs = batches.labelled("Learning classes" if verbose else None)
-    first = next(pairs, None)
-    if first is None:
-        raise ValueError("The data is empty. Pass at least one example.")
-    features.build(model, head, first[0])
-    now = backbone.imprint(model, copy=head.follow_drift)
+    head.check_not_a_clone()
+    data = Reading(model, head, x, y, batch_size, steps, "Learning classes" if verbose else None)
+    now, lift = backbone.imprint(model, copy=head.follow_drift), head.lift_settings
     moved = backbone.earlier_values(model, old.backbone, now) if old else []
-    if correct_only and not moved:
+    now = now.or_else(old.backbone) if old else now
+    if old and correct_only and not moved:
+        head.state = dataclasses.replace(old, backbone=now)
+        head.bind(model)
         return
 
-    inputs, width, _ = head.lift_settings
-    direct = lift.direct_columns(inputs)
-    running, sample = RunningSums(direct + width), drift.Sample(inputs)
-    views = [features.Features(model, head, v) for v in ([[], moved] if moved else [[]])]
-    known = None if correct_only else head.classes
-    for found, tags in reading.chunks(itertools.chain([first], pairs), views, known):
+    running, sample = RunningSums(lift, head.multi_label), drift.Sample(lift.features)
+    for found, tags in data.chunks(moved, labelled=not correct_only):
         if not correct_only:
             running.add(_lifted(head, found[0]), tags)
         if moved:
             sample.add(before=found[1], after=found[0])
-    if batches.cut_short:
-        raise ValueError(
-            f"The data's length is unknown, and it goes on past {MAX_UNKNOWN_BATCHES:,} batches. "
-            "Say how many to read at most with `steps`. The head is unchanged."
-        )
-
-    sums = running.result()
+    parts = [] if correct_only else [running.result()]
     del running
+    # The weights that moved may feed other outputs only.
+    drifted = not np.array_equal(sample.before, sample.after)
     if old is not None:
-        earlier = _corrected(head, old.sums, sample, verbose) if moved else old.sums
-        sums = earlier if correct_only else earlier + sums
-        now = now if now.digests else old.backbone  # The head alone was given its features.
-    head.state = HeadState(head.lift_settings, sums, solve(sums, direct, head.penalty), now)
+        parts.insert(0, _corrected(head, old.sums, sample, verbose) if drifted else old.sums)
+    sums = functools.reduce(Sums.plus, parts)
+    del parts
+    if not len(sums.classes):
+        raise ValueError("No example has a label, and the head has no classes. Pass some that do.")
+    solution, corrected = solve(sums, lift, head.penalty), drifted or bool(old and old.corrected)
+    head.state = HeadState(lift, sums, solution, now, head.priors, data.columns, corrected)
+    head.bind(model)
+
+
+def unlearn_examples(
+    model: keras.Layer,
+    x: Data,
+    y: Any = None,
+    *,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    verbose: bool = True,
+) -> None:
+    """Takes back examples that `learn_classes` added, as after a wrong label.
+
+    With a frozen backbone, the head becomes the one that never saw them, to within rounding. A
+    class that is left with no example goes. The backbone is not changed, so it keeps whatever
+    `fit` has taught it. A call that fails leaves the head as it was.
+
+    The head keeps no examples, so it cannot look these up. It refuses them if no data could have
+    the sums that they would leave. That catches most mistakes while it has fewer examples than its
+    `width`, and fewer from there on.
+
+    Args:
+        model: A model that ends in an `IncrementalHead`, or the head itself.
+        x: The same inputs that were learned, in any form that `learn_classes` takes.
+        y: For arrays, the labels that they were learned with, or what those were renamed to.
+        batch_size: As in `learn_classes`.
+        steps: As in `learn_classes`.
+        verbose: Whether a reading that takes over three seconds shows a progress bar. By default
+            True.
+
+    Raises:
+        ValueError: The head cannot have learned these examples; its backbone has changed; or
+            `learn_classes` would refuse the data.
+
+    Example:
+
+    >>> head = gpm_tf.IncrementalHead(width=16)
+    >>> gpm_tf.learn_classes(head, np.eye(3), ["cat", "dog", "dgo"])
+    >>> gpm_tf.unlearn_examples(head, np.eye(3)[2:], ["dgo"])
+    >>> head.classes.tolist()
+    ['cat', 'dog']
+    """
+    head = _head_of(model)
+    head.check_current(model)
+    old = head.learned()
+    data = Reading(model, head, x, y, batch_size, steps, "Taking back" if verbose else None)
+    running = RunningSums(old.lift, head.multi_label)
+    for found, tags in data.chunks():
+        running.add(_lifted(head, found[0]), tags)
+    some = running.result()
+    del running
+    if old.corrected:
+        warnings.warn(
+            "The head's sums were corrected for a backbone that has learned. Examples from before "
+            "that cannot be taken back exactly: to be rid of them, learn all classes again.",
+            stacklevel=2,
+        )
+    head.state = old.with_sums(edits.taken_back(old.sums, some, old.lift), head.penalty)
 
 
 def _lifted(head: IncrementalHead, found: np.ndarray) -> np.ndarray:
@@ -116,10 +174,8 @@ def _lifted(head: IncrementalHead, found: np.ndarray) -> np.ndarray:
 
 def _corrected(head: IncrementalHead, sums: Sums, sample: drift.Sample, verbose: bool) -> Sums:
     """Carries the sums over to today's backbone, and says so."""
-    if np.array_equal(sample.before, sample.after):  # The weights that moved feed other outputs.
-        return sums
-    scale = scales(sums, lift.direct_columns(head.lift_settings[0]))
-    found = drift.correct(sums, _lifted(head, sample.before), _lifted(head, sample.after), scale)
+    before, after = (_lifted(head, one)[:, : sums.columns] for one in (sample.before, sample.after))
+    found = drift.correct(sums, before, after, scales(sums, head.lift_settings))
     news = f"The backbone has changed: its features moved by {found.moved:.0%} of their spread"
     count = len(sample.after)
     if found.unexplained > MOST_UNEXPLAINED or count < FEWEST_DRIFT_EXAMPLES:

@@ -1,79 +1,143 @@
-"""Turns labelled data into checked chunks of features, a few hundred examples at a time."""
+"""Turns data into checked chunks of features and labels, a few hundred examples at a time."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
 from gpm_tf.backend import backend
-from gpm_tf.classes import features, labels
-from gpm_tf.classes.head import IncrementalHead
-from gpm_tf.recording.batches import Data, is_stream, size_of
+from gpm_tf.classes import features, labels, names
+from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, is_stream, size_of
+
+if TYPE_CHECKING:
+    from gpm_tf.classes.head import IncrementalHead
 
 # Features are lifted and summed about this many at a time.
 CHUNK_ROWS = 512
 
 
-def with_labels(model: keras.Layer, x: Data, y: Any) -> Data:
-    """Joins the two arguments of `learn_classes` into data that `Batches` takes."""
-    listed = isinstance(x, list) and all(
-        isinstance(item, tuple) and item and not np.isscalar(item[0]) for item in x
-    )
-    if y is None:
-        return iter(x) if listed else x  # A model that is not built cannot tell batches apart.
-    if is_stream(x):
-        raise ValueError(
-            "`y` goes with arrays only. Leave it out, and let each batch be `(inputs, labels)`."
+class Reading:
+    """One pass over the data that a user has given for a model. It builds the model if need be.
+
+    Args:
+        model: A model that ends in `head`.
+        head: Its head.
+        x: As `learn_classes` takes it.
+        y: Likewise.
+        batch_size: Likewise.
+        steps: Likewise.
+        progress: The name of a progress bar, if there is to be one.
+
+    Attributes:
+        columns: The names of the inputs: those that the head knows, or else the first table's.
+    """
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        head: IncrementalHead,
+        x: Data,
+        y: Any = None,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        progress: str | None = None,
+    ) -> None:
+        self.columns = head.state.columns if head.state else None
+        self._model, self._head, self._names = model, head, names.class_names(x)
+        self._as_labels = labels.as_lists if head.multi_label else labels.as_labels
+        self._batches = Batches(model, self._joined(x, y), batch_size, steps)
+        pairs = self._batches.labelled(progress)
+        first = next(pairs, None)
+        if first is None:
+            raise ValueError("The data is empty. Pass at least one example.")
+        features.build(model, head, first[0])
+        self._pairs = itertools.chain([first], pairs)
+
+    def chunks(
+        self, earlier: features.Values = (), labelled: bool | None = True
+    ) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
+        """Yields features and labels.
+
+        Args:
+            earlier: If any, a second array has the features under these values of the weights.
+            labelled: Whether the labels are needed. With `None`, they are read if there are any.
+        """
+        views = [features.Features(self._model, self._head)]
+        views += [features.Features(self._model, self._head, earlier)] if earlier else []
+        waiting: list[list[np.ndarray]] = []
+        tags, known, read = np.zeros(0), self._head.classes, 0
+        for pair in itertools.chain(self._pairs, [None]):
+            if pair is not None:
+                if labelled or (labelled is None and pair[1] is not None):
+                    y = self._checked_labels(*pair)
+                    labels.aligned(known, labels.flat(y))
+                    tags = np.concatenate(
+                        (tags, y) if y.dtype == object else labels.aligned(tags, y)
+                    )
+                waiting.append([_checked_features(view, pair[0], read) for view in views])
+                read += size_of(pair[0])
+            rows = sum(len(one[0]) for one in waiting)
+            if pair is None or rows >= CHUNK_ROWS:
+                joined = [np.concatenate(parts) for parts in zip(*waiting, strict=True)]
+                for start in range(0, rows, 2 * CHUNK_ROWS):
+                    part = slice(start, start + 2 * CHUNK_ROWS)
+                    yield [one[part] for one in joined], tags[part]
+                waiting, tags = [], np.zeros(0)
+        if self._batches.cut_short:
+            raise ValueError(
+                f"The data's length is unknown, and it goes on past {MAX_UNKNOWN_BATCHES:,} "
+                "batches. Say how many to read at most with `steps`. The head is unchanged."
+            )
+
+    def _joined(self, x: Data, y: Any) -> Data:
+        """Joins the two arguments into data that `Batches` takes."""
+        listed = isinstance(x, list) and all(
+            isinstance(item, tuple) and item and not np.isscalar(item[0]) for item in x
         )
-    one_input = isinstance(model, keras.Sequential | IncrementalHead)
-    if (
-        one_input
-        and not getattr(model, "inputs", None)
-        and isinstance(x, list)
-        and len({getattr(item, "shape", None) for item in x}) == 1
-    ):
-        x = np.asarray(x)  # Nor can it tell a list of examples from a list of inputs.
-    return x, labels.as_labels(y)
+        if y is None:  # A model that is not built cannot tell a list of batches from one of inputs.
+            if listed or (isinstance(x, Iterator) and not isinstance(x, itertools.cycle)):
+                return map(self._ordered, x)
+            if isinstance(x, tuple) and len(x) == 2 and self._takes_one_input():
+                return self._joined(*x)
+        elif is_stream(x):
+            raise ValueError(
+                "`y` goes with arrays only. Leave it out, and let each batch be `(inputs, labels)`."
+            )
+        if (
+            self._takes_one_input()
+            and not getattr(self._model, "inputs", None)
+            and isinstance(x, list)
+            and len({getattr(item, "shape", None) for item in x}) == 1
+        ):
+            x = np.asarray(x)  # Nor can it tell a list of examples from a list of inputs.
+        return self._ordered(x) if y is None else (self._ordered(x), self._as_labels(y))
 
+    def _takes_one_input(self) -> bool:
+        one = len(getattr(self._model, "inputs", None) or ()) == 1
+        return one or self._model is self._head or isinstance(self._model, keras.Sequential)
 
-def chunks(
-    pairs: Iterator[tuple[Any, Any]], views: list[features.Features], known: np.ndarray | None
-) -> Iterator[tuple[list[np.ndarray], Any]]:
-    """Yields the features under each view, with checked labels unless `known` is `None`."""
-    waiting: list[list[np.ndarray]] = []
-    tags: list[np.ndarray] = []
-    read = 0
-    for pair in itertools.chain(pairs, [None]):
-        if pair is not None:
-            if known is not None:
-                tags.append(_checked_labels(*pair, known))
-                known = known if len(known) else tags[-1]
-            waiting.append([_checked_features(view, pair[0], read) for view in views])
-            read += size_of(pair[0])
-        rows = sum(len(one[0]) for one in waiting)
-        if pair is None or rows >= CHUNK_ROWS:
-            joined = [np.concatenate(parts) for parts in zip(*waiting, strict=True)]
-            y = np.concatenate(tags) if tags else np.zeros(0)
-            for start in range(0, rows, 2 * CHUNK_ROWS):
-                part = slice(start, start + 2 * CHUNK_ROWS)
-                yield [one[part] for one in joined], y[part]
-            waiting, tags = [], []
+    def _ordered(self, batch: Any) -> Any:
+        if isinstance(batch, tuple) and batch:
+            return self._ordered(batch[0]), *batch[1:]
+        self.columns = self.columns or names.columns_of(batch)
+        return names.in_order(batch, self.columns)
 
-
-def _checked_labels(batch: Any, y: Any, known: np.ndarray) -> np.ndarray:
-    if y is None:
-        raise ValueError(
-            "The data has no labels. Pass `y` with arrays, or batches of `(inputs, labels)`."
-        )
-    y = labels.as_labels(y)
-    if len(y) != size_of(batch):
-        raise ValueError(f"A batch has {size_of(batch)} inputs and {len(y)} labels.")
-    labels.check_same_kind(known, y)
-    return y
+    def _checked_labels(self, batch: Any, y: Any) -> np.ndarray:
+        if y is None:
+            raise ValueError(
+                "The data has no labels. Pass `y` with arrays, or batches of `(inputs, labels)`."
+            )
+        if self._names is not None:
+            y = names.named(y, self._names)
+            y = np.reshape(y, (-1, 1)) if self._head.multi_label else y
+        y = self._as_labels(y)
+        if len(y) != size_of(batch):
+            raise ValueError(f"A batch has {size_of(batch)} inputs and {len(y)} labels.")
+        return y
 
 
 def _checked_features(view: features.Features, batch: Any, read: int) -> np.ndarray:

@@ -23,3 +23,9 @@ def classifier(dim=8, **options):
 
 def accuracy(model, head, x, y):
     return np.mean(head.classes[np.argmax(model(x), axis=1)] == y)
+
+
+def learned(x, y, **options):
+    """Returns a head that has learned these features."""
+    gpm_tf.learn_classes(head := gpm_tf.IncrementalHead(**options), x, y)
+    return head

@@ -24,7 +24,7 @@ def tokenize(sentences):
 
 def main(*arguments):
     parts = {"pretrained_encoder": encoder, "pretrained_tokenizer": lambda: tokenize}
-    small = functools.partial(gpm_tf.IncrementalHead, 64)
+    small = functools.partial(gpm_tf.IncrementalHead, width=64)
     with mock.patch.multiple(new_classes, **parts), mock.patch("gpm_tf.IncrementalHead", small):
         new_classes.main(list(map(str, arguments)))
 

@@ -34,9 +34,9 @@ def test_a_new_process_adds_intents_to_the_saved_model(intents):
 def test_the_comparison_finds_that_one_call_equals_the_steps(intents, capsys, monkeypatch):
     encoder = stand_in.encoder()
     monkeypatch.setattr(stand_in, "encoder", lambda: encoder)
-    stand_in.main(*intents, "--compare")
+    stand_in.main(*intents, "--compare", "--repair")
     shown = capsys.readouterr().out
-    assert "0 of 90 predictions differ" in shown
+    assert "0 of 90 predictions differ" in shown and "Mended: 0 answers differ" in shown
     assert min(map(float, re.findall(r"final (.*?)%", shown))) > 90
 
 
@@ -50,7 +50,7 @@ def test_the_backbone_learns_under_protection_and_keeps_the_old_classes(tmp_path
     tasks = [(x + rng.normal(0, x.std(), x.shape), y) for x, y in tasks]  # Or the loss is 0.
     backbone = keras.Model(inputs := keras.Input((48,)), keras.layers.Dense(32)(inputs))
     before = backbone.get_weights()[0]
-    ways = ["nearest mean", "frozen", "fine-tuning", "joint", "learning"]
+    ways = ["nearest mean", "frozen", "adapted", "fine-tuning", "joint", "learning"]
     found = learning_backbone.compare(backbone, tasks, held_out, ways, epochs=1)
     assert min(found[way] for way in ways if way != "fine-tuning") > 80
     assert (backbone.get_weights()[0] != before).any()

@@ -205,7 +205,7 @@ def test_a_head_with_no_classes_does_not_predict():
         classifier()[0].predict(X, verbose=0)
 
 
-@pytest.mark.parametrize("name", ["width", "penalty", "seed"])
+@pytest.mark.parametrize("name", ["width", "penalty", "seed", "priors"])
 def test_a_wrong_setting_is_named(name):
     with pytest.raises(ValueError, match=name):
         gpm_tf.IncrementalHead(**{name: -1})

@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 
 import gpm_tf
-from tests.classes.blobs import accuracy, blobs, classifier
+from gpm_tf.classes import state
+from tests.classes.blobs import accuracy, blobs, classifier, learned
 
 X, Y = blobs()
 NAMES = np.array(["ant", "bee", "cat", "doe", "éel", "蛙"])[Y]
@@ -38,21 +39,60 @@ def test_a_loaded_head_predicts_the_same_and_learns_on(through, tmp_path):
     model = classifier()[0]
     assert not len(through(model, tmp_path).layers[-1].classes)
     gpm_tf.learn_classes(model, X[OLD], NAMES[OLD])
+    model.layers[-1].priors = "counts"
+    threshold = model.layers[-1].calibrate(model, X[OLD], NAMES[OLD])
     loaded = through(model, tmp_path)
     np.testing.assert_array_equal(loaded(X), model(X))
+    assert loaded.layers[-1].priors == "counts"
+    assert loaded.layers[-1].novelty_threshold == threshold
     for one in model, loaded:
         gpm_tf.learn_classes(one, X[~OLD], NAMES[~OLD])
     np.testing.assert_array_equal(loaded(X), model(X))
     assert accuracy(loaded, loaded.layers[-1], X, NAMES) > 0.95
 
 
-def test_a_file_of_format_1_still_learns_on():
-    """It holds `classifier(width=16)` after the even classes, and must never be written again."""
-    model = keras.saving.load_model(pathlib.Path(__file__).with_name("format_1.keras"))
-    gpm_tf.learn_classes(model, X[~OLD], NAMES[~OLD])
+@pytest.mark.parametrize("version", range(1, state.FORMAT_VERSION + 1))
+def test_a_file_of_each_format_still_answers_and_learns_on(version, tmp_path):
+    """Each holds `classifier(width=16)` after the even classes, and must never be written again.
+
+    Format 2 has its products in the short form of a wide head.
+    """
+    model = keras.saving.load_model(pathlib.Path(__file__).with_name(f"format_{version}.keras"))
+    head, there = model.layers[-1], keras.Sequential([model.layers[0], gpm_tf.IncrementalHead(16)])
+    assert accuracy(model, head, X[OLD], NAMES[OLD]) > 0.95
+    assert np.median(head.novelty(model, X[~OLD])) > head.novelty(model, X[OLD]).max()
+    gpm_tf.learn_classes(model, X[Y == 1], NAMES[Y == 1])
+    gpm_tf.learn_classes(there, X[~OLD & (Y > 1)], NAMES[~OLD & (Y > 1)])
+    head.merge(there.layers[-1])
+    model = through_keras(model, tmp_path)
     whole = keras.Sequential([model.layers[0], gpm_tf.IncrementalHead(16)])
     gpm_tf.learn_classes(whole, X, NAMES)
     np.testing.assert_allclose(model(X), whole(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_a_wide_heads_products_take_three_bytes_and_learn_on_alike(offset, monkeypatch):
+    monkeypatch.setattr(state, "EXACT_COLUMNS", 0)
+    x = np.tile(X, 10) + offset
+    head, loaded = learned(x[OLD], Y[OLD], width=64), gpm_tf.IncrementalHead(64)
+    head.save_own_variables(store := {})
+    loaded.load_own_variables(store)
+    assert "products" not in store and store["correlations"].nbytes == 3 * 144 * 145 // 2
+    for one in head, loaded:
+        gpm_tf.learn_classes(one, x[~OLD], Y[~OLD])
+        gpm_tf.unlearn_examples(one, x[:9], Y[:9])
+    np.testing.assert_allclose(loaded(x), head(x), atol=1e-4)
+
+
+def test_a_file_holds_the_backbone_once_and_the_head_can_still_follow_it(tmp_path):
+    layers = [keras.Input((8,)), keras.layers.Dense(4000), keras.layers.Dense(64)]
+    gpm_tf.learn_classes(model := keras.Sequential([*layers, gpm_tf.IncrementalHead(8)]), X, Y)
+    loaded = through_keras(model, tmp_path)
+    assert (tmp_path / "model.keras").stat().st_size < 1.3 * 4 * model.count_params()
+    for one in model, loaded:
+        one.layers[1].bias.assign(np.full(64, 0.1))
+        gpm_tf.learn_classes(one, X, correct_only=True, verbose=False)
+    np.testing.assert_allclose(loaded(X), model(X), atol=1e-6)
 
 
 def test_a_newer_format_and_another_heads_state_are_refused():
@@ -61,7 +101,7 @@ def test_a_newer_format_and_another_heads_state_are_refused():
     for other in gpm_tf.IncrementalHead(8, seed=1), gpm_tf.IncrementalHead(9):
         with pytest.raises(ValueError, match="differ"):
             other.load_own_variables(store)
-    manifest = json.loads(store["manifest"].tobytes()) | {"version": 2}
+    manifest = json.loads(store["manifest"].tobytes()) | {"version": 3}
     store["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     with pytest.raises(ValueError, match="Upgrade gpm_tf"):
         head.load_own_variables(store)
@@ -73,6 +113,7 @@ def test_the_export_serves_labels_and_leaves_the_sums_out(labels, tmp_path):
     with pytest.raises(ValueError, match="no classes yet"):
         gpm_tf.export(model, tmp_path)
     gpm_tf.learn_classes(model, X, labels)
+    threshold = head.calibrate(model, blobs(draw=1)[0])
     gpm_tf.export(model, tmp_path)
     served = tf.saved_model.load(str(tmp_path))
     np.testing.assert_allclose(served.serve(X), model(X), atol=1e-6)
@@ -81,4 +122,16 @@ def test_the_export_serves_labels_and_leaves_the_sums_out(labels, tmp_path):
     np.testing.assert_array_equal(served.labels(X), expected)
     np.testing.assert_array_equal(*served.signatures["labels"](tf.constant(X)).values(), expected)
     size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
-    assert size < head.state.sums.products.nbytes / 2
+    assert size < head.state.sums.products.nbytes
+
+    np.testing.assert_allclose(served.novelty(X), head.novelty(model, X), atol=1e-4)
+    assert served.novelty_threshold() == threshold
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path))  # Built-in operations only.
+    lite = tf.lite.Interpreter(model_content=converter.convert())
+
+    def run(name):
+        (key,) = (runner := lite.get_signature_runner(name)).get_input_details()
+        return next(iter(runner(**{key: X}).values()))
+
+    np.testing.assert_array_equal(run("labels"), expected)
+    np.testing.assert_allclose(run("novelty"), head.novelty(model, X), atol=1e-3)

@@ -6,21 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpm_tf
-from gpm_tf.classes import drift, solve
+from gpm_tf.classes import copies, drift, ridge
+from gpm_tf.classes.lift import Lift
 from gpm_tf.classes.sums import RunningSums
-from tests.classes.blobs import accuracy, blobs
+from tests.classes.blobs import accuracy, blobs, learned
 
 
 def sums_of(rows, y):
-    running = RunningSums(rows.shape[1])
+    running = RunningSums(Lift(300, rows.shape[1], 0), False)
     running.add(np.asarray(rows, "f8"), y)
     return running.result()
-
-
-def learned(x, y, **options):
-    head = gpm_tf.IncrementalHead(**options)
-    gpm_tf.learn_classes(head, x, y)
-    return head
 
 
 def test_equal_classes_give_ordinary_ridge_regression_on_the_lifted_features():
@@ -35,23 +30,26 @@ def test_equal_classes_give_ordinary_ridge_regression_on_the_lifted_features():
     profiles = np.array([scores[y == label].mean(0) for label in range(6)])
     expected = scores @ profiles.T / np.linalg.norm(profiles, axis=1)
 
+    scale = np.full(40, rows.var(0).mean() ** -0.5)
     logits = np.log(learned(x, y, width=40, penalty=0.3, seed=5)(x))
     logits, expected = (one - one.mean(1, keepdims=True) for one in (logits, expected))
     np.testing.assert_allclose(logits / logits.std(), expected / expected.std(), atol=1e-4)
-    assert solve.ridge(sums_of(rows, y), 0, 0.3).freedom == pytest.approx(np.trace(hat))
+    assert ridge.fit(sums_of(rows, y), scale, 0.3).freedom == pytest.approx(np.trace(hat))
 
 
 @pytest.mark.parametrize("spread", [0.15, 0.6])
 def test_the_penalty_is_about_the_best_on_unseen_examples(spread):
     (x, y), (x_new, y_new) = (blobs(4, n, 60, spread, draw=n) for n in (25, 500))
-    sums = sums_of(x, y)
+    sums, lift = sums_of(x, y), Lift(300, 60, 0)
 
     def error(penalty):
-        fit = solve.ridge(sums, 0, penalty)
+        fit = ridge.fit(sums, ridge.scales(sums, lift), penalty)
         return np.mean(((x_new - fit.centre) @ fit.weights + 1 / 4 - np.eye(4)[y_new]) ** 2)
 
-    errors = [error(penalty) for penalty in solve.PENALTIES]
-    assert error(solve.best_penalty(sums, 0)) < 1.05 * min(errors) < min(errors[0], errors[-1])
+    errors = [error(penalty) for penalty in ridge.PENALTIES]
+    assert (
+        error(ridge.best_penalty(sums, lift, 100)) < 1.05 * min(errors) < min(errors[0], errors[-1])
+    )
 
 
 @given(st.integers(0, 2**16), st.integers(1, 10), st.booleans())
@@ -112,6 +110,83 @@ def test_classes_need_not_be_linearly_separable(rng):
 def test_examples_that_cannot_be_told_apart_get_even_odds():
     head = learned(np.ones((4, 3)), [0, 0, 1, 1], width=16)
     np.testing.assert_allclose(head(np.ones((1, 3))), [[0.5, 0.5]], atol=1e-3)
+
+
+def test_places_in_one_town_are_told_apart_as_if_they_were_centred(rng):
+    x = rng.uniform(-1, 1, (1200, 2))
+    y, town = np.where(np.hypot(*x.T) < 0.5, 2, x.prod(1) > 0), 0.02 * x + [52.2, 21.0]
+    far, near = (
+        accuracy(head := learned(one[:700], y[:700], width=384), head, one[700:], y[700:])
+        for one in (town, x)
+    )
+    assert far > near - 0.03 > 0.9
+
+
+@pytest.mark.parametrize(("times", "noise"), [(2, 0), (10, 0.05), (10, 0.2)])
+def test_copies_of_the_examples_are_counted_and_cost_no_accuracy(times, noise, rng):
+    (x, y), new = blobs(20, 13, 80, 0.4), blobs(20, 150, 80, 0.4, draw=1)
+    many = np.tile(x, (times, 1)) + noise * rng.normal(size=(times * 260, 80))
+    once, often = learned(x, y, width=192), learned(many, np.tile(y, times), width=192)
+    found = [ridge.distinct_examples(one.state.sums, one.state.lift) for one in (once, often)]
+    assert found[0] == 260 and 150 < found[1] < 300
+    assert accuracy(often, often, *new) > accuracy(once, once, *new) - 0.01
+
+
+def test_the_sketch_sums_a_gaussian_kernel_over_all_pairs(rng):
+    rows = 0.1 * rng.normal(size=(400, 5, 16))  # 400 classes of 5.
+    sketches = copies.sketch(rows.reshape(-1, 16)).reshape(400, 5, len(copies.SCALES), -1).sum(1)
+    apart = np.mean((rows[:, None] - rows[:, :, None]) ** 2, axis=-1)
+    expected = np.exp(-apart[..., None] * copies.SCALES**2 / 2).sum((1, 2)).mean(0)
+    np.testing.assert_allclose((sketches**2).sum(2).mean(0) / copies.DRAWS, expected, rtol=0.06)
+
+
+@pytest.mark.parametrize("spread", [0, 0.15, 0.4])
+def test_unequal_classes_that_overlap_do_no_worse_than_naming_the_commonest(spread):
+    counts = np.array([3, 10, 30, 100, 400])
+    head = learned(*blobs(5, counts, 16, spread), width=128)
+    x, y = blobs(5, 6 * counts, 16, spread, draw=1)
+    assert accuracy(head, head, x, y) >= np.mean(y == 4) + (0.02 if spread > 0.3 else -0.002)
+    head.priors = "equal"
+    assert accuracy(head, head, x, y) < np.mean(y == 4)
+
+
+def test_priors_follow_bayes_rule():
+    head, x = learned(*blobs(3, spread=0.4), width=32, priors="equal"), blobs(3, draw=1)[0]
+    expected = np.array(head(x)) * [1, 2, 7]
+    head.priors = {0: 0.1, 1: 0.2, 2: 0.7, 3: 0.5}
+    np.testing.assert_allclose(head(x), expected / expected.sum(1, keepdims=True), atol=1e-5)
+
+
+def test_one_example_a_class_gives_a_confidence_of_the_order_of_the_accuracy():
+    head, (x, y) = learned(*blobs(40, 1, 300, 0.3), width=512), blobs(40, 20, 300, 0.3, draw=1)
+    assert np.max(head(x), 1).mean() == pytest.approx(accuracy(head, head, x, y), abs=0.15)
+
+
+def test_calibration_matches_the_accuracy_and_keeps_its_share_and_the_answers():
+    head = learned(*blobs(8, 4, 32, 0.7), width=128)
+    (x, y), held_out = blobs(8, 200, 32, 0.7, draw=1), blobs(8, 100, 32, 0.7, draw=2)
+    before = np.array(head(x))
+    for _ in range(2):  # A second time must not compound.
+        threshold = head.calibrate(head, *held_out, keep=0.8)
+    after, right = np.array(head(x)), np.mean(before.argmax(1) == y)
+    assert abs(after.max(1).mean() - right) < 0.02 < abs(before.max(1).mean() - right)
+    assert (after.argmax(1) == before.argmax(1)).all()
+    assert np.mean(head.novelty(head, x) <= threshold) == pytest.approx(0.8, abs=0.04)
+
+
+def test_novelty_finds_classes_that_were_held_back_and_inputs_far_from_all():
+    (x, y), (x_new, y_new) = blobs(12, 40, 16, 1.5), blobs(12, 40, 16, 1.5, draw=1)
+    head = learned(x[y < 6], y[y < 6], width=128)
+    known = head.novelty(head, x_new[y_new < 6])
+    for strange in x_new[y_new >= 6], 10 * x_new:  # The probabilities are surest of the second.
+        assert np.mean(head.novelty(head, strange) > np.quantile(known, 0.95)) > 0.9
+
+
+def test_asinh_is_right_at_every_size():
+    x = np.r_[0, np.logspace(-30, 30, 400), -np.linspace(0.01, 3, 400)].astype("f4")[:, None]
+    pick = np.float32([[[0], [0]], [[1], [0]]]), np.float32([[[0], [0]], [[-1], [0]]])
+    found = np.subtract(*(Lift(1, 2, 0).apply(x, one)[:, 2:3] for one in pick))
+    np.testing.assert_allclose(found, np.arcsinh(x) / np.hypot(np.arcsinh(x), 1), rtol=1e-5)
 
 
 def test_the_correction_equals_its_formula_written_out(rng, monkeypatch):

@@ -1,0 +1,58 @@
+"""Estimates how often examples were sent again, exactly or with noise, without keeping any.
+
+Cross-validation takes copies for independent examples, and then trusts a fit that has only learned
+them by heart. So each class also sums exp(iωφ), for random ω at several scales. The squared length
+of such a sum is the number of pairs that lie closer than the scale (Alon, Matias and Szegedy's
+sketch, on random Fourier features). Like every other sum it can be added and taken back.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+# How many of the random features are compared, and at how many ω for each of the scales.
+COLUMNS, DRAWS = 128, 48
+SCALES = 2 * 2 ** (np.arange(22) / 2)
+SIZE = 2 * DRAWS * len(SCALES)
+# A pair counts if it is this much closer, in squared distance, than the usual pair of its class,
+# and so close that an example would have only `BY_CHANCE` such neighbours in Gaussian data.
+CLOSER, BY_CHANCE = 10, 0.05
+# Below the first, the estimate is its own noise. The second bounds the harm that it can do where
+# independent examples coincide, as in a table of a few categories.
+FEWEST, MOST = 1.25, 16.0
+# Up to `PLAIN`, it is as in data with paraphrases, such as CLINC150's. Beyond, it is raised by a
+# factor, since to count a few too many examples as distinct costs far more than too few.
+PLAIN, CAUTION = 1.6, 1.2
+
+
+def sketch(random: np.ndarray) -> np.ndarray:
+    """Returns what each example adds to its class's sketch, from its random features."""
+    random = random[:, :COLUMNS]
+    omega = np.random.RandomState(0).standard_normal((random.shape[1], DRAWS))
+    angles = ((random @ omega)[:, None] * SCALES[:, None] / len(omega) ** 0.5).astype(np.float32)
+    return np.concatenate([np.cos(angles), np.sin(angles)], -1).reshape(len(random), SIZE)
+
+
+def estimate(sketches: np.ndarray, counts: np.ndarray, within: np.ndarray) -> float:
+    """Returns the number of examples for each distinct one.
+
+    Args:
+        sketches: The sum of `sketch` over each class.
+        counts: The examples of each class.
+        within: The covariance within classes of the first `COLUMNS` random features.
+    """
+    variance, size = within.diagonal().mean(), counts @ counts / counts.sum()
+    if variance < 1e-12:  # Each class is one example, however often it came.
+        return float(min(counts.mean(), MOST))
+    dimensions = within.trace() ** 2 / np.sum(within**2)
+    closer = max(CLOSER, dimensions / 2 * ((size / BY_CHANCE) ** (2 / dimensions) - 1))
+    scale = np.searchsorted(SCALES, np.sqrt(closer / variance))
+    if scale >= len(SCALES) - 1:
+        return 1.0
+    both = sketches.reshape(len(counts), len(SCALES), -1)[:, scale : scale + 2]
+    pairs = np.sum(both**2, axis=2) / DRAWS / counts[:, None]
+    found, finer = counts.sum() / (counts @ (1 / np.maximum(pairs, 0.5)))
+    if found > PLAIN:
+        # A noisy copy counts as some k < 1 at this scale, and as k² at the next.
+        found = CAUTION * (1 + (found - 1) * np.clip((found - 1) / max(finer - 1, 1e-9), 1, 8))
+    return 1.0 if found < FEWEST else float(min(found, MOST))

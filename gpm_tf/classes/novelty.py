@@ -1,0 +1,49 @@
+"""A score for inputs that are of none of the head's classes, from its sums alone."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.linalg
+from keras import ops
+
+from gpm_tf.backend.base import Tensor
+from gpm_tf.classes import ridge
+from gpm_tf.classes.state import HeadState
+
+# Distances are taken over this many random features, which bounds the size of an export.
+WIDTH = 1024
+# The weight of the distance against the regression's score. It was chosen on CLINC150's validation
+# sentences, against those that are out of scope and those of intents that were held back.
+DISTANCE = 1.5
+# The variance that a class is taken to have at least, as a share of that between all examples.
+LEAST_VARIANCE = 0.02
+
+
+class Novelty:
+    """A function of lifted features: the least, over the classes, of a distance less a score.
+
+    The distance is Mahalanobis' squared, to the class's mean, and notices inputs that are unlike
+    any seen. The score is the regression's, and notices those that lie between classes. Each is
+    scaled to be about 1 for the examples that were learned.
+    """
+
+    def __init__(self, state: HeadState) -> None:
+        sums, solution = state.sums, state.solution
+        scale = ridge.scales(sums, state.lift, min(WIDTH, state.lift.width))
+        used = np.flatnonzero(scale)
+        within = sums.within(used) * np.outer(scale[used], scale[used])
+        values, vectors = scipy.linalg.eigh(within, lower=False, driver="evd", check_finite=False)
+        values = np.maximum(values, 0) + LEAST_VARIANCE
+        shrunk = values + values.mean()
+        whitening = vectors * scale[used, None] / np.sqrt(shrunk * np.sum(values / shrunk))
+        means = (sums.groups()[1] - solution.centre)[:, used] @ whitening
+        own = np.mean(np.sum((sums.means - solution.centre) * solution.kernel.T, axis=1))
+        arrays = solution.centre, solution.kernel / max(own, 1e-6), whitening, means.T
+        self._arrays, self._used = [one.astype(np.float32) for one in arrays], used.astype(np.int32)
+
+    def __call__(self, lifted: Tensor) -> Tensor:
+        centre, kernel, whitening, means = map(ops.convert_to_tensor, self._arrays)
+        centred = lifted[:, : centre.shape[0]] - centre
+        white = ops.take(centred, self._used, axis=1) @ whitening
+        lengths = ops.sum(white * white, 1, True) + ops.sum(means * means, 0)
+        return ops.min(DISTANCE * (lengths - 2 * (white @ means)) - centred @ kernel, axis=1)

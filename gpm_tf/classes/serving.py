@@ -1,0 +1,44 @@
+"""What a head adds to an export, in operations that TensorFlow Lite has built in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import keras
+from keras import ops
+
+from gpm_tf.backend import backend
+from gpm_tf.backend.base import Tensor
+from gpm_tf.classes.novelty import Novelty
+
+if TYPE_CHECKING:
+    from gpm_tf.classes.head import IncrementalHead
+
+
+def endpoints(
+    model: keras.Layer, head: IncrementalHead
+) -> tuple[dict[str, Callable[..., Any]], dict[str, Any]]:
+    """Returns functions of the model's inputs, and constants, by their names."""
+    import tensorflow as tf
+
+    head.check_current(model)
+    score = Novelty(head.learned())
+
+    def run(*args: Any) -> tuple[Tensor, Tensor]:
+        # A `tf.function` of the model's own would hide the head's input in another graph.
+        with head.watched() as calls, backend.eagerly():
+            model(*args, training=False)
+        return calls[-1]
+
+    def labels(*args: Any) -> Tensor:
+        if head.multi_label:
+            return run(*args)[1] >= 0.5
+        return tf.gather(tf.constant(head.classes), ops.argmax(run(*args)[1], axis=-1))
+
+    def novelty(*args: Any) -> Tensor:
+        return score(head.lifted(run(*args)[0]))
+
+    constants = {"classes": head.classes, "novelty_threshold": head.novelty_threshold}
+    present = {name: value for name, value in constants.items() if value is not None}
+    return {"labels": labels, "novelty": novelty}, present
