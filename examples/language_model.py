@@ -1,10 +1,11 @@
-"""distilgpt2 learns Shakespeare and keeps WikiText-2: old loss against new loss, by several ways.
+"""distilgpt2 learns Shakespeare with no old text: what it learns against what it forgets.
 
     pip install ".[hub]"
     python examples/language_model.py SHAKESPEARE.txt WIKITEXT.txt [--lora]
 
-The memory is recorded from a sample of the old text. Any way forgets less by learning less, so
-the ways are compared as curves, in `language_model.png`.
+Forgetting is the KL divergence from the untouched model, on general text that no way has seen. Only
+replay reads any of that file. Any way forgets less by learning less, so the ways are compared as
+curves, in `language_model.png`.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import math
 import pathlib
 import time
 
@@ -21,19 +23,19 @@ from matplotlib.figure import Figure
 
 import gpm_tf
 
-WAYS = ("plain", "anchored", "gpm")
+WAYS = ("plain", "replay 1%", "replay 5%", "anchored", "gpm")
 LENGTH, BATCH_SIZE, LORA_RANK = 64, 4, 8
-RECORDED_TOKENS, SCORED_TOKENS = 8192, 2048
+CHARACTERS, SCORED_TOKENS = 500_000, 2048
 AVERAGED_SHARES = (0.75, 0.5, 0.25)
 RATE, LORA_RATE = 1e-4, 3e-3
 
-# The new text's loss and the old text's, at each setting of each way.
+# The new text's loss and the divergence on the old, at each setting of each way.
 Curves = dict[str, list[tuple[float, float]]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Text:
-    """Rows of `LENGTH` + 1 tokens: those to learn or record from, and those to score on."""
+    """Rows of `LENGTH` + 1 tokens: those to learn from, and those to score on."""
 
     train: np.ndarray
     held_out: np.ndarray
@@ -52,7 +54,7 @@ def pretrained(lora: bool) -> tuple[keras.Model, keras.Layer]:
 
 
 def read(path: pathlib.Path, tokenizer: keras.Layer, validation: bool) -> Text:
-    tokens = np.array(tokenizer(path.read_text("utf-8")[:200_000]))
+    tokens = np.array(tokenizer(path.read_text("utf-8")[:CHARACTERS]))
     rows = tokens[: len(tokens) // (LENGTH + 1) * (LENGTH + 1)].reshape(-1, LENGTH + 1)
     rng, scored = np.random.default_rng(0), SCORED_TOKENS // LENGTH
     train, for_validation, test = np.split(rows, [len(rows) * 6 // 10, len(rows) * 8 // 10])
@@ -63,6 +65,10 @@ def read(path: pathlib.Path, tokenizer: keras.Layer, validation: bool) -> Text:
 def examples(rows: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Each token's label is the next token."""
     return {"token_ids": rows[:, :-1], "padding_mask": np.ones_like(rows[:, 1:])}, rows[:, 1:]
+
+
+def batches(text: Text) -> list[np.ndarray]:
+    return np.split(text.held_out, range(BATCH_SIZE, len(text.held_out), BATCH_SIZE))
 
 
 def compare(
@@ -78,44 +84,56 @@ def compare(
     weights = model.trainable_weights
     start, curves = [weight.numpy() for weight in weights], Curves()
 
+    def chances(rows: np.ndarray) -> np.ndarray:
+        return np.array(keras.ops.log_softmax(model.predict_on_batch(examples(rows)[0])))
+
     def score(name: str) -> None:
-        options = {"batch_size": BATCH_SIZE, "verbose": 0, "return_dict": True}
-        losses = [model.evaluate(*examples(t.held_out), **options)["loss"] for t in (new, old)]
-        curves.setdefault(name, []).append((losses[0], losses[1]))
-        print(f"{name}: new loss {losses[0]:.3f}, old loss {losses[1]:.3f}", flush=True)
+        picked = (np.take_along_axis(chances(one), one[:, 1:, None], 2) for one in batches(new))
+        pairs = zip(untouched, map(chances, batches(old)), strict=True)
+        drift = np.mean([(np.exp(a) * (a - b)).sum(axis=-1).mean() for a, b in pairs])
+        learned = -np.mean([one.mean() for one in picked])
+        curves.setdefault(name, []).append((float(learned), float(drift)))
+        print(f"{name}: new loss {learned:.3f}, KL on old text {drift:.4f}", flush=True)
 
     def restart(optimizer: keras.optimizers.Optimizer) -> None:
         for weight, value in zip(weights, start, strict=True):
             weight.assign(value)
         model.compile(optimizer=optimizer, loss=loss, weighted_metrics=[], jit_compile=False)
 
-    def fit(first: int, last: int) -> None:
-        rows = new.train[first * BATCH_SIZE : last * BATCH_SIZE]
-        model.fit(*examples(rows), batch_size=BATCH_SIZE, shuffle=False, verbose=0)
+    def fit(kept: float = 0.0) -> None:
+        """Replay keeps a share as much old text as there is new, and adds a row to each batch."""
+        rows = np.resize(new.train, (steps, BATCH_SIZE, new.train.shape[1]))
+        if kept:
+            buffer = old.train[: math.ceil(kept * steps * BATCH_SIZE)]
+            rows = np.hstack([rows, np.resize(buffer, rows[:, :1].shape)])
+        began, flat = time.process_time(), rows.reshape(-1, rows.shape[2])
+        model.fit(*examples(flat), batch_size=rows.shape[1], shuffle=False, verbose=0)
+        print(f"Trained in {time.process_time() - began:.0f} CPU s")
 
     restart(keras.optimizers.Adam(rate))
+    untouched = list(map(chances, batches(old)))
+    score("untouched")
     if "plain" in ways:
-        score("untouched")
-        fit(0, steps // 2)
-        score("stopping early")
-        fit(steps // 2, steps)
+        fit()
         score("plain")
         tuned = [weight.numpy() for weight in weights]
         for share in AVERAGED_SHARES:  # LoRA's change is A B, so its share goes to B alone.
             for weight, a, b in zip(weights, start, tuned, strict=True):
                 weight.assign(b if weight.name == "lora_kernel_a" else a + share * (b - a))
             score("averaged weights")
-    for way in (way for way in ways if way != "plain"):
+    for way in (way for way in ways if way.startswith("replay")):
+        restart(keras.optimizers.Adam(rate))
+        fit(int(way[-2]) / 100)
+        score(way)
+    for way in (way for way in ways if way in ("anchored", "gpm")):
         memory = gpm_tf.ProjectionMemory(rule=way)  # It replaces the last way's in the model.
         restart(gpm_tf.GPMOptimizer(keras.optimizers.Adam(rate), memory=memory))
-        sample, began = examples(old.train[: RECORDED_TOKENS // LENGTH])[0], time.perf_counter()
-        memory.update(model, sample, include="trainable")
-        print(
-            f"{way}: {memory.nbytes / 1e6:.0f} MB, recorded in {time.perf_counter() - began:.0f} s"
-        )
+        began = time.process_time()
+        memory.update(model, include="trainable")  # The model writes the text that is recorded.
+        print(f"{memory.nbytes / 1e6:.0f} MB, recorded in {time.process_time() - began:.0f} CPU s")
         for rule in map(gpm_tf.AnchoredRule, strengths) if way == "anchored" else [way]:
             restart(gpm_tf.GPMOptimizer(keras.optimizers.Adam(rate), rule=rule))
-            fit(0, steps)
+            fit()
             score(way)
     return curves
 
@@ -124,7 +142,7 @@ def plot(curves: Curves, path: pathlib.Path) -> None:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for name, points in curves.items():
-        if name in ("averaged weights", "stopping early"):  # Both run from plain to untouched.
+        if name == "averaged weights":  # It runs from plain to untouched.
             axes.plot(
                 *zip(*curves["plain"], *points, *curves["untouched"], strict=True),
                 ".--",
@@ -132,7 +150,7 @@ def plot(curves: Curves, path: pathlib.Path) -> None:
             )
         else:
             axes.plot(*zip(*points, strict=True), "o-", label=name, zorder=3)
-    axes.set(xlabel="Loss on the new text", ylabel="Loss on the old text")
+    axes.set(xlabel="Loss on the new text", ylabel="KL divergence on the old text")
     axes.legend()
     figure.savefig(path, dpi=120)
     path.with_suffix(".json").write_text(json.dumps(curves))
@@ -143,9 +161,9 @@ def main() -> None:
     parser.add_argument("new_text", type=pathlib.Path)
     parser.add_argument("old_text", type=pathlib.Path)
     parser.add_argument("--lora", action="store_true", help="train LoRA factors, not all weights")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS[:-1]))
     parser.add_argument("--strengths", nargs="+", type=float, default=[1.0])
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--rate", type=float, help="Adam's; by default one that suits plain tuning")
     parser.add_argument("--validation", action="store_true", help="score the validation text")
     parser.add_argument("--plot", type=pathlib.Path, default="language_model.png")

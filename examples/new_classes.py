@@ -153,9 +153,7 @@ def compare(train: Pair, held_out: Pair, unknown: np.ndarray) -> None:
         known, stray = score(x), score(unknown)
         area = np.mean(np.sign(stray[:, None] - known) + 1) / 2
         accepted = np.mean(stray <= np.quantile(known, 0.95))
-        print(
-            f"{name}: AUROC {area:.2%}; to keep 95%, it accepts {accepted:.1%} of the strays"
-        )
+        print(f"{name}: AUROC {area:.2%}; to keep 95%, it accepts {accepted:.1%} of the strays")
 
 
 def repair(train: Pair, held_out: Pair) -> None:

@@ -18,16 +18,23 @@ import warnings
 
 import keras
 import numpy as np
+from rivals import Pair, joined, with_replay
 
 import gpm_tf
 
 DOMAINS = ("photo", "art_painting", "cartoon", "sketch")
-WAYS = ("fine-tuning", "head alone", "averaged weights", "gpm", "anchored", "joint")
+WAYS = (
+    "fine-tuning",
+    "head alone",
+    "averaged weights",
+    "replay 1%",
+    "replay 5%",
+    "gpm",
+    "anchored",
+    "joint",
+)
 SIZE, BATCH_SIZE, RATE, HEAD_RATE = 64, 32, 3e-4, 3e-3
 VALIDATION_IMAGES, TEST_IMAGES = 300, 500
-
-# Inputs and their labels.
-Pair = tuple[np.ndarray, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Settings:
     Attributes:
         strength: The anchored rule's.
         threshold: GPM's.
+        replayed: How many old images replay mixes in for each new one.
         share: How much of each domain's change the averaged weights keep.
         max_rank: The most directions that the memory keeps in a matrix. 0 leaves it to the rule.
     """
@@ -52,6 +60,7 @@ class Settings:
     epochs: int = 4
     strength: float = gpm_tf.AnchoredRule().strength
     threshold: float = 0.97
+    replayed: float = 0.25
     share: float = 0.75
     max_rank: int = 0
 
@@ -106,8 +115,7 @@ def learn(
 ) -> gpm_tf.ProjectionMemory | None:
     """Teaches the later domains to a model that has learned the first."""
     if way == "joint":
-        x, y = map(np.concatenate, zip(*(domain.train for domain in domains), strict=True))
-        fit(model, (x, y), settings.epochs)
+        fit(model, joined([domain.train for domain in domains]), settings.epochs)
         return None
     rules = {"gpm": "gpm", "anchored": gpm_tf.AnchoredRule(settings.strength)}
     memory = (
@@ -115,12 +123,15 @@ def learn(
     )
     for layer in model.layers[:-1] if way == "head alone" else []:
         layer.trainable = False
-    for old, new in itertools.pairwise(domains):
+    for known, (old, new) in enumerate(itertools.pairwise(domains), 1):
         if memory is not None:
             limit = settings.max_rank or None
             memory.update(model, old.train[0], settings.threshold, max_rank=limit, outputs="logits")
-        before = model.get_weights()
-        fit(model, new.train, settings.epochs, protect=memory is not None)
+        before, pair = model.get_weights(), new.train
+        if way.startswith("replay"):
+            earlier = [domain.train for domain in domains[:known]]
+            pair = with_replay(pair, earlier, int(way[-2]) / 100, settings.replayed)
+        fit(model, pair, settings.epochs, protect=memory is not None)
         if way == "averaged weights":
             pairs = zip(before, model.get_weights(), strict=True)
             model.set_weights([a + settings.share * (b - a) for a, b in pairs])

@@ -100,13 +100,13 @@ class ProjectionMemory(backend.Checkpointed):
 
     @property
     def nbytes(self) -> int:
-        """The size of the bases, importances, anchors and statistics."""
-        return sum(summary.sizes(m for one in self._memories() for m in one.matrices.values()))
+        """The size of the bases, importances, anchors, statistics and inputs to rehearse."""
+        return sum(summary.sizes(self._memories()))
 
     def update(
         self,
         model: keras.Layer,
-        data: Data,
+        data: Data = None,
         threshold: PerLayer[float] | None = None,
         *,
         include: Selection | None = None,
@@ -119,6 +119,7 @@ class ProjectionMemory(backend.Checkpointed):
         outputs: Kinds = None,
         steps: int | None = None,
         verbose: bool = True,
+        keep: int | None = None,
     ) -> reports.UpdateReport:
         """Protects what `model` does on `data`. It succeeds for all layers, or changes nothing.
 
@@ -130,10 +131,11 @@ class ProjectionMemory(backend.Checkpointed):
             data: That task's inputs: arrays (in a list or dict for several inputs), a list or
                 iterator of batches, a batched `tf.data.Dataset`, a `PyDataset` or a `DataLoader`.
                 Labels are ignored. A KerasHub task's preprocessor is applied. With several
-                workers, each passes its own shard.
+                workers, each passes its own shard. A language model needs none: it writes its own.
             threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
                 outputs on `data` no longer move; lower values leave more room for new tasks.
-                By default 0.97, and 1 under `CovarianceRule`. The anchored rule ignores it.
+                By default 0.97 of the energy about the mean input, and 1 under `CovarianceRule`.
+                The anchored rule ignores it.
             include: `"trainable"` records only the layers that have a trainable weight now. Layers
                 or their names record only those. By default all are recorded.
             exclude: Layers, their names, or weights, for which nothing is recorded.
@@ -150,6 +152,8 @@ class ProjectionMemory(backend.Checkpointed):
                 default it is read from the compiled loss, or else from the last activation.
             steps: The most batches to read. By default all, and 10,000 if their number is unknown.
             verbose: Whether a recording that takes over three seconds shows a progress bar.
+            keep: For the anchored rule, how many random inputs to store as they are, and rehearse.
+                By default it stores none, but only moments of groups of them.
 
         Returns:
             The rank of each matrix, and the share of energy that it protects.
@@ -161,12 +165,13 @@ class ProjectionMemory(backend.Checkpointed):
         if not backend.is_eager():
             raise RuntimeError("Update the memory between tasks, outside any compiled function.")
         options = threshold, exclude, max_rank, batch_size, first_examples, patches_per_image, seed
-        survey = Survey(model, Request(*options, include, outputs, steps, verbose), self.rule)
+        survey = Survey(model, Request(*options, include, outputs, steps, verbose, keep), self.rule)
         binding, statistics = self.binding, self.binding.keep_statistics
         if binding.waiting:
             binding.attach(model)
         old = placing.with_widened(binding.layers, model)
-        recordings = record(survey, data, statistics)
+        known = {key: pool.layout for key, bound in old.items() for pool in bound.memory.pools}
+        recordings = record(survey, data, statistics, known)
         growth = growing.grow(old, survey, recordings, binding.unprojectable, statistics)
         binding.commit(growth.layers, self.tasks + 1, [model])
         binding.input_specs = {id(model): growth.input_spec}

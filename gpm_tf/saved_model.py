@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import pathlib
 import re
@@ -37,6 +38,7 @@ def export(
     *,
     memory: ProjectionMemory | None = None,
     include_memory: bool = True,
+    include_inputs: bool = False,
     input_signature: list[Any] | None = None,
 ) -> None:
     """Writes a SavedModel, which `tf.saved_model.load` reads without gpm_tf.
@@ -56,6 +58,8 @@ def export(
         path: A folder. An earlier export there is replaced once the new one is complete.
         memory: By default the one that the model carries.
         include_memory: By default True. False leaves the memory out, for serving.
+        include_inputs: Whether the memory brings what the anchored rule rehearses on: moments of
+            the old inputs, and any that were kept. By default they stay out.
         input_signature: A list of `tf.TensorSpec`. By default the model's own.
 
     Raises:
@@ -98,6 +102,9 @@ def export(
     with files.atomic_folder(path) as folder:
         if include_memory and memory is not None:
             snapshot = memory.binding.snapshot(list(models.values()))
+            if not include_inputs:
+                memories = [dataclasses.replace(one, pools=()) for one in snapshot.memories]
+                snapshot = dataclasses.replace(snapshot, memories=memories)
             _write_with_memory(archive, snapshot, folder)
         else:
             archive.write_out(str(folder), verbose=False)
@@ -148,7 +155,11 @@ def _add_labels(
     for name, function in functions.items():
         archive.add_endpoint(name + suffix, function, signature)
     for name, value in constants.items():
-        archive.add_endpoint(name + suffix, lambda value=value: tf.constant(value), [])
+        archive.add_endpoint(name + suffix, _constant(value), [])
+
+
+def _constant(value: Any) -> Callable[[], Any]:
+    return lambda: tf.constant(value)
 
 
 def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, Any]) -> None:

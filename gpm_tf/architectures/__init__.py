@@ -14,6 +14,7 @@ from gpm_tf.architectures.statistics import (
     measure_statistics,
     moved_statistics,
     norm_layers,
+    unlikeness,
 )
 
 __all__ = [
@@ -31,4 +32,5 @@ __all__ = [
     "measure_statistics",
     "moved_statistics",
     "norm_layers",
+    "unlikeness",
 ]

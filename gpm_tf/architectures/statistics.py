@@ -94,6 +94,15 @@ def moved_statistics(
     return [new.astype(old.dtype) for new, old in zip(moved, statistics, strict=True)]
 
 
+def unlikeness(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> float:
+    """Returns how far apart two sets of statistics are, in deviations, as a mean over layers."""
+    found = []
+    for m0, v0, m1, v1 in zip(first[::2], first[1::2], second[::2], second[1::2], strict=True):
+        v0, v1 = v0 + 1e-12, v1 + 1e-12
+        found.append(np.sqrt(np.mean(2 * (m0 - m1) ** 2 / (v0 + v1) + np.log(v0 / v1) ** 2 / 4)))
+    return float(np.mean(found))
+
+
 def assign_statistics(body: keras.Layer, statistics: Sequence[Any]) -> None:
     """Stores `statistics` in the body's batch-norm layers: all of them, or on an error none."""
     variables = _variables(norm_layers(body))

@@ -189,6 +189,14 @@ class Backend(abc.ABC):
         """Sums a tensor over the replicas of a step."""
         return tensor
 
+    def replica(self) -> Any:
+        """Returns the number of the replica that runs this step."""
+        return 0
+
+    def replicas(self) -> int:
+        """Returns the number of replicas whose gradients are summed."""
+        return 1
+
     def scope_of(self, weight: keras.Variable) -> Context:
         """A context in which new weights are spread over devices as `weight` is."""
         return contextlib.nullcontext()

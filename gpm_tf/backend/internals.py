@@ -194,9 +194,46 @@ def last_operations(model: keras.Layer) -> list[Any]:
     return found
 
 
+def nodes_of(model: Any) -> list[Any]:
+    """Returns the nodes of a model that does nothing but run them, in order. Others have none."""
+    if not isinstance(model, keras.Model):
+        return []
+    if type(model).call is keras.Sequential.call:
+        model = model._functional
+    if model is None or type(model).call is not Functional.call:
+        return []
+    by_depth = (model._nodes_by_depth[n] for n in sorted(model._nodes_by_depth, reverse=True))
+    return [node for nodes in by_depth for node in nodes if not node.is_input]
+
+
+def origin(tensor: keras.KerasTensor) -> tuple[Any, int]:
+    """Returns the node that makes a symbolic tensor, and its place among the node's outputs."""
+    operation, node, index = tensor._keras_history
+    return operation._inbound_nodes[node], index
+
+
+def graph_inputs(model: keras.Model, inputs: Any) -> list[Any]:
+    """Returns a batch as tensors in the order, and with the types, of `model.inputs`."""
+    return list((getattr(model, "_functional", None) or model)._standardize_inputs(inputs))
+
+
+@contextlib.contextmanager
+def keeping_losses(model: keras.Layer) -> Iterator[None]:
+    """Keeps calls of the model from clearing what its last one gave to `add_loss`."""
+    with contextlib.ExitStack() as stack:
+        for layer in filter(lambda layer: layer._losses, all_layers(model)):
+            stack.enter_context(shadowed(layer, "_losses", []))
+        yield
+
+
+def loss_function(model: keras.Layer) -> Any:
+    """Returns the compiled loss of labels, outputs and sample weights, if there is one."""
+    return getattr(model, "_compile_loss", None)
+
+
 def compiled_losses(model: keras.Layer) -> tuple[Any, Any]:
     """Returns `compile`'s `loss` and `loss_weights`."""
-    loss = getattr(model, "_compile_loss", None)
+    loss = loss_function(model)
     return (None, None) if loss is None else (loss._user_loss, loss._user_loss_weights)
 
 

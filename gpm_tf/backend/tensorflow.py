@@ -252,6 +252,12 @@ class TensorFlow(base.Backend):
         several = context is not None and context.num_replicas_in_sync > 1
         return context.all_reduce("SUM", tensor) if several else tensor
 
+    def replica(self) -> Any:
+        return tf.distribute.get_replica_context().replica_id_in_sync_group
+
+    def replicas(self) -> int:
+        return int(tf.distribute.get_strategy().num_replicas_in_sync)
+
     def scope_of(self, weight: keras.Variable) -> Context:
         return (_strategy_of(weight) or tf.distribute.get_strategy()).scope()
 

@@ -364,7 +364,7 @@ class IncrementalHead(keras.layers.Layer):
             raise ValueError(
                 "This IncrementalHead was made from one that had classes, but `clone_model` and "
                 "`set_weights` do not carry them. Take them over with `head.merge(original_head)`, "
-                "or start afresh with `head.state = None`."
+                "or start afresh with a new head."
             )
 
     @property

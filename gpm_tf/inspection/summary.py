@@ -9,16 +9,16 @@ import numpy as np
 
 from gpm_tf.adapters.layers import layer_paths, weighted_layers
 from gpm_tf.backend import internals
-from gpm_tf.memory.records import BoundLayer, Layers, current
+from gpm_tf.memory.records import BoundLayer, LayerMemory, Layers, current
 from gpm_tf.memory.reports import SATURATED, table
 from gpm_tf.subspace import MatrixMemory, Rule
 
 
-def sizes(matrices: Iterable[MatrixMemory]) -> tuple[int, int]:
+def sizes(memories: Sequence[LayerMemory]) -> tuple[int, int]:
     """Returns the bytes of protection and of statistics. An array that is shared counts once."""
-    protection: dict[int, np.ndarray] = {}
+    protection = {id(a): a for m in memories for pool in m.pools for a in pool.arrays.values()}
     statistics: dict[int, np.ndarray] = {}
-    for matrix in matrices:
+    for matrix in (matrix for memory in memories for matrix in memory.matrices.values()):
         protection.update((id(array), array) for array in matrix.arrays)
         statistics.update((id(a), a) for a in (matrix.history.arrays if matrix.history else []))
     return sum(a.nbytes for a in protection.values()), sum(a.nbytes for a in statistics.values())
@@ -31,9 +31,10 @@ def summary(layers: Layers, models: Sequence[keras.Layer], tasks: int, rule: Rul
     why = "new since the last update" if tasks else "no memory yet"
     for layer in (layer for layer in weighted_layers(*models) if id(layer) not in layers):
         rows += [(f"{paths[id(layer)]}/{key}", "free", why) for key in internals.own_weights(layer)]
-    bases, statistics = sizes(m for b in current(layers) for m in b.memory.matrices.values())
+    bases, statistics = sizes(memories := [bound.memory for bound in current(layers)])
     return (
         table(("Weight", "Treatment", "Why"), rows)
+        + "".join(f"\nRehearses {p}, from '{m.name}' on." for m in memories for p in m.pools)
         + f"\nTasks recorded: {tasks}. Bases: {bases:,} bytes. Statistics: {statistics:,} bytes."
     )
 

@@ -17,6 +17,7 @@ from gpm_tf.memory.records import Layers, current, joined
 from gpm_tf.memory.slots import Slot, bindings_of
 from gpm_tf.memory.storage import Snapshot
 from gpm_tf.messages import warn
+from gpm_tf.rehearsal.stages import Chain
 from gpm_tf.subspace import rules
 
 POLICIES = ("freeze", "free", "error")
@@ -89,7 +90,10 @@ class Binding:
         """Replaces the memory, also where it is in force, and retires the old one's traces."""
         touched = [Slot.of(bound.layer) for bound in {**self._layers, **layers}.values()]
         self._layers, self.tasks, self.roots, self.waiting = layers, tasks, roots, waiting
-        self.devices.keep_only(m for one in layers.values() for m in one.memory.matrices.values())
+        self.devices.keep_only(bound.memory for bound in layers.values())
+        for root in roots if any(bound.memory.answers for bound in layers.values()) else ():
+            for head in (one for one in Chain(root).heads() if one is not None):
+                Slot.of(head).model = root
         self.version += 1
         self.traces.retire(self._fill(slot for slot in touched if slot.binding is self))
 

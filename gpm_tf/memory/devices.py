@@ -10,7 +10,8 @@ import keras
 import numpy as np
 
 from gpm_tf.backend import backend
-from gpm_tf.subspace import MatrixMemory, Projector, Subspace
+from gpm_tf.memory.records import LayerMemory
+from gpm_tf.subspace import Projector, Subspace
 
 
 class Devices:
@@ -21,9 +22,9 @@ class Devices:
         self._variables: dict[int, tuple[np.ndarray, Any]] = {}
         self._projectors: dict[Hashable, tuple[Subspace, Projector]] = {}
 
-    def keep_only(self, matrices: Iterable[MatrixMemory]) -> None:
-        """Lets go of all but the variables of these matrices' own arrays."""
-        used = {id(array) for matrix in matrices for array in matrix.large_arrays}
+    def keep_only(self, memories: Iterable[LayerMemory]) -> None:
+        """Lets go of all but the variables of these layers' own arrays."""
+        used = {id(array) for memory in memories for array in memory.large_arrays}
         self._variables = {key: pair for key, pair in self._variables.items() if key in used}
         self._projectors = {}
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Workers
+from gpm_tf.memory import remembering
 from gpm_tf.memory.records import BoundLayer, LayerMemory, Layers, current, free_name
 from gpm_tf.memory.reports import SiteReport, UpdateReport, warn_of_limits
 from gpm_tf.messages import listed, warn
@@ -51,6 +52,7 @@ def grow(
     twins: dict[Hashable, tuple[MatrixMemory, MatrixMemory]] = {}
     grown: dict[Target, MatrixMemory] = {}
     rows: dict[Target, SiteReport] = {}
+    new_task = False
     for recording in recordings:
         inputs = None
         for target, seen in recording.statistics:
@@ -66,6 +68,8 @@ def grow(
                 _matrix(target, before, seen, twin, statistics), workers
             )
             twins[key] = before, after
+            tasks = [one.curvature.tasks if one.curvature else 0 for one in (before, after)]
+            new_task = new_task or tasks[1] > tasks[0]
             if not after.is_vector:
                 name = f"{bound.memory.name}/{target.site.name}"
                 limits = target.threshold, None if after.curvature else target.cap
@@ -91,7 +95,12 @@ def grow(
         warn("This update protects nothing: every weight is excluded, unused or left free.")
     ordered = tuple(rows[target] for target in survey.targets if target in rows)
     warn_of_limits(ordered)
-    return Growth(layers, UpdateReport(recording.examples, ordered), recording.input_spec)
+    rehearsal = ""
+    if recording.rehearsed:
+        layers = remembering.remembered(layers, recording.rehearsed, new_task)
+        rehearsal = remembering.described(layers, recording.rehearsed)
+    report = UpdateReport(recording.examples, ordered, rehearsal)
+    return Growth(layers, report, recording.input_spec)
 
 
 def _with_all_layers(old: Layers, survey: Survey) -> Layers:
@@ -131,7 +140,8 @@ def _matrix(
 ) -> MatrixMemory:
     if seen.weights is not None:
         old = old.covering(seen.weights)
-    new = target.rule.updated(old, seen, target.threshold, target.cap, twin)
+    threshold = seen.about_the_mean(target.threshold) if target.centred else target.threshold
+    new = target.rule.updated(old, seen, threshold, target.cap, twin)
     # Statistics that miss an earlier task would understate the drift.
     whole = old.history is not None or not old.subspace.ranks.any()
     if not (statistics and whole) or new.curvature or seen.weights is None:
@@ -193,7 +203,7 @@ def _treated(
             reason = obstacle
         if earlier[key][0] == "free":
             free[key] = reason
-    return LayerMemory(before.memory.name, before.memory.matrices, frozen, free)
+    return dataclasses.replace(before.memory, frozen=frozen, free=free)
 
 
 def _report_frozen(frozen: dict[str, str], policy: str) -> None:

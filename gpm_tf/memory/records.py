@@ -7,11 +7,13 @@ import itertools
 from collections.abc import Iterator
 
 import keras
+import numpy as np
 
 from gpm_tf.adapters.base import Unprojectable, loose_sites, sites_of
 from gpm_tf.adapters.layers import SKIPPED, rewrites_itself
 from gpm_tf.adapters.sites import Site
 from gpm_tf.backend import backend, internals
+from gpm_tf.rehearsal.pools import Answer, Pool
 from gpm_tf.subspace import MatrixMemory
 
 
@@ -24,16 +26,26 @@ class LayerMemory:
         matrices: By site name.
         frozen: Why each frozen weight is, by its key in `internals.own_weights`.
         free: Likewise, for weights that are left free.
+        pools: The inputs to rehearse on that enter the model here.
+        answers: The outputs that this layer makes, in the model's order.
     """
 
     name: str
     matrices: dict[str, MatrixMemory] = dataclasses.field(default_factory=dict)
     frozen: dict[str, str] = dataclasses.field(default_factory=dict)
     free: dict[str, str] = dataclasses.field(default_factory=dict)
+    pools: tuple[Pool, ...] = ()
+    answers: tuple[Answer | None, ...] = ()
 
     @property
     def protects(self) -> bool:
         return bool(self.matrices or self.frozen)
+
+    @property
+    def large_arrays(self) -> list[np.ndarray]:
+        """The arrays that a training step reads from variables."""
+        arrays = [array for matrix in self.matrices.values() for array in matrix.large_arrays]
+        return arrays + [array for pool in self.pools for array in pool.arrays.values()]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

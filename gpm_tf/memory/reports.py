@@ -63,6 +63,7 @@ class UpdateReport:
         examples: The number of examples that were read.
         matrices: A row for each matrix, with its `name`, `rank`, the directions `added` to it, its
             number of inputs `dim`, and the share of their energy that is `protected`.
+        rehearsal: Under the anchored rule, what later training will rehearse, or why nothing.
 
     Example:
 
@@ -73,6 +74,7 @@ class UpdateReport:
 
     examples: int
     matrices: tuple[SiteReport, ...]
+    rehearsal: str = ""
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -84,7 +86,8 @@ class UpdateReport:
             (row.name, f"{row.rank} of {row.dim}", f"{row.added:+d}", f"{row.protected:.2%}")
             for row in self.matrices
         ]
-        return table(("Matrix", "Rank", "Added", "Energy protected"), rows)
+        header = "Matrix", "Rank", "Added", "Energy protected"
+        return f"{table(header, rows)}\n{self.rehearsal}".rstrip()
 
 
 def warn_of_limits(rows: Sequence[SiteReport]) -> None:

@@ -28,6 +28,7 @@ class Slot:
             rewrite its own weights. Setting `trainable = False` would do that too, but the next
             `model.trainable = True` would undo it in silence.
         copied: Whether the layer was given protected weights without their memory.
+        model: The last recorded or loaded model that has one of its outputs from this layer.
         changes: Counts the changes of all slots, so that an optimizer knows when to look again.
     """
 
@@ -37,6 +38,7 @@ class Slot:
     def __init__(self, layer: keras.Layer) -> None:
         self.layer = layer
         self.binding: Binding | None = None
+        self.model: keras.Layer | None = None
         self.protects = self.held = self.copied = self._shadowed = False
         Slot._all.add(self)
 

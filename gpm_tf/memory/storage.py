@@ -16,6 +16,7 @@ import numpy as np
 
 from gpm_tf.memory.matching import Identity
 from gpm_tf.memory.records import LayerMemory
+from gpm_tf.rehearsal.pools import Answer, Layout, Leaf, Pool
 from gpm_tf.subspace import Curvature, Factor, History, MatrixMemory, Moment, Subspace
 from gpm_tf.subspace.curvature import EVEN_TASKS
 
@@ -24,7 +25,8 @@ FORMAT = "gpm_tf.memory"
 # Version 3 added curvatures, widened matrices, sketched histories, arrays that several matrices
 # share, and the `unrecorded` flag. A file without them has none of these.
 # Version 4 added each curvature's number of tasks. One of version 3 pulls as it did.
-# Version 5 dropped the sampled weights of each layer, and added Keras' path to it.
+# Version 5 dropped the sampled weights of each layer, and added Keras' path to it, its pools and
+# answers, and each curvature's number of recordings. An older memory has nothing to rehearse.
 FORMAT_VERSION = 5
 
 
@@ -83,8 +85,13 @@ def _site(matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer)
         for name, side in ("inputs", curvature.inputs), ("outputs", curvature.outputs):
             out.put(f"{prefix}.{name}", vectors=side.vectors, values=side.values, rest=side.rest)
         site["curvature"] = [float(curvature.uses), curvature.strength, curvature.interval]
-        site["tasks"] = curvature.tasks
+        site.update(tasks=curvature.tasks, recordings=curvature.recordings)
     return site
+
+
+def _pool_entry(pool: Pool, prefix: str, out: _Writer) -> dict[str, Any]:
+    out.put(prefix, **pool.arrays)
+    return {"arrays": prefix, "kind": pool.kind, **dataclasses.asdict(pool.layout)}
 
 
 def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
@@ -103,6 +110,11 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
                 "frozen": memory.frozen,
                 "free": memory.free,
                 "sites": sites,
+                "pools": [
+                    _pool_entry(pool, f"{index}.pool.{number}", out)
+                    for number, pool in enumerate(memory.pools)
+                ],
+                "answers": [one and dataclasses.asdict(one) for one in memory.answers],
             }
         )
     manifest = {
@@ -177,12 +189,24 @@ def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
         sites = {n: site for n, site in layer["sites"].items() if n not in ("lora_a", "lora_b")}
         matrices = {name: _matrix(site, arrays) for name, site in sites.items()}
         identities.append(Identity(**{k: v for k, v in layer["identity"].items() if k != "sample"}))
-        memories.append(
-            LayerMemory(layer["name"], matrices, dict(layer["frozen"]), dict(layer["free"]))
-        )
+        pools = tuple(_pool(entry, arrays) for entry in layer.get("pools", ()))
+        answers = tuple(one and Answer(**one) for one in layer.get("answers", ()))
+        weights = dict(layer["frozen"]), dict(layer["free"])
+        memories.append(LayerMemory(layer["name"], matrices, *weights, pools, answers))
     counts = int(manifest["tasks"]), int(manifest["layer_count"])
     more = bool(manifest.get("unrecorded")), dict(manifest.get("lora", {}))
     return Snapshot(dict(manifest["settings"]), *counts, identities, memories, *more)
+
+
+def _pool(entry: Any, arrays: _Reader) -> Pool:
+    leaves = tuple(Leaf(**{**leaf, "shape": tuple(leaf["shape"])}) for leaf in entry["leaves"])
+    names = ["shares", "means"] + ["directions", "margins", "tables"] * (entry["kind"] == "drawn")
+    found = [arrays[f"{entry['arrays']}.{name}"] for name in names]
+    pool = Pool(entry["kind"], Layout(leaves, entry["structure"]), *found)
+    fits = pool.means.shape == (len(pool.shares), pool.layout.width)
+    if not fits or not all(len(one) == len(found[0]) and np.isfinite(one).all() for one in found):
+        raise ValueError("its inputs to rehearse do not fit together")
+    return pool
 
 
 def _curvature(site: Any, arrays: _Reader) -> Curvature:
@@ -193,9 +217,14 @@ def _curvature(site: Any, arrays: _Reader) -> Curvature:
         sides.append(Factor(vectors, arrays[f"{name}.values"], arrays[f"{name}.rest"]))
     uses, strength, interval = site["curvature"]
     tasks = int(site.get("tasks", EVEN_TASKS))  # Version 3 pulled by the plain sum.
-    curvature = Curvature(sides[0], sides[1], anchor, uses, strength, interval, tasks)
+    counts = tasks, int(site.get("recordings", tasks))
+    curvature = Curvature(sides[0], sides[1], anchor, uses, strength, interval, *counts)
     fits = anchor.shape[1:] == (sides[0].dim, sides[1].dim)
-    if tasks < 1 or not fits or not all(np.isfinite(array).all() for array in curvature.arrays):
+    if (
+        min(counts) < 1
+        or not fits
+        or not all(np.isfinite(array).all() for array in curvature.arrays)
+    ):
         raise ValueError("a curvature does not fit its anchor")
     return curvature
 

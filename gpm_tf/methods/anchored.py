@@ -27,6 +27,7 @@ class Anchored(GPM):
         interval: See the rule.
         recorded: How many random training examples a task is recorded from. By default a third of
             them, but at least 1,000 and at most 10,000.
+        rehearse: See the rule.
         options: Those of `GPM`. Its thresholds and `examples` have no effect.
     """
 
@@ -37,12 +38,13 @@ class Anchored(GPM):
         strength: float = 1.0,
         interval: int | None = None,
         recorded: int | None = None,
+        rehearse: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(**{**options, "threshold": 1.0, "threshold_step": 0.0, "examples": 1})
-        self.strength, self.interval = strength, interval
+        self.strength, self.interval, self.rehearse = strength, interval, rehearse
         self.recorded = None if recorded is None else checks.count("recorded", recorded)
-        self.rule = AnchoredRule(strength, interval)
+        self.rule = AnchoredRule(strength, interval, rehearse)
 
     def protected(self, index: int) -> keras.Model:
         return self.network.model(index)
@@ -50,6 +52,21 @@ class Anchored(GPM):
     def step(self, task: Task) -> Step:
         step = super().step(task)
         step.finalizes_epochs = True
+        wrap, loss = step.wrap, step.loss
+
+        def rehearsing(inner: Any) -> Any:
+            optimizer = wrap(inner)
+
+            def total(x: Any, y: Any) -> Any:
+                own = loss(x, y)
+                with self.network.validating():  # No stored statistics are right for all tasks.
+                    term = optimizer.rehearsal_loss(step.model, x)
+                return own + term - keras.ops.stop_gradient(term)
+
+            vars(step)["loss"] = total
+            return optimizer
+
+        step.wrap = rehearsing
         return step
 
     def consolidate(self, task: Task, trainer: Trainer) -> None:
@@ -67,6 +84,11 @@ class Anchored(GPM):
             outputs="logits",
             verbose=False,
         )
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        for index in range(self.memory.tasks):  # Each old head is rehearsed through its own model.
+            self.memory.attach(self.protected(index))
 
     def footprint(self) -> dict[str, int]:
         return {**super().footprint(), "bases": self.memory.nbytes // 4}

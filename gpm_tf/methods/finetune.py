@@ -25,6 +25,8 @@ class Finetune(Method):
     """
 
     name = "finetune"
+    # Whether training leaves the layers' responses to old inputs alone, but not to new ones.
+    shields_inputs = False
 
     def __init__(self, statistics: str = "per_task") -> None:
         if statistics not in STATISTICS:
@@ -50,7 +52,9 @@ class Finetune(Method):
     def moving_statistics(
         self, task: Task, trainer: Trainer
     ) -> contextlib.AbstractContextManager[None]:
-        return self.network.moving_statistics(task, trainer.evaluation_batch_size)
+        substitutes = getattr(self, "substitutes", None)
+        size = trainer.evaluation_batch_size
+        return self.network.moving_statistics(task, size, substitutes, self.shields_inputs)
 
     def measure_statistics(self, task: Task, trainer: Trainer) -> None:
         self.network.measure_statistics(task, trainer.evaluation_batch_size)

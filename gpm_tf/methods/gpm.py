@@ -50,6 +50,7 @@ class GPM(Finetune):
 
     name = "gpm"
     rule = Rule()
+    shields_inputs = True
 
     def __init__(
         self,

@@ -21,6 +21,8 @@ STATISTICS = ("per_task", "test_batch")
 STATISTICS_EXAMPLES = 5000
 # Old tasks' statistics are moved as those of this many of the new task's examples move.
 MOVING_EXAMPLES = 250
+# Tasks count as alike up to this `unlikeness`. Those of miniImageNet stay below 0.1.
+ALIKE = 0.25
 
 
 class Network:
@@ -167,10 +169,13 @@ class Network:
         task: Task,
         batch_size: int,
         substitutes: Callable[[int], Sequence[tuple[Any, Any]]] | None = None,
+        shielded: bool = False,
     ) -> Iterator[None]:
         """Keeps the stored statistics of earlier tasks right across the learning of `task`.
 
-        `substitutes` gives, by an earlier task's index, any values that it has for weights.
+        `substitutes` gives, by an earlier task's index, any values that it has for weights. If
+        the method has `shielded` the old inputs, the weights change mostly for inputs that are
+        unlike them. So only a task that is like the new one then has its statistics moved.
         """
         earlier = [spec for spec in self.specs if spec.head in self._statistics]
 
@@ -184,7 +189,8 @@ class Network:
         yield
         for spec, *change in zip(earlier, before, measure(), strict=True):
             old = self._statistics[spec.head]
-            self._store(spec.head, architectures.moved_statistics(self.body, old, *change))
+            if not shielded or architectures.unlikeness(old, change[0]) <= ALIKE:
+                self._store(spec.head, architectures.moved_statistics(self.body, old, *change))
 
     def _measured(
         self, task: Task, examples: int, batch_size: int, substitutes: Sequence[tuple[Any, Any]]

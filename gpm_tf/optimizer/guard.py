@@ -16,8 +16,9 @@ from gpm_tf.memory import placing
 from gpm_tf.memory.binding import Binding
 from gpm_tf.memory.slots import Slot, bindings_of
 from gpm_tf.messages import listed
-from gpm_tf.optimizer import checks
+from gpm_tf.optimizer import checks, room
 from gpm_tf.optimizer.plan import Plan
+from gpm_tf.optimizer.rehearser import Rehearser
 from gpm_tf.optimizer.step import scales_the_gradient
 
 # Whether the optimizer that is stepping is within a GPMOptimizer.
@@ -32,9 +33,11 @@ class Guard:
         self._inner, self._variables = optimizer.inner_optimizer, list[Any]()
         self._model: Callable[[], keras.Layer | None] = lambda: None
         self._first_rate = checks.rate_of(self._inner)
+        self.rehearser = Rehearser(self, self._inner)
         self._plans: dict[frozenset[int], Plan] = {}
         self._copies: dict[int, _Copy] = {}
         self._state: list[Any] | None = None
+        self._blocked = False
         # The state of the slots that it last looked at, and that of the memory it planned for.
         self._seen: int | None = None
         self._planned: tuple[Binding, int] | None = None
@@ -51,6 +54,12 @@ class Guard:
         self._variables, self._seen = variables, None
         if backend.is_eager():
             self.enter(self._model())
+
+    def before_fit(self, model: keras.Model, data: Any) -> None:
+        """Warns, once, if the memory leaves a task no room."""
+        binding = self.binding
+        if binding.tasks and not binding.waiting and not self._blocked:
+            self._blocked = room.check_room(model, binding.layers, data)
 
     def before_update(self, model: keras.Layer) -> None:
         """Takes up the memory that `model` carries, or replaces it."""
@@ -107,11 +116,7 @@ class Guard:
     @contextlib.contextmanager
     def step(self, build: Callable[[], None]) -> Iterator[None]:
         """The context of a step, whose forward pass has run already."""
-        if late := self._look_after(build):
-            raise RuntimeError(
-                f"This step ran before the memory could freeze {listed([x.name for x in late])}. "
-                "Load the weights again, and call `optimizer.memory.attach(model)` first."
-            )
+        _check_in_time(self._look_after(build))
         for copy in self._copies.values():
             copy.stand_in()
         token = GUARDED.set(True)
@@ -120,6 +125,15 @@ class Guard:
                 yield
         finally:
             GUARDED.reset(token)
+
+    def before_loss(self, model: keras.Layer) -> None:
+        """As `step`, for the part of a step that comes before the gradients."""
+        if self._variables:
+            _check_in_time(self.look())
+        else:
+            with backend.outside_trace():
+                _check_in_time(self.enter(model))
+            self._plans = {}
 
     def _look_after(self, build: Callable[[], None]) -> list[keras.Layer]:
         if self._variables:
@@ -163,6 +177,7 @@ class Guard:
             self._copies = {id(weight): _Copy(weight) for weight in plan.fixed}
             self._state = [
                 backend.variable(np.zeros((0, self.binding.version), np.float32), beside),
+                *(self.rehearser.state(beside) if plan.pull else []),
                 *self.binding.devices.variables,
                 *(plan.pull.state if plan.pull else []),
                 *(copy.variable for copy in self._copies.values()),
@@ -170,6 +185,14 @@ class Guard:
         for copy in self._copies.values():
             copy.refresh()
         return self._state
+
+
+def _check_in_time(late: list[keras.Layer]) -> None:
+    if late:
+        raise RuntimeError(
+            f"This step ran before the memory could freeze {listed([x.name for x in late])}. "
+            "Load the weights again, and call `optimizer.memory.attach(model)` first."
+        )
 
 
 class _Copy:

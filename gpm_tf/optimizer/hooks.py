@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from gpm_tf.optimizer.optimizer import optimizer_of
 from gpm_tf.projection_memory import ProjectionMemory
 
 Original = Callable[..., Any]
+_LOSS_ARGUMENTS = "x", "y", "y_pred", "sample_weight", "training"
+_IN_LOSS = contextvars.ContextVar("in_loss", default=False)
 # For each plain optimizer, the state of the slots when it was checked, or `None` after a warning.
 _CHECKED: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
 
@@ -27,6 +30,13 @@ def _compile(original: Original, model: keras.Model, *args: Any, **kwargs: Any) 
     original(model, *args, **kwargs)
     if (optimizer := optimizer_of(model)) is not None:
         optimizer.guard.compiled(model)
+
+
+@around(keras.Model, "fit", "self", "x")
+def _fit(original: Original, model: keras.Model, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if (optimizer := optimizer_of(model)) is not None:
+        optimizer.guard.before_fit(model, x)
+    return original(model, x, *args, **kwargs)
 
 
 @around(keras.callbacks.CallbackList, "on_train_begin")
@@ -52,6 +62,39 @@ def _end(original: Original, callbacks: Any, logs: Any = None) -> None:
     original(callbacks, logs)
     if (optimizer := optimizer_of(callbacks.model)) is not None:
         optimizer.memory.binding.learning = False
+
+
+def _compute_loss(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    optimizer = optimizer_of(model)
+    if optimizer is None or _IN_LOSS.get():
+        return original(model, *args, **kwargs)
+    token = _IN_LOSS.set(True)
+    try:
+        loss = original(model, *args, **kwargs)
+    finally:
+        _IN_LOSS.reset(token)
+    given = dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
+    if not given.get("training", True) or given.get("y_pred") is None:
+        return loss
+    return optimizer.guard.rehearser.added(loss, model, *map(given.get, _LOSS_ARGUMENTS[:4]))
+
+
+# Keras' steps call the first, which calls the second. A user's own step or loss may replace either.
+for _name in "_compute_loss", "compute_loss":
+    around(keras.Model, _name, "self", *_LOSS_ARGUMENTS)(backend.untraced(_compute_loss))
+
+
+def _stateless_loss(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    optimizer, values = optimizer_of(model), kwargs.get("optimizer_variables")
+    if optimizer is None or values is None:
+        return original(model, *args, **kwargs)
+    lent = dict(zip(map(id, model.optimizer.variables), values, strict=True))
+    with internals.shadowed(optimizer.guard.rehearser, "lent", lent):
+        return original(model, *args, **kwargs)
+
+
+if backend.stateless:
+    around(keras.Model, "compute_loss_and_updates")(_stateless_loss)
 
 
 @around(keras.optimizers.Optimizer, "apply", "self", "grads", "trainable_variables")

@@ -121,14 +121,14 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         return [*self.inner_optimizer.variables, *own]
 
     def update_memory(
-        self, model: keras.Layer, data: Data, threshold: Any = None, **options: Any
+        self, model: keras.Layer, data: Data = None, threshold: Any = None, **options: Any
     ) -> UpdateReport:
         """Protects what `model` does on `data`: see `ProjectionMemory.update`.
 
         Args:
             model: The model that this optimizer trains, just after it has learned a task.
-            data: That task's inputs.
-            threshold: The share of each layer's input energy to protect. By default 0.97.
+            data: That task's inputs. A language model needs none.
+            threshold: The share of each layer's input energy to protect.
             **options: The other arguments of `ProjectionMemory.update`.
 
         Returns:
@@ -149,6 +149,21 @@ class GPMOptimizer(keras.optimizers.Optimizer):
                     "optimizer before the next `fit`, or this task is not protected."
                 )
         return self.memory.update(model, data, threshold, **options)
+
+    @backend.untraced
+    def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float = 1.0) -> Any:
+        """Returns what a custom loop must add to its loss under the anchored rule. `fit` adds it.
+
+        It is the divergence of the model's answers from the recorded model's, on inputs like the
+        old ones. With nothing to rehearse it is 0.
+
+        Args:
+            model: The model that is being trained.
+            x: The batch's inputs.
+            scale: The size of your loss against a mean cross-entropy or a mean squared error. For a
+                sum over the batch, that is the batch size.
+        """
+        return self.guard.rehearser.for_loop(model, x, scale)
 
     @backend.untraced
     def build(self, variables: Sequence[Any]) -> None:
@@ -173,7 +188,9 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         if grads:
             with self.guard.step(lambda: self.build(variables)):
                 checks.check_known(self.inner_optimizer, variables)
-                protected_apply(self.inner_optimizer, grads, variables, self.guard.plan)
+                protected_apply(
+                    self.inner_optimizer, grads, variables, self.guard.plan, self.guard.rehearser
+                )
 
     @backend.untraced
     def apply_gradients(self, grads_and_vars: Any) -> Any:
@@ -205,6 +222,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             return  # The first step of a `fit` has failed. Its error must be the one to show.
         with backend.in_step():
             plan = self.guard.settled(variables)
+            self.guard.rehearser.restart()
             if not is_sgd(inner) or self.use_ema:
                 plan.guard(lambda: inner.finalize_variable_values(variables), variables)
         for variable in variables if backend.stateless and self.use_ema else ():
@@ -231,7 +249,10 @@ class GPMOptimizer(keras.optimizers.Optimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> GPMOptimizer:
-        inner = keras.optimizers.deserialize(config["inner_optimizer"], custom_objects)
+        inner = config["inner_optimizer"]
+        if str(inner.get("module")).startswith("keras.src.backend.torch"):  # Keras' stand-in there.
+            inner = inner | {"module": "keras.optimizers", "registered_name": None}
+        inner = keras.optimizers.deserialize(inner, custom_objects)
         optimizer = cls(inner, name=config["name"])
         optimizer.memory.binding.configure(**config["memory"])
         return optimizer

@@ -50,6 +50,7 @@ class Plan:
         projected: Keys of those that may change outside the memory.
         pull: Pulls anchored weights back, if there are any.
         fixed: The weights that a step reads and does not train.
+        holds_statistics: Whether the memory keeps a layer that trains from updating its statistics.
     """
 
     def __init__(self, layers: Layers, moving: set[int], devices: Devices, rule: Rule) -> None:
@@ -64,6 +65,9 @@ class Plan:
                     self.variables[key] = weights[name]
                     (self.frozen if treatment == "frozen" else protected).add(key)
         protected -= self.frozen
+        self.holds_statistics = any(
+            b.layer.trainable and b.stays_in_inference for b in layers.values()
+        )
         sites = [
             (bound.layer, site, rule.adopted(matrix))
             for bound in layers.values()

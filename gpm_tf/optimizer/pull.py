@@ -58,6 +58,21 @@ class Anchored:
             anchor = anchor * ops.cast(bias, anchor.dtype)[:, None]
         return self.site.tensor()[:, :, : self.outputs] - anchor
 
+    def anchored(self, values: dict[int, Tensor]) -> None:
+        """Puts into `values`, by the variables' ids, those that give the matrix at its anchor."""
+        site = self.site
+        if site.quantized:  # Its anchor does not have the kernel, so what LoRA has added goes.
+            values.update({id(site.lora.up): 0 * backend.read(site.lora.up)} if site.lora else {})
+        elif site.lora or self.outputs or any(part.window for part in site.parts):
+            pieces = split_rows(self._widened(self.distance()), site.parts)
+            for part, piece in zip(site.parts, pieces, strict=True):
+                now = values.get(id(part.variable), backend.read(part.variable))
+                values[id(part.variable)] = now - ops.cast(part.from_matrix(piece), now.dtype)
+        else:
+            pieces = split_rows(backend.read(self.spring.anchor), site.parts)
+            for part, piece in zip(site.parts, pieces, strict=True):
+                values[id(part.variable)] = ops.cast(part.from_matrix(piece), part.variable.dtype)
+
     def pull(self, gains: Mapping[int, Tensor]) -> None:
         site, lora = self.site, self.site.lora
 
@@ -102,11 +117,14 @@ class Pull:
     Attributes:
         variables: The weights that it changes, by key.
         state: Its own variables.
+        example_cost: The multiply-adds that one example takes in these matrices.
     """
 
     def __init__(self, matrices: list[Anchored], interval: int | None) -> None:
         self.variables = {backend.key(v): v for matrix in matrices for v in matrix.moving}
-        self.interval = interval or _affordable_interval(matrices)
+        dense = (matrix for matrix in matrices if not matrix.site.lookup)
+        self.example_cost = sum(m.uses * math.prod(m.spring.anchor.shape) for m in dense)
+        self.interval = interval or _affordable_interval(matrices, self.example_cost)
         self._matrices, rng = matrices, np.random.default_rng(0)
         self._entries = {
             key: backend.to_tensor(
@@ -120,8 +138,16 @@ class Pull:
         self._counts = backend.variable(np.zeros(2, np.float32), beside)  # Waiting, and all steps.
         self.state = [self._averages, self._counts]
 
-    def around(self, step: Callable[[], None], gradients: Mapping[int, Any], scale: float) -> None:
-        """Runs the optimizer's `step` along `gradients`, which are `scale` times the loss's."""
+    def anchors(self) -> dict[int, Tensor]:
+        """Returns values, by the variables' ids, under which the model is as it was recorded."""
+        values: dict[int, Tensor] = {}
+        with backend.in_step():
+            for matrix in self._matrices:
+                matrix.anchored(values)
+        return {key: ops.stop_gradient(value) for key, value in values.items()}
+
+    def around(self, step: Callable[[], None], gradients: Mapping[int, Any], scale: Any) -> None:
+        """Runs the optimizer's `step` along `gradients`, of `scale` times a loss of the usual size."""
         pushes = backend.over_replicas(self._sample(gradients) / scale)
         before = self._sample(self.variables)
         with backend.after(before):  # Or the step would have to copy the weights.
@@ -165,10 +191,7 @@ class Pull:
         self._counts.assign(ops.stack([0 * counts[0], counts[1]]))
 
 
-def _affordable_interval(matrices: list[Anchored]) -> int:
+def _affordable_interval(matrices: list[Anchored], example_cost: float) -> int:
     pull = sum(matrix.spring.cost for matrix in matrices)
-    example = sum(
-        3 * m.uses * math.prod(m.spring.anchor.shape) for m in matrices if not m.site.lookup
-    )
-    step = max(1.0, ASSUMED_BATCH_SIZE * example)
+    step = max(1.0, ASSUMED_BATCH_SIZE * 3 * example_cost)
     return 1 if pull <= FREE_COST else min(MAX_INTERVAL, math.ceil(pull / (COST_SHARE * step)))

@@ -9,7 +9,7 @@ otherwise act twice. Anchored weights are pulled back after the step.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -20,6 +20,10 @@ from gpm_tf.backend.base import Tensor
 from gpm_tf.optimizer.plan import Plan
 
 PlanFor = Callable[[Sequence[Any]], Plan]
+# Rehearsal adds to the loss's curvature, and batch norm on frozen statistics no longer keeps SGD
+# stable. So there a gradient, with its momentum, moves the weights by at most these shares. They
+# were chosen on digits whose pixels were scaled and shifted for the second task.
+LONGEST_STEP, LONGEST_STEP_PAST_NORMS = 0.1, 0.02
 
 
 def members(optimizer: Any) -> list[Any]:
@@ -44,7 +48,7 @@ def scales_the_gradient(optimizer: Any, variables: Sequence[Any]) -> bool:
 
 
 def protected_apply(
-    optimizer: Any, grads: list[Any], variables: list[Any], plan_for: PlanFor
+    optimizer: Any, grads: list[Any], variables: list[Any], plan_for: PlanFor, rehearser: Any
 ) -> None:
     """Runs `optimizer.apply`, such that no weight changes within the memory."""
     moving = [v for grad, v in zip(grads, variables, strict=True) if grad is not None]
@@ -65,6 +69,10 @@ def protected_apply(
         for key, variable in zip(keys, variables, strict=True)
         if not (drop and key in plan.frozen)
     ]
+    scale = rehearser.stepping() if plan.pull else 1.0
+    if is_sgd(optimizer) and (plan.holds_statistics or rehearser.restraint):
+        longest = LONGEST_STEP_PAST_NORMS if plan.holds_statistics else LONGEST_STEP
+        pairs = _restrained(optimizer, pairs, rehearser.restraint or 1.0, longest)
     stepped = [variable for grad, variable in pairs if grad is not None]
 
     pulled = [one for one in averaged if plan.pull and one.key in plan.pull.variables]
@@ -79,7 +87,7 @@ def protected_apply(
             apply()
             return
         shares = [one.next_share() for one in pulled]
-        plan.pull.around(apply, by_key, optimizer.loss_scale_factor or 1.0)
+        plan.pull.around(apply, by_key, scale * (optimizer.loss_scale_factor or 1.0))
         # The averages took in the weights before the pull, so they get their share of it.
         for one, share, before in zip(pulled, shares, unpulled, strict=True):
             one.average.assign_add(share * (backend.read(one.weight) - before))
@@ -94,6 +102,22 @@ def protected_apply(
         weights = {one.key: backend.read(one.weight) for one in averaged}
         averages = {one.key: one.average for one in averaged}
         plan_for([one.weight for one in averaged]).enforce(averages, weights)
+
+
+def _norm(tensors: Iterable[Tensor]) -> Tensor:
+    present = (ops.cast(tensor, "float32") for tensor in tensors if tensor is not None)
+    return ops.sqrt(sum(ops.sum(ops.square(tensor)) for tensor in present))
+
+
+def _restrained(optimizer: Any, pairs: list[Any], divisor: float, longest: float) -> list[Any]:
+    """Divides SGD's gradients, and keeps their step within the `longest` share of the weights."""
+    grads = [None if grad is None else backend.read(grad) for grad, _ in pairs]
+    size = ops.maximum(_norm(backend.read(variable) for _, variable in pairs), 1.0)
+    rate = ops.cast(optimizer.learning_rate, "float32") / max(1 - optimizer.momentum, 0.01)
+    length = rate * _norm(grads) * backend.replicas() / (optimizer.loss_scale_factor or 1)
+    factor = 1 / ops.maximum(length / (longest * size), divisor)
+    scaled = (grad if grad is None else grad * ops.cast(factor, grad.dtype) for grad in grads)
+    return list(zip(scaled, (variable for _, variable in pairs), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,6 +23,8 @@ Data: TypeAlias = Any
 
 # A stream of unknown length may never end, so it is read up to this many batches.
 MAX_UNKNOWN_BATCHES = 10_000
+# Arrays that would make more batches than this may have larger ones, of up to 256 examples.
+ENOUGH_BATCHES = 32
 _ENDLESS = (
     "The data never ends, and all that is given is read. Pass one pass over it, such as "
     "`dataset.take(n)`, or say how many batches to read with `steps`."
@@ -53,7 +55,7 @@ class Batches:
         data: See `Data`.
         batch_size: For arrays. By default chosen from the size of an example.
         steps: The most batches to read.
-        largest: The most examples in a batch of the default size.
+        largest: The most examples in a batch of the default size, unless the data is plentiful.
 
     Attributes:
         count: The number of batches, if it is known.
@@ -168,7 +170,8 @@ class Batches:
         lengths = {int(leaf.shape[0]) if len(leaf.shape) else 0 for leaf in leaves}
         if len(lengths) > 1:
             raise ValueError(f"The inputs must have equal lengths. Received: {sorted(lengths)}")
-        size = self._batch_size or _default_size(self._model, leaves, self._largest)
+        largest = max(self._largest, min(256, max(lengths, default=0) // ENOUGH_BATCHES))
+        size = self._batch_size or _default_size(self._model, leaves, largest)
         return range(0, max(lengths, default=0), size)
 
 

@@ -79,7 +79,7 @@ class Capture:
         calls, self._calls = self._calls, []
         if self._saw_padding and self._padding_matters is None:
             self._noise = np.random.default_rng(0)
-            with self._mute(), keras.StatelessScope():
+            with self.muted(), keras.StatelessScope():
                 noisy = self._forward(batch)
             self._noise = None
             pairs = zip(tree.flatten(outputs), tree.flatten(noisy), strict=True)
@@ -116,7 +116,8 @@ class Capture:
             self.outsiders.add(id(variable))
 
     @contextlib.contextmanager
-    def _mute(self) -> Iterator[None]:
+    def muted(self) -> Iterator[None]:
+        """A context in which the hooks note no call."""
         self._muted += 1
         try:
             yield
@@ -176,7 +177,7 @@ class Capture:
             for self._step_mask in steps:
                 pass
             self._step_mask = outer
-        muted = self._mute() if steps is not None else contextlib.nullcontext()
+        muted = self.muted() if steps is not None else contextlib.nullcontext()
         # Keras needs XLA for some convolutions, and a leaf has no hooks within to skip.
         with muted, backend.eagerly(bool(internals.children(layer))):
             outputs = run()

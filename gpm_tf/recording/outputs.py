@@ -35,11 +35,18 @@ _CHUNK_ENTRIES = 2**19
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One output: its name, one of `KINDS` or `None` if that is unknown, and its loss's weight."""
+    """One output of a model.
+
+    Attributes:
+        kind: One of `KINDS`, or `None` if that is unknown.
+        weight: That of its loss, against the heaviest one's.
+        trained: False if the model is compiled with no loss for it.
+    """
 
     name: str
     kind: str | None
     weight: float
+    trained: bool = True
 
 
 def check_kinds(kinds: Kinds) -> None:
@@ -69,19 +76,24 @@ def describe(model: keras.Layer, outputs: Any, given: Kinds) -> list[Output]:
         )
 
     losses, weights = map(spread, internals.compiled_losses(model))
+    weights = [1.0 if weight is None else float(weight) for weight in weights]
+    trained = [
+        bool(w) and (x is not None or not any(losses)) for x, w in zip(losses, weights, strict=True)
+    ]
+    heaviest = max((abs(w) for w, on in zip(weights, trained, strict=True) if on), default=1.0)
     operations = internals.last_operations(model)
     operations = operations if len(operations) == len(names) else [None] * len(names)
-    found = zip(
-        names, tree.flatten(outputs), spread(given), losses, operations, weights, strict=True
-    )
-    return [
-        Output(
-            name,
-            kind or _from_loss(loss) or _from_activation(operation, value),
-            1.0 if weight is None else float(weight),
-        )
-        for name, value, kind, loss, operation, weight in found
+    found = zip(tree.flatten(outputs), spread(given), losses, operations, strict=True)
+    kinds = [
+        kind or _from_loss(loss) or _from_activation(op, value) for value, kind, loss, op in found
     ]
+    weights = [abs(w) / heaviest if on else 1.0 for w, on in zip(weights, trained, strict=True)]
+    return list(map(Output, names, kinds, weights, trained))
+
+
+def is_scored(value: Any) -> bool:
+    """Whether an output has a gradient, and a value for each example."""
+    return bool(ops.is_tensor(value) and "float" in str(value.dtype) and len(value.shape))
 
 
 def _from_loss(loss: Any) -> str | None:
@@ -100,7 +112,8 @@ def _from_activation(operation: Any, value: Any) -> str | None:
     name = getattr(getattr(operation, "activation", None), "__name__", type(operation).__name__)
     if name.lower() in ("softmax", "sigmoid"):
         return "probabilities" if name.lower() == "softmax" else "sigmoid"
-    if (logits := internals.noted(value, "logits")) is not None:  # A subclassed model's.
+    logits = internals.noted(value, "logits") if ops.is_tensor(value) else None
+    if logits is not None and backend.is_eager(value):  # A subclassed model's.
         is_sigmoid = np.allclose(backend.to_numpy(value), backend.to_numpy(ops.sigmoid(logits)))
         return "sigmoid" if is_sigmoid else "probabilities"
     return None
@@ -113,7 +126,7 @@ def scores(value: Tensor, kind: str) -> Tensor:
     if internals.noted(value, "logits") is not None:
         return internals.noted(value, "logits")
     value = ops.cast(value, "float32")
-    if ops.min(value) < 0 or ops.max(value) > 1.001:
+    if backend.is_eager(value) and (ops.min(value) < 0 or ops.max(value) > 1.001):
         raise ValueError(
             f"An output is taken for '{kind}', but it has values outside [0, 1]. If they are "
             "logits, give the loss `from_logits=True`, or say so with `outputs=`."

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -19,14 +19,33 @@ from gpm_tf.messages import listed, warn
 from gpm_tf.recording import budget, outputs
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture
+from gpm_tf.recording.sampling import Sample
 from gpm_tf.recording.sums import GradientSum, InputSums, rows_of, too_large
 from gpm_tf.recording.survey import Survey, Target
+from gpm_tf.rehearsal import writing
+from gpm_tf.rehearsal.pools import Answer, Layout, Pool
 from gpm_tf.subspace import Moment, Statistics, TooLargeError
 
 # Each batch gives one gradient to learn from, so a rule that needs errors takes small batches.
 ERROR_BATCH_SIZE = 32
 # The first batches draw errors several times, until about this many outputs have been scored.
 WARM_UP_OUTPUTS, MAX_DRAWS = 256, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Rehearsed:
+    """What a task leaves to rehearse.
+
+    Attributes:
+        entry: The layer where the pools' inputs enter.
+        obstacle: Why there are no pools, if there are none.
+        answers: For each output, the layer that makes it and what it is, if it can be held.
+    """
+
+    entry: keras.Layer
+    pools: list[Pool]
+    obstacle: str
+    answers: list[tuple[keras.Layer | None, Answer | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +66,28 @@ class Recording:
     tied: frozenset[int]
     input_spec: Any
     statistics: Iterator[tuple[Target, Statistics]]
+    rehearsed: Rehearsed | None = None
 
 
-def record(survey: Survey, data: Data, statistics: bool) -> Iterator[Recording]:
-    """Yields one recording, or one for every few layers if RAM is short."""
+def record(
+    survey: Survey, data: Data, statistics: bool, known: Mapping[int, Layout]
+) -> Iterator[Recording]:
+    """Yields one recording, or one for every few layers if RAM is short. See `Sample.known`."""
     request, workers = survey.request, backend.workers(survey.model.weights[0])
     largest = ERROR_BATCH_SIZE if survey.rule.needs_errors else 256
     with _telling_others(workers):
+        writes = survey.rehearses or data is None
+        texts = writing.own_samples(survey.model, request.seed) if writes else None
+        if data is None and (texts is None or request.keep):
+            raise ValueError(
+                "Pass the inputs of the task that the model has learned. Only a language model can "
+                "do without, by writing its own, and then there is nothing to `keep`."
+            )
+        data = texts if data is None else data
         batches = Batches(survey.model, data, request.batch_size, request.steps, largest)
+    sample, rehearsed = None, None
+    if survey.rehearses:
+        sample = Sample(survey.model, known, request.keep or 0, texts, request.seed)
     passes = [survey.targets]
     if not workers.several:
         passes = budget.passes(
@@ -64,13 +97,18 @@ def record(survey: Survey, data: Data, statistics: bool) -> Iterator[Recording]:
         title = "Recording" + (f", pass {number} of {len(passes)}" if passes[1:] else "")
         one = _Pass(survey, targets, workers, announces=number == 1)
         with _telling_others(workers), backend.exact():
-            one.read(batches.inputs(title if request.verbose else None))
+            one.read(batches.inputs(title if request.verbose else None), sample)
         if batches.cut_short and number == 1:
             warn(
                 f"The data's length is unknown, and only its first {MAX_UNKNOWN_BATCHES:,} batches "
                 "were recorded. Pass `steps` to read another number."
             )
-        yield one.outcome()
+        outcome = one.outcome()
+        if sample is not None:
+            answers = list(zip(sample.chain.heads(len(one.answers)), one.answers, strict=False))
+            pools = sample.pools(workers)
+            sample, rehearsed = None, Rehearsed(sample.entry, pools, sample.obstacle, answers)
+        yield dataclasses.replace(outcome, rehearsed=rehearsed)
 
 
 @contextlib.contextmanager
@@ -120,8 +158,9 @@ class _Pass:
         self._outputs: list[outputs.Output] | None = None
         self._examples = self._scored = 0
         self._input_spec: Any = None
+        self.answers: list[Answer | None] = []
 
-    def read(self, batches: Iterator[Any]) -> None:
+    def read(self, batches: Iterator[Any], sample: Sample | None) -> None:
         with self._capture.hooks():
             for batch in batches:
                 if not self._examples and all(map(ops.is_tensor, tree.flatten(batch))):
@@ -129,6 +168,9 @@ class _Pass:
                         lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
                     )
                 self._read(batch)
+                if sample is not None:
+                    with self._capture.muted():
+                        sample.add(batch)
                 self._examples += size_of(batch)
 
     def _read(self, batch: Any) -> None:
@@ -159,11 +201,7 @@ class _Pass:
 
     def _scores(self, found: Any) -> list[tuple[Tensor, str, float, np.ndarray | None]]:
         """Returns the arguments of `outputs.errors` for each output that has a gradient."""
-        pairs = [
-            (index, value)
-            for index, value in enumerate(tree.flatten(found))
-            if ops.is_tensor(value) and "float" in str(value.dtype) and len(value.shape)
-        ]
+        pairs = [pair for pair in enumerate(tree.flatten(found)) if outputs.is_scored(pair[1])]
         if self._outputs is None:
             model, given = self._survey.model, self._survey.request.outputs
             self._outputs = outputs.describe(model, found, given)
@@ -174,9 +212,10 @@ class _Pass:
                     f"{listed(unknown)} is, so it is protected as a regression. Compile the model "
                     f"with its loss, or pass `outputs=` as one of {outputs.KINDS}."
                 )
-        scored = []
+        scored, self.answers = [], [None] * len(self._outputs)
         for index, value in pairs:
             kind, weight = self._outputs[index].kind or "regression", self._outputs[index].weight
+            self.answers[index] = Answer(kind, weight, value.shape[-1] if value.shape[1:] else 1)
             mask = self._capture.mask_of_output(value)
             scored.append((outputs.scores(value, kind), kind, weight, mask))
         return scored
@@ -204,9 +243,11 @@ class _Pass:
         self, examples: int, called: frozenset[int], tied: frozenset[int]
     ) -> Iterator[tuple[Target, Statistics]]:
         reused = tied | self._survey.shared
-        matrices = max(1, sum(not target.loose for target in self._survey.targets))
-        loose = (([target], None, 0.0) for target in self._targets if target.loose)
-        for group, summed, rows in (
+        known = [target for target in self._survey.targets if not target.loose]
+        training = sum(any(v.trainable for v in target.site.variables) for target in known)
+        matrices = training or max(1, len(known))
+        loose = (([target], None, 0.0, np.zeros(1)) for target in self._targets if target.loose)
+        for group, summed, rows, total in (
             item for items in (self._inputs.take(), loose) for item in items
         ):
             group = [
@@ -216,6 +257,7 @@ class _Pass:
                 continue
             inputs = None if summed is None else self._total(group[0], summed)
             (rows,) = self._workers.sum([rows])
+            shared = float(np.square(self._workers.sum(total)).sum() / max(rows, 1))
             felt = {target: self._felt(target, examples) for target in group}
             mass = np.asarray(sum(pair[0].energy() for pair in felt.values() if pair))
             for target in group:
@@ -229,7 +271,7 @@ class _Pass:
                     seen = Statistics(inputs, rows, examples, weights, errors, mass)
                 else:
                     continue
-                yield target, dataclasses.replace(seen, matrices=matrices)
+                yield target, dataclasses.replace(seen, matrices=matrices, shared=shared)
 
     def _felt(self, target: Target, examples: int) -> tuple[Moment, Moment] | None:
         """Returns the mean of ∇ᵀ∇, and the energy in each row of ∇."""

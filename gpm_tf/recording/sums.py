@@ -94,16 +94,16 @@ class InputSums:
             if found := [one.mT for one in map(gradient, group) if one is not None]:
                 total.match(_shortened(np.concatenate(found, axis=1), GRADIENT_ROWS[1], self._rng))
 
-    def take(self) -> Iterator[tuple[list[Target], Moment, float]]:
-        """Yields each group of targets with its sum and its number of rows, and forgets it."""
+    def take(self) -> Iterator[tuple[list[Target], Moment, float, np.ndarray]]:
+        """Yields each group of targets, its moment, and its rows' number and sum, only once."""
         for group in self._groups:
             total = self._sums.pop(group[0])
             try:
-                moment, rows = total.moment(), total.count
+                moment, rows, summed = total.moment(), total.count, total.total
             except FloatingPointError:
                 raise _not_finite(group[0]) from None
             del total
-            yield group, moment, rows
+            yield group, moment, rows, summed
 
     def _part_groups(self, calls: Calls) -> None:
         """Gives a copy of the sum so far to those whose inputs differ in this batch."""

@@ -41,6 +41,7 @@ class Request:
     outputs: Kinds = None
     steps: int | None = None
     verbose: bool = True
+    keep: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Target:
 
     Attributes:
         loose: Whether no adapter knows its inputs, so that only its gradients are seen.
+        centred: Whether the threshold is counted about the mean input, as when none is given.
         cap: The most directions to keep.
         first_examples: How many examples it may see.
     """
@@ -61,6 +63,7 @@ class Target:
     threshold: float
     cap: int | None
     first_examples: int | None
+    centred: bool
 
 
 class Survey:
@@ -73,6 +76,7 @@ class Survey:
         left_out: Why a weight is not recorded at the user's wish, by its id.
         obstacles: Why a weight cannot be projected, by its id.
         shared: Ids of the weights that several layers own.
+        rehearses: Whether the rule wants inputs to rehearse on.
     """
 
     def __init__(self, model: keras.Layer, request: Request, rule: Rule) -> None:
@@ -86,8 +90,11 @@ class Survey:
             raise ValueError(
                 f"Model '{model.name}' has no weights yet. Build and train it before its memory."
             )
-        for argument in "patches_per_image", "steps":
+        for argument in "patches_per_image", "steps", "keep":
             selection.check_count(getattr(request, argument), argument)
+        self.rehearses = bool(getattr(rule, "rehearse", False))
+        if request.keep and not self.rehearses:
+            raise ValueError('Only a rule that rehearses can use `keep`. Pass rule="anchored".')
         check_kinds(request.outputs)
         owners = collections.Counter(
             id(weight) for layer in self.layers for weight in internals.own_weights(layer).values()
@@ -175,7 +182,7 @@ class Survey:
             cap = selection.rank_cap(caps.get(key), width) or (affordable if anchored else None)
             settings = rules.get(key, self.rule), thresholds.get(key, 1.0), cap, limits.get(key)
             path, loose = f"{self.paths[key]}/{site.name}", site in found[key][1]
-            targets.append(Target(layer, site, path, loose, *settings))
+            targets.append(Target(layer, site, path, loose, *settings, request.threshold is None))
         return targets
 
 

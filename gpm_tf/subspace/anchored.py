@@ -51,6 +51,7 @@ class AnchoredRule(Rule):
     needs_errors: ClassVar[bool] = True
     strength: float = 1.0
     interval: int | None = None
+    rehearse: bool = True
 
     def __post_init__(self) -> None:
         value = self.strength
@@ -86,9 +87,12 @@ class AnchoredRule(Rule):
         # Each matrix is weighed alone, but changes to n matrices can add up to n times the sum of
         # their separate harms (by the Cauchy-Schwarz inequality), so each counts n times.
         outputs = Factor.of(seen.errors, np.full_like(energy, seen.matrices), rank, earlier)
-        uses, tasks = seen.rows / seen.examples, before.tasks + 1 if before else 1
+        # Data that is recorded with no training since the last is more of the same task.
+        tasks = before.tasks + (not np.array_equal(before.anchor, seen.weights)) if before else 1
+        counts = tasks, before.recordings + 1 if before else 1
+        uses = seen.rows / seen.examples
         curvature = Curvature(
-            inputs, outputs, seen.weights, uses, self.strength, self.interval, tasks
+            inputs, outputs, seen.weights, uses, self.strength, self.interval, *counts
         )
         return dataclasses.replace(old, curvature=curvature)
 

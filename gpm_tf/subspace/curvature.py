@@ -124,7 +124,8 @@ class Curvature:
         uses: How many rows one example sends through the matrix, which tells a step's cost.
         strength: See `AnchoredRule`.
         interval: Likewise.
-        tasks: How many recordings A and G sum.
+        tasks: How many tasks A and G are of.
+        recordings: How many recordings they sum. A task may have several.
     """
 
     inputs: Factor
@@ -134,6 +135,7 @@ class Curvature:
     strength: float
     interval: int | None = None
     tasks: int = 1
+    recordings: int = 1
 
     @property
     def weight(self) -> float:
@@ -142,7 +144,7 @@ class Curvature:
         A plain sum is too weak for the first tasks, whose weights still have far to move, and
         after dozens it leaves no room to learn.
         """
-        return self.strength * (EVEN_TASKS / self.tasks) ** 0.5
+        return self.strength * (EVEN_TASKS * self.tasks) ** 0.5 / self.recordings
 
     @property
     def arrays(self) -> list[np.ndarray]:

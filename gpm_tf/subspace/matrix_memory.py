@@ -25,7 +25,8 @@ class Statistics:
         errors: The mean over examples of ∇ᵀ∇, for the matrix's gradient ∇ under random errors at
             the model's outputs. `None` if the rule does not need it, or no gradient arrives.
         mass: The trace of `errors`, summed over the matrices that share `inputs`.
-        matrices: How many matrices the update records, with this one.
+        matrices: How many matrices that train the update records, with this one.
+        shared: The part of the inputs' energy that is their mean's.
     """
 
     inputs: Moment
@@ -35,6 +36,12 @@ class Statistics:
     errors: Moment | None = None
     mass: np.ndarray | None = None
     matrices: int = 1
+    shared: float = 0.0
+
+    def about_the_mean(self, threshold: float) -> float:
+        """Returns the share of all energy that leaves out as much as `threshold` of the variance."""
+        energy = float(self.inputs.energy().sum())
+        return 1 - (1 - threshold) * max(1e-9, 1 - self.shared / energy) if energy else threshold
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -118,10 +118,14 @@ class Accumulator:
         dim: Inputs of each, without the bias.
         bias: Whether to append an input that is always 1.
         lookup: Whether rows arrive as the indices of one-hot vectors.
+
+    Attributes:
+        count: The number of rows.
+        total: Their sum, `[groups, dim]` and then that of any bias. It stays 0 for indices.
     """
 
     def __init__(self, groups: int, dim: int, bias: bool = False, lookup: bool = False) -> None:
-        self.count = 0.0
+        self.count, self.total = 0.0, np.zeros((groups, dim + bias))
         self._groups, self._dim, self._bias = groups, dim, bias
         self._counts = np.zeros(dim) if lookup else None
         self._gram: np.ndarray | None = None
@@ -148,6 +152,8 @@ class Accumulator:
             )
         self.count += weight * rows.shape[1]
         self._add_rows(rows, weight)
+        self.total[:, : self._dim] += weight * (np.ones(rows.shape[1], rows.dtype) @ rows)
+        self.total[:, self._dim :] = self.count
 
     def _add_rows(self, rows: np.ndarray, weight: float) -> None:
         check_size(self._groups, int(self.count), self._dim)

@@ -91,7 +91,7 @@ class Loop:
         _, total = tf.while_loop(
             lambda i, _: i < steps,
             lambda i, total: (i + 1, total + self._one(clock + i * (1, 0, 0), xs[i], ys[i])),
-            (0, 0.0),
+            (tf.constant(0), tf.constant(0.0)),
             parallel_iterations=1,
         )
         return total / tf.cast(steps, total.dtype)

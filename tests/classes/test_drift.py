@@ -53,8 +53,9 @@ def test_stock_fit_trains_the_backbone_through_the_head_under_each_rule(rule, tm
     gpm_tf.learn_classes(
         exact := keras.Sequential([model.layers[0], gpm_tf.IncrementalHead(64)]), X, Y
     )
-    truth = exact.layers[-1].state.sums.totals[:4]
-    errors = [np.linalg.norm(one.sums.totals[:4] - truth) for one in (head.state, state)]
+    solved = slice(head.state.lift.random.stop)  # These features need none of the waves.
+    truth = exact.layers[-1].state.sums.totals[:4, solved]
+    errors = [np.linalg.norm(one.sums.totals[:4, solved] - truth) for one in (head.state, state)]
     assert errors[0] < 0.8 * errors[1] and head.counts.sum() == len(X)
     assert model.optimizer.memory.tasks == 1
 

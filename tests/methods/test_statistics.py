@@ -67,7 +67,10 @@ def test_the_first_tasks_statistics_follow_the_weights(name, tmp_path):
         return np.sqrt(np.mean(((hidden - mean) / np.sqrt(variance) - again) ** 2))
 
     mean, variance = stored(method)
-    assert error(*stale) > 0.05 and error(mean, variance) < 0.5 * error(*stale)
+    if method.shields_inputs:  # The new task is unlike the old, and tells nothing of its drift.
+        np.testing.assert_array_equal([mean, variance], stale)
+    else:
+        assert error(*stale) > 0.05 and error(mean, variance) < 0.5 * error(*stale)
 
     scale, offset = method.network.norms[0].get_weights()[:2]
     features = np.maximum((hidden - mean) / np.sqrt(variance + 1e-5) * scale + offset, 0)
@@ -82,3 +85,18 @@ def test_the_first_tasks_statistics_follow_the_weights(name, tmp_path):
         found.append(served.serve_task_0(x))
     for logits in found:
         np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+def test_under_gpm_the_statistics_of_a_task_like_the_new_one_follow_the_weights():
+    class Repeated(Alike):
+        def examples(self, index, count):
+            x, y = small.everything(super().examples(0, count))
+            return benchmarks.ArrayExamples(x, (y + index) % (y.max() + 1))
+
+    method = new("gpm")
+    tasks = small.learning(method, 2, Normed((16,)), Repeated(2))
+    x, _ = small.everything(next(tasks).train)
+    stale = stored(method)[1]
+    next(tasks)
+    truth = (x @ first_tasks_kernel(method)).var(0)
+    assert np.abs(stored(method)[1] - truth).max() < 0.3 * np.abs(stale - truth).max()

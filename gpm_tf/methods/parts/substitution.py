@@ -119,11 +119,6 @@ class PerTask(Finetune):
     def measure_statistics(self, task: Task, trainer: Trainer) -> None:
         self._views.measure_statistics(task, trainer)
 
-    def moving_statistics(
-        self, task: Task, trainer: Trainer
-    ) -> contextlib.AbstractContextManager[None]:
-        return self.network.moving_statistics(task, trainer.evaluation_batch_size, self.substitutes)
-
     def model_for(self, index: int) -> keras.Model:
         return self._views.for_testing(index)
 

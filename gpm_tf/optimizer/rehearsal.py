@@ -1,0 +1,219 @@
+"""The term that holds a model's old answers: on inputs like the old ones, and on the new ones."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Tensor
+from gpm_tf.memory.binding import Binding
+from gpm_tf.memory.records import current
+from gpm_tf.memory.slots import Slot
+from gpm_tf.optimizer.divergence import divergence
+from gpm_tf.optimizer.pull import Pull
+from gpm_tf.recording import outputs
+from gpm_tf.recording.outputs import Output
+from gpm_tf.rehearsal.drawing import Drawer
+from gpm_tf.rehearsal.pools import Answer
+from gpm_tf.rehearsal.stages import Chain
+
+# A step rehearses as many rows as its batch has, or this share of them if an example takes the
+# layers that train more than so many multiply-adds.
+COSTLY_SHARE, COSTLY = float(os.environ.get("X_SHARE", 0.25)), 2**20
+# A classifier that is sure feels no change until it errs, so its scores are divided by this. It was
+# chosen on the validation set of turned digits. Scores for each token of a text need none.
+TEMPERATURE = 3.0
+# Where all old tasks are rehearsed, the pull keeps this share of its weight. More held ETTh1's
+# forecaster and the digits back on their validation sets.
+PULL_SHARE = float(os.environ.get("X_PULL", 0.03))
+# Steps along the plain gradient bear a term of this weight, and the pull takes the rest.
+MOST_UNDER_SGD = float(os.environ.get("X_SGD", 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Held:
+    """Output number `index` of a model. The new task does not train one that is `idle`."""
+
+    chain: Chain
+    index: int
+    answer: Answer
+    idle: bool
+
+
+class Rehearsal:
+    """What there is to rehearse, for one state of the memory.
+
+    Args:
+        binding: The memory.
+        plain: Whether the optimizer is SGD, whose steps grow with the gradient.
+
+    Attributes:
+        wanted: Whether the memory has anything.
+    """
+
+    def __init__(self, binding: Binding, plain: bool) -> None:
+        layers = current(binding.layers) if getattr(binding.rule, "rehearse", False) else []
+        self.strength = getattr(binding.rule, "strength", 1.0)
+        found = [m.curvature for one in layers for m in one.memory.matrices.values() if m.curvature]
+        self._tasks = max((one.tasks for one in found), default=1)
+        self._recordings = max((one.recordings for one in found), default=1)
+        self._borne = 1.0
+        if plain:
+            self._borne = min(1.0, MOST_UNDER_SGD / (min(1.0, self.strength) * self._tasks))
+        self._heads = {id(one.layer): one for one in layers if one.memory.answers}
+        self._drawers = [
+            (one.layer, Drawer(pool, binding.devices.hold(one.layer.weights[0])))
+            for one in layers
+            for pool in one.memory.pools
+        ]
+        self.wanted = bool(self._heads and self._drawers)
+        self._models: dict[int, tuple[keras.Layer, list[_Held]]] = {}
+
+    def _held(self, model: keras.Layer, found: Sequence[Output]) -> list[_Held]:
+        """Finds each recorded head's outputs: in `model`, or else in the model that it last had."""
+        if id(model) not in self._models:
+            held, heads = list[_Held](), dict(self._heads)
+            others = (Slot.of(one.layer).model for one in self._heads.values())
+            for one in {id(m): m for m in [model, *others] if m is not None}.values():
+                chain, seen = Chain(one), collections.Counter[int]()
+                most = max((len(head.memory.answers) for head in heads.values()), default=0)
+                for index, key in enumerate(
+                    map(id, chain.heads(one is model and len(found) or most))
+                ):
+                    answers = heads[key].memory.answers[seen[key] :] if key in heads else ()
+                    seen[key] += 1
+                    if answers and answers[0]:
+                        own = (
+                            found[index]
+                            if one is model and found
+                            else Output("", None, 1.0, one is model)
+                        )
+                        answer = dataclasses.replace(answers[0], kind=own.kind or answers[0].kind)
+                        held.append(_Held(chain, index, answer, not own.trained))
+                heads = {key: head for key, head in heads.items() if key not in seen}
+            self._models[id(model)] = model, held
+        return self._models[id(model)][1]
+
+    def described(self, model: keras.Layer, found: Sequence[Output]) -> list[Output]:
+        """Gives outputs of no known kind the one that they were recorded with."""
+        held = {h.index: h.answer.kind for h in self._held(model, found) if h.chain.model is model}
+        return [dataclasses.replace(one, kind=held.get(n, one.kind)) for n, one in enumerate(found)]
+
+    def term(
+        self,
+        model: keras.Layer,
+        found: Sequence[Output],
+        x: Any,
+        size: Any,
+        pull: Pull,
+        step: Tensor,
+    ) -> tuple[Tensor, float | None]:
+        """Returns the old tasks' summed divergence from the anchored model, and the pull's share.
+
+        That is `None` if nothing is rehearsed.
+
+        Args:
+            model: What is being trained.
+            found: Its outputs, if they are known.
+            x: The batch's inputs, if they are known.
+            size: Its number of examples.
+            pull: Knows the anchors.
+            step: The optimizer's count, which seeds the draws.
+        """
+        held = self._held(model, found)
+        passes: list[tuple[Drawer | None, dict[_Held, tuple[int, float]]]] = []
+        totals = collections.Counter[_Held]()
+        for layer, drawer in self._drawers:
+            shapes = [leaf.shape for leaf in drawer.pool.layout.leaves]
+            starts = {one: one.chain.start(layer) for one in held}
+            starts = {k: n for k, n in starts.items() if n is not None and k.chain.takes(shapes, n)}
+            passes.append((drawer, {one: (n or 0, drawer.share) for one, n in starts.items()}))
+            totals.update(dict.fromkeys(starts, drawer.share))
+        covered = self._covers(passes)
+        idle = [one for one in held if one.idle and self._takes(one.chain, model, x)]
+        passes.append((None, {one: (0, totals[one] or 1.0) for one in idle}))
+        totals.update({one: share for one, (_, share) in passes[-1][1].items()})
+        passes = [(drawer, uses) for drawer, uses in passes if uses]
+
+        whole = sum(max(share for _, share in uses.values()) for _, uses in passes)
+        rows = COSTLY_SHARE if pull.example_cost > COSTLY else 1.0
+        stateful = any(getattr(one, "stateful", False) for one in internals.all_layers(model))
+        anchors, term = pull.anchors() if passes else {}, ops.zeros((), "float32")
+        for number, (drawer, uses) in enumerate(passes):
+            part = rows * max(share for _, share in uses.values()) / whole
+            count = size if stateful else _ceiling(size, part)
+            if drawer is None:
+                first = tree.map_structure(lambda leaf, count=count: leaf[:count], x)
+                inputs = {one: (one.chain.entering(first), 0) for one in uses}
+            else:
+                drawn = drawer(count, step, number + len(passes) * backend.replica())
+                inputs = {one: (drawn, start) for one, (start, _) in uses.items()}
+            now = _scores(model, inputs, {})
+            with backend.in_step():
+                then = _scores(model, inputs, anchors)
+            for one, (_, share) in uses.items():
+                answer, soft = one.answer, TEMPERATURE if len(now[one].shape) < 3 else 1.0
+                pair = now[one] / soft, ops.stop_gradient(then[one]) / soft
+                weight = (
+                    self.strength * self._borne * answer.tasks * answer.weight * share / totals[one]
+                )
+                term = term + weight * soft**2 * divergence(*pair, answer.kind, answer.width)
+        share = max(PULL_SHARE, 1 - self._borne) if covered else 1.0
+        return term, share if passes else None
+
+    def _covers(self, passes: list[Any]) -> bool:
+        """Whether every recording has moments and a head, and no layer trains before its pool."""
+        used = [(drawer, uses) for drawer, uses in passes if uses]
+        tasks = collections.Counter[Chain]()
+        for one in {one for _, uses in used for one in uses}:
+            tasks[one.chain] = max(tasks[one.chain], one.answer.tasks)
+        early = any(
+            start > (one.chain.start(one.chain.entry()) or 0)
+            for _, uses in used
+            for one, (start, _) in uses.items()
+        )
+        drawn = [drawer for drawer, _ in used if drawer.pool.kind != "sampled"]
+        shares = sum(drawer.share for drawer in drawn) * any(
+            one.pool.tables is not None for one in drawn
+        )
+        return not early and shares > self._recordings - 0.25 and tasks.total() >= self._tasks
+
+    def _takes(self, chain: Chain, model: keras.Layer, x: Any) -> bool:
+        """Whether a model can run on the new task's inputs."""
+        if not all(
+            hasattr(one, "__getitem__") and hasattr(one, "shape") for one in tree.flatten(x)
+        ):
+            return False
+        shapes = [tuple(one.shape[1:]) for one in tree.flatten(x)]
+        if chain.model is model or internals.nodes_of(chain.model):
+            return chain.model is model or chain.takes(shapes, 0)
+        pools = (drawer.pool for layer, drawer in self._drawers if chain.start(layer) is not None)
+        return any(shapes == [leaf.shape for leaf in pool.layout.leaves] for pool in pools)
+
+
+def _ceiling(size: Any, share: float) -> Any:
+    """Returns `share` of a number of rows, which may be a tensor, rounded up."""
+    return (size * max(1, round(share * 256)) + 255) // 256
+
+
+def _scores(
+    model: keras.Layer, inputs: dict[_Held, tuple[Any, int]], weights: dict[int, Tensor]
+) -> dict[_Held, Tensor]:
+    """Runs each output's model on its inputs, with other `weights`. It changes nothing."""
+    shared: dict[Hashable, Any] = {}
+    found: dict[Chain, list[Tensor]] = {}
+    with (
+        internals.stateless_scope(internals.scope_values() | weights),
+        internals.keeping_losses(model),
+    ):
+        for held, (values, start) in inputs.items():
+            if held.chain not in found:
+                found[held.chain] = held.chain.outputs(values, start, shared)
+    return {one: outputs.scores(found[one.chain][one.index], one.answer.kind) for one in inputs}

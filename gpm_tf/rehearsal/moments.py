@@ -1,0 +1,157 @@
+"""Describes a sample of inputs by a few Gaussians, in none of which one example can be made out."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+
+import numpy as np
+import scipy.cluster.vq
+import scipy.special
+
+from gpm_tf.rehearsal.pools import MOMENTS_BUDGET, Layout, Leaf, Pool
+
+# A task has a group for each so many examples, and at most so many groups, of at most this rank.
+# They were chosen on the validation sets of turned digits and of ETTh1.
+GROUP_EXAMPLES, MAX_GROUPS, MAX_RANK = 100, 32, 32
+# No group has fewer examples, or fewer than this many for each direction.
+MIN_EXAMPLES, EXAMPLES_PER_DIRECTION = 40, 4
+# A category that fewer examples have is not kept.
+MIN_HOLDERS = 5
+# A row of more numbers leaves no room for a group within the budget.
+MAX_WIDTH = MOMENTS_BUDGET // 8
+
+
+def fitted(layout: Layout, rows: np.ndarray, rng: np.random.Generator) -> Pool:
+    """Returns the pool for `rows`, of which there are at least `MIN_EXAMPLES`."""
+    width = rows.shape[1]
+    leaves = tuple(_judged(leaf, rows[:, span]) for leaf, span in layout.spans())
+    layout = dataclasses.replace(layout, leaves=leaves)
+    parts = [rows[:, span] for leaf, span in layout.spans() if leaf.discrete]
+    discrete = np.hstack([rows[:, :0], *(np.where(_common(one), one, np.nan) for one in parts)])
+    columns = np.concatenate([np.full(leaf.size, leaf.discrete) for leaf in leaves])
+    steps = int(np.clip(2**13 // max(1, discrete.shape[1]), 16, 256))
+    rank = int(np.clip(MOMENTS_BUDGET // (16 * width) - 4, 1, min(MAX_RANK, width)))
+    unit = _unit(rows.var(axis=0))
+    arrays = []
+    for members in _groups((rows - rows.mean(axis=0)) / unit, rng):
+        mean, directions, margins = _gaussian(rows[members], unit, rank, rng)
+        table = _table(discrete[members], rows[members][:, columns], margins[1:, columns], steps)
+        arrays.append((len(members) / len(rows), mean, directions, margins, table))
+    return Pool("drawn", layout, *(np.array(one, np.float32) for one in zip(*arrays, strict=True)))
+
+
+def _judged(leaf: Leaf, values: np.ndarray) -> Leaf:
+    discrete = len(leaf.shape) < 2 and bool((values == np.round(values)).all())
+    zeros = values == 0
+    padded = discrete and leaf.size > 1 and zeros.any() and (zeros[:, 1:] >= zeros[:, :-1]).all()
+    return dataclasses.replace(leaf, discrete=discrete, padded=bool(padded))
+
+
+def _common(values: np.ndarray) -> np.ndarray:
+    """Marks the entries whose value at least `MIN_HOLDERS` rows have."""
+    ordered = np.sort(values, axis=1)
+    firsts = np.diff(ordered, axis=1, prepend=-np.inf) != 0
+    found, holders = np.unique(ordered[firsts], return_counts=True)
+    return np.isin(values, found[holders >= MIN_HOLDERS])
+
+
+def _unit(variances: np.ndarray) -> np.ndarray:
+    """Returns a unit for each column, so that a few large ones do not decide everything."""
+    typical = np.median(variances[variances > 0]) if variances.any() else 1.0
+    return np.sqrt(np.maximum(variances, typical)).astype(np.float32)
+
+
+def _leading(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns the rows' principal directions, each as long as the rows are along it."""
+    span = rng.standard_normal((len(rows), min(rank + 8, *rows.shape)), np.float32)
+    for _ in range(2):
+        span = np.linalg.qr(rows @ (rows.T @ span)).Q
+    inside = span.T @ rows
+    return np.linalg.eigh(inside @ inside.T).eigenvectors.T[::-1][:rank] @ inside
+
+
+def _groups(rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """Splits rows by k-means. The rows of a group that is too small go to the nearest others."""
+    axes = _leading(rows, 2 * MAX_RANK, rng)
+    points = rows @ (axes / np.maximum(np.linalg.norm(axes, axis=1, keepdims=True), 1e-30)).T
+    count = int(np.clip(len(rows) // GROUP_EXAMPLES, 1, MAX_GROUPS))
+    with warnings.catch_warnings(action="ignore"):  # It warns of an empty group.
+        centres, _ = scipy.cluster.vq.kmeans2(points, rng.choice(points, count, False), 20)
+    while True:
+        labels, _ = scipy.cluster.vq.vq(points, centres)
+        sizes = np.bincount(labels, minlength=len(centres))
+        if sizes.min() >= MIN_EXAMPLES:
+            return [np.flatnonzero(labels == group) for group in range(len(centres))]
+        centres = np.delete(centres, sizes.argmin(), axis=0)
+
+
+def _gaussian(
+    rows: np.ndarray, unit: np.ndarray, rank: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An example that stands out would be a direction by itself, so such are first drawn in."""
+    count, outer = len(rows), max(2, len(rows) // 200)
+    low, high = np.partition(rows, (outer, -1 - outer), axis=0)[[outer, -1 - outer]]
+    rows = np.clip(rows, low, high)
+    mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
+    rows = (rows - mean) / unit
+    lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+    rows *= np.minimum(1, np.quantile(lengths, 0.95) / lengths) / count**0.5
+    found = _leading(rows, min(rank, count // EXAMPLES_PER_DIRECTION), rng)
+    rest = np.sqrt(np.maximum(np.square(rows).sum(axis=0) - np.square(found).sum(axis=0), 0))
+    directions = np.pad(found * unit, [(0, rank - len(found)), (0, 0)])
+    return mean, directions, np.stack([rest * unit, low, high])
+
+
+def _table(common: np.ndarray, values: np.ndarray, limits: np.ndarray, steps: int) -> np.ndarray:
+    """Takes the quantiles of each column's common values, or if they are few, of a Gaussian."""
+    levels, counts = (np.arange(steps) + 0.5) / steps, np.isfinite(common).sum(axis=0)
+    seen = np.take_along_axis(np.sort(common, axis=0), (levels[:, None] * counts).astype(int), 0)
+    smooth = values.mean(axis=0) + scipy.special.ndtri(levels)[:, None] * values.std(axis=0)
+    return np.where(2 * counts >= len(common), seen, np.round(np.clip(smooth, *limits))).T
+
+
+def merged(pool: Pool, rng: np.random.Generator) -> Pool:
+    """Joins the groups that are most alike, by Ward's measure, until the pool is within budget."""
+    each = sum(array[0].size for array in pool.arrays.values())
+    if len(pool.shares) * each <= MOMENTS_BUDGET:
+        return pool
+    assert pool.directions is not None and pool.margins is not None
+    within = np.square(pool.directions).sum(axis=1) + np.square(pool.margins[:, 0])
+    unit = _unit(within.mean(axis=0) + pool.means.var(axis=0))
+    arrays, alive = {k: a.copy() for k, a in pool.arrays.items()}, np.arange(len(pool.shares))
+    while len(alive) > max(1, MOMENTS_BUDGET // each):
+        means, shares = (arrays["means"][alive] - pool.means[0]) / unit, arrays["shares"][alive]
+        products = means @ means.T
+        distances = np.diag(products)[:, None] + np.diag(products) - 2 * products
+        costs = distances * np.outer(shares, shares) / np.add.outer(shares, shares)
+        np.fill_diagonal(costs, np.inf)
+        pair = alive[list(np.unravel_index(costs.argmin(), costs.shape))]
+        for name, value in _joined({k: a[pair] for k, a in arrays.items()}, unit, rng).items():
+            arrays[name][pair[0]] = value
+        alive = alive[alive != pair[1]]
+    return pool.with_arrays(arrays).only(alive)
+
+
+def _joined(
+    pair: dict[str, np.ndarray], unit: np.ndarray, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Returns one group with the mean and the variances that two have together."""
+    weights, (rest, low, high) = (
+        pair["shares"] / pair["shares"].sum(),
+        pair["margins"].swapaxes(0, 1),
+    )
+    gap = (pair["means"][0] - pair["means"][1]) * weights.prod() ** 0.5
+    rows = np.vstack([*(pair["directions"] * np.sqrt(weights)[:, None, None]), gap])
+    directions = _leading(rows / unit, pair["directions"].shape[1], rng) * unit
+    variance = weights @ np.square(rest) + np.square(rows).sum(0) - np.square(directions).sum(0)
+    steps = pair["tables"].shape[2]
+    counts = [first := round(steps * float(weights[0])), steps - first]
+    picks = [((np.arange(count) + 0.5) * steps / max(1, count)).astype(int) for count in counts]
+    return {
+        "shares": pair["shares"].sum(),
+        "means": weights @ pair["means"],
+        "directions": directions,
+        "margins": np.stack([np.sqrt(np.maximum(variance, 0)), low.min(0), high.max(0)]),
+        "tables": np.sort(np.hstack([pair["tables"][n][:, picks[n]] for n in (0, 1)]), axis=1),
+    }
