@@ -14,7 +14,7 @@ import numpy as np
 import gpm_tf
 
 WAYS = ("fine-tuning", "averaged", "replay 1%", "replay 5%", "gpm", "anchored", "joint")
-MORE_WAYS = ("sgp", "covariance", "pull alone", "anchored, keeping 1%")
+MORE_WAYS = ("sgp", "pull alone", "anchored, keeping 1%")
 
 # Inputs and their labels.
 Pair = tuple[np.ndarray, np.ndarray]
@@ -54,7 +54,7 @@ def with_replay(new: Pair, old: Sequence[Pair], kept: float, replayed: float) ->
 def learn(model: keras.Model, loss: str, tasks: list[Pair], way: str, settings: Settings) -> None:
     """Teaches the tasks in turn. Their examples must be in random order."""
     rule = gpm_tf.AnchoredRule(settings.strength, rehearse=way != "pull alone")
-    rules = {name: name for name in ("gpm", "sgp", "covariance")}
+    rules = {name: name for name in ("gpm", "sgp")}
     rules |= dict.fromkeys(("anchored", "pull alone", "anchored, keeping 1%"), rule)
     optimizer = keras.optimizers.Adam(settings.rate)
     optimizer = gpm_tf.GPMOptimizer(optimizer, rule=rules[way]) if way in rules else optimizer

@@ -8,7 +8,7 @@ from gpm_tf.messages import ProtectionWarning
 from gpm_tf.optimizer import GPMOptimizer, UpdateMemory
 from gpm_tf.projection_memory import ProjectionMemory
 from gpm_tf.saved_model import export
-from gpm_tf.subspace import AnchoredRule, CovarianceRule, Rule, ScaledRule
+from gpm_tf.subspace import AnchoredRule, Rule, ScaledRule
 
 __version__ = "0.1.0"
 
@@ -16,7 +16,6 @@ __all__ = [
     "Adapter",
     "AnchoredRule",
     "Call",
-    "CovarianceRule",
     "GPMOptimizer",
     "IncrementalHead",
     "Part",

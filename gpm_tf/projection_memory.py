@@ -134,8 +134,7 @@ class ProjectionMemory(backend.Checkpointed):
                 workers, each passes its own shard. A language model needs none: it writes its own.
             threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
                 outputs on `data` no longer move; lower values leave more room for new tasks.
-                By default 0.97 of the energy about the mean input, and 1 under `CovarianceRule`.
-                The anchored rule ignores it.
+                By default 0.97 of the energy about the mean input. The anchored rule ignores it.
             include: `"trainable"` records only the layers that have a trainable weight now. Layers
                 or their names record only those. By default all are recorded.
             exclude: Layers, their names, or weights, for which nothing is recorded.

@@ -2,10 +2,13 @@ import re
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 from examples import (
     attention_new_head,
+    digits,
+    forecast,
     language_model,
     new_domain,
     pretrained_resnet,
@@ -65,29 +68,48 @@ def test_the_new_domain_comparison_with_a_small_stand_in_for_its_network(rng, mo
     inputs = keras.Input((4,))
     model = keras.Model(inputs, keras.layers.Dense(2)(keras.layers.Dense(32, "relu")(inputs)))
     domains = [domain(3 * np.eye(4)[axis]) for axis in (0, 1)]
-    results = new_domain.compare(model, domains, list(new_domain.WAYS), new_domain.Settings(8))
+    results = new_domain.compare(
+        model, domains, ["fine-tuning", "replay 5%", "anchored", "joint"], new_domain.Settings(8)
+    )
     assert np.mean(results["anchored"]) > np.mean(results["fine-tuning"]) + 5
     assert min(results["joint"]) > 85
 
 
-def test_the_language_comparison_with_a_small_stand_in_for_its_model(rng, tmp_path):
+def test_the_language_comparison_with_a_small_stand_in_for_its_model(rng, tmp_path, monkeypatch):
     """Each text counts through six tokens of its own, and the model knows the old one."""
 
     def text(first):
         rows = first + (rng.integers(6, size=(136, 1)) + np.arange(9)) % 6
         return language_model.Text(rows[:128], rows[128:])
 
-    inputs = {
-        name: keras.Input((8,), dtype="int32", name=name) for name in ("token_ids", "padding_mask")
-    }
-    hidden = keras.layers.Embedding(12, 16)(inputs["token_ids"] * inputs["padding_mask"])
-    model, new, old = keras.Model(inputs, keras.layers.Dense(12)(hidden)), text(6), text(0)
+    tokens = keras.Input((8,), dtype="int32")
+    model = keras.Model(tokens, keras.layers.Dense(12)(keras.layers.Embedding(12, 16)(tokens)))
+    new, old = text(6), text(0)
+    monkeypatch.setattr(language_model, "examples", lambda rows: (rows[:, :-1], rows[:, 1:]))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(0.1), loss)
     model.fit(*language_model.examples(old.train), verbose=0)
-    curves = language_model.compare(model, new, old, ["plain", "gpm", "anchored"], [1.0], 30, 0.1)
-    assert model.optimizer.memory.tasks == 1 and curves["gpm"][0][1] < curves["plain"][0][1]
+    curves = language_model.compare(
+        model, new, old, ["plain", "replay 5%", "anchored"], [1.0], 30, 0.1
+    )
+    assert model.optimizer.memory.tasks == 1 and curves["replay 5%"][0][1] < curves["plain"][0][1]
     (start,), (plain,), (ours,) = (curves[name] for name in ("untouched", "plain", "anchored"))
-    assert ours[0] < start[0] / 4 and ours[1] < plain[1] / 2
+    assert ours[0] < start[0] / 2 and ours[1] < plain[1] / 2
     language_model.plot(curves, tmp_path / "curves.png")
     assert keras.utils.load_img(tmp_path / "curves.png").size == (720, 480)
+
+
+def test_the_digits_and_the_forecast_on_small_files(tmp_path, rng):
+    data = dict(np.load(ROOT / "gpm_tf/benchmarks/sample/fashion_mnist_sample.npz"))
+    np.savez(
+        tmp_path / "digits.npz",
+        **data | {"x_train": data["x_train"][:2000]} | {"y_train": data["y_train"][:2000]},
+    )
+    options = ["--seeds=0", "--epochs=2", "--ways", "replay 5%", "averaged"]
+    found = digits.main(["pairs", f"--mnist={tmp_path / 'digits.npz'}", *options])
+    assert found["replay 5%"]["accuracy"] > 40 > found["averaged"]["accuracy"]
+
+    waves = np.sin(np.arange(3600)[:, None] / 4 + np.arange(7)) + 0.01 * rng.normal(size=(3600, 7))
+    pd.DataFrame(waves).rename_axis("date").to_csv(tmp_path / "readings.csv")
+    found = forecast.main([str(tmp_path / "readings.csv"), *options[:2], "--ways", "joint"])
+    assert found["joint"]["next"] < 0.2

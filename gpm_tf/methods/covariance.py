@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from gpm_tf import CovarianceRule
+from gpm_tf import Rule, ScaledRule
 from gpm_tf.architectures import Architecture
 from gpm_tf.benchmarks import Task, TaskSpec
 from gpm_tf.methods.gpm import GPM
@@ -20,8 +21,39 @@ from gpm_tf.training import Step, Trainer
 from gpm_tf.training.step import cross_entropy
 
 
+@dataclasses.dataclass(frozen=True)
+class CovarianceRule(ScaledRule):
+    """Multiplies each gradient by (I + C / alpha)⁻¹, so that no layer ever stops learning.
+
+    C sums the second moments of the tasks' inputs, each scaled to a mean eigenvalue of 1. So the
+    basis is C's eigenvectors, and an eigenvalue c has the importance c / (c + alpha). A stored
+    memory keeps those importances, and the library would grow it on by `"sgp"`.
+    """
+
+    threshold: ClassVar[float] = 1.0
+    alpha: Any = 0.1
+
+    def grown(
+        self, old: Any, moment: Any, threshold: float, cap: int | None, tasks: int = 1
+    ) -> Any:
+        span = Rule.grown(self, old, moment, threshold, cap)
+        energy = moment.energy()
+        scale = tasks * old.dim / self.alpha / np.where(energy > 0, energy, 1)
+        odds = old.odds(span.basis.shape[-1])
+        if span.lookup:
+            odds += scale * moment.values * span.basis
+            return dataclasses.replace(span, importance=odds / (1 + odds))
+        basis = span.polished()
+        inside = scale[:, None, None] * (basis.mT @ moment.times(basis))
+        inside += odds[:, :, None] * np.eye(odds.shape[1])
+        return span.along(inside)
+
+    def get_config(self) -> dict[str, Any]:
+        return ScaledRule().get_config()
+
+
 class Covariance(GPM):
-    """GPM with `gpm_tf.CovarianceRule`, and optionally the same idea on each layer's outputs.
+    """GPM with `CovarianceRule`, and optionally the same idea on each layer's outputs.
 
     The rule makes a change small where old inputs would feel it. `output_weight` also steers it
     to the outputs that old predictions depend on least: a hidden layer's gradient is multiplied

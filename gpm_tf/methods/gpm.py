@@ -155,6 +155,7 @@ class GPM(Finetune):
         self._study = dict(state.get("study", {}))
         self.memory.restore(state["memory"].tobytes())
         self.memory.attach(self.protected(self.memory.tasks - 1))
+        self.memory.rule = self.rule
 
     def ranks(self) -> dict[str, int]:
         return {name.removesuffix("/kernel"): rank for name, rank in self.memory.ranks().items()}

@@ -62,10 +62,10 @@ class LossScale:
         """Takes in a batch of labels, outputs and sample weights, if that is due."""
 
         def probe() -> None:
-            mean, count = ops.unstack(backend.read(self.state))
+            mean, count = ops.unstack(before := backend.read(self.state))
             scale, valid = _probed(model, found, *batch)
-            mean += (scale * backend.replicas() - mean) * ops.maximum(1 / (count + 1), 0.1)
-            self.state.assign(ops.where(valid, ops.stack([mean, count + 1]), self.state))
+            mean = mean + (scale * backend.replicas() - mean) * ops.maximum(1 / (count + 1), 0.1)
+            self.state.assign(ops.where(valid, ops.stack([mean, count + 1]), before))
 
         due = (backend.read(self.state)[1] < FIRST_STEPS) | (step % PERIOD == 0)
         backend.when(due, probe, [self.state])

@@ -45,11 +45,11 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         memory: By default the one that the model carries, or else a new one. A memory that is
             given replaces the model's, so `ProjectionMemory()` starts afresh.
         name: The optimizer's name.
-        rule: `"anchored"`, or `AnchoredRule(strength)`, is the most accurate: it pulls the weights
-            back where the old outputs would change. `"gpm"` is the paper's rule, and forbids every
-            change that the old inputs would feel. `"sgp"` and `"covariance"`, or `ScaledRule` and
-            `CovarianceRule`, forbid a share of it. The rule is kept in the memory, and by
-            default stays what it is there: `"gpm"` in a new one.
+        rule: `"anchored"`, or `AnchoredRule(strength)`, is the most accurate: it rehearses the old
+            tasks without their examples, and pulls the weights back. `"gpm"` is the paper's rule,
+            and forbids every change that the old inputs would feel. `"sgp"`, or `ScaledRule`,
+            forbids a share of it. The rule is kept in the memory, and by default stays what it is
+            there: `"gpm"` in a new one.
 
     Attributes:
         memory: The `ProjectionMemory`.

@@ -147,7 +147,7 @@ class Pull:
         return {key: ops.stop_gradient(value) for key, value in values.items()}
 
     def around(self, step: Callable[[], None], gradients: Mapping[int, Any], scale: Any) -> None:
-        """Runs the optimizer's `step` along `gradients`, of `scale` times a loss of the usual size."""
+        """Runs the optimizer's `step` along `gradients`, and pulls `scale` times as hard."""
         pushes = backend.over_replicas(self._sample(gradients) / scale)
         before = self._sample(self.variables)
         with backend.after(before):  # Or the step would have to copy the weights.

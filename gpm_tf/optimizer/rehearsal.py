@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -26,15 +25,16 @@ from gpm_tf.rehearsal.stages import Chain
 
 # A step rehearses as many rows as its batch has, or this share of them if an example takes the
 # layers that train more than so many multiply-adds.
-COSTLY_SHARE, COSTLY = float(os.environ.get("X_SHARE", 0.25)), 2**20
+COSTLY_SHARE, COSTLY = 0.25, 2**20
 # A classifier that is sure feels no change until it errs, so its scores are divided by this. It was
 # chosen on the validation set of turned digits. Scores for each token of a text need none.
 TEMPERATURE = 3.0
-# Where all old tasks are rehearsed, the pull keeps this share of its weight. More held ETTh1's
-# forecaster and the digits back on their validation sets.
-PULL_SHARE = float(os.environ.get("X_PULL", 0.03))
+# Where all old tasks are rehearsed, the pull only makes up for the share of variance that their
+# moments miss. It keeps the square of that share of its weight, and at least this. More held back
+# the forecaster of ETTh1 and the digits, on their validation sets.
+LEAST_PULL = 0.03
 # Steps along the plain gradient bear a term of this weight, and the pull takes the rest.
-MOST_UNDER_SGD = float(os.environ.get("X_SGD", 1))
+MOST_UNDER_SGD = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +45,20 @@ class _Held:
     index: int
     answer: Answer
     idle: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass:
+    """One batch to rehearse on: from a pool, or without a `drawer`, of the new task's inputs.
+
+    Attributes:
+        starts: The outputs that it holds, each with the stage where the batch enters its model.
+        share: Its weight against the other passes'.
+    """
+
+    drawer: Drawer | None
+    starts: dict[_Held, int]
+    share: float
 
 
 class Rehearsal:
@@ -85,7 +99,7 @@ class Rehearsal:
                 chain, seen = Chain(one), collections.Counter[int]()
                 most = max((len(head.memory.answers) for head in heads.values()), default=0)
                 for index, key in enumerate(
-                    map(id, chain.heads(one is model and len(found) or most))
+                    map(id, chain.heads((one is model and len(found)) or most))
                 ):
                     answers = heads[key].memory.answers[seen[key] :] if key in heads else ()
                     seen[key] += 1
@@ -117,7 +131,7 @@ class Rehearsal:
     ) -> tuple[Tensor, float | None]:
         """Returns the old tasks' summed divergence from the anchored model, and the pull's share.
 
-        That is `None` if nothing is rehearsed.
+        The share is `None` if nothing is rehearsed.
 
         Args:
             model: What is being trained.
@@ -127,63 +141,53 @@ class Rehearsal:
             pull: Knows the anchors.
             step: The optimizer's count, which seeds the draws.
         """
-        held = self._held(model, found)
-        passes: list[tuple[Drawer | None, dict[_Held, tuple[int, float]]]] = []
-        totals = collections.Counter[_Held]()
-        for layer, drawer in self._drawers:
-            shapes = [leaf.shape for leaf in drawer.pool.layout.leaves]
-            starts = {one: one.chain.start(layer) for one in held}
-            starts = {k: n for k, n in starts.items() if n is not None and k.chain.takes(shapes, n)}
-            passes.append((drawer, {one: (n or 0, drawer.share) for one, n in starts.items()}))
-            totals.update(dict.fromkeys(starts, drawer.share))
-        covered = self._covers(passes)
-        idle = [one for one in held if one.idle and self._takes(one.chain, model, x)]
-        passes.append((None, {one: (0, totals[one] or 1.0) for one in idle}))
-        totals.update({one: share for one, (_, share) in passes[-1][1].items()})
-        passes = [(drawer, uses) for drawer, uses in passes if uses]
-
-        whole = sum(max(share for _, share in uses.values()) for _, uses in passes)
+        passes = self._passes(model, self._held(model, found), x)
         rows = COSTLY_SHARE if pull.example_cost > COSTLY else 1.0
         stateful = any(getattr(one, "stateful", False) for one in internals.all_layers(model))
         anchors, term = pull.anchors() if passes else {}, ops.zeros((), "float32")
-        for number, (drawer, uses) in enumerate(passes):
-            part = rows * max(share for _, share in uses.values()) / whole
+        for number, one in enumerate(passes):
+            part = rows * one.share / sum(other.share for other in passes)
             count = size if stateful else _ceiling(size, part)
-            if drawer is None:
+            if one.drawer is None:
                 first = tree.map_structure(lambda leaf, count=count: leaf[:count], x)
-                inputs = {one: (one.chain.entering(first), 0) for one in uses}
+                inputs = {held: (held.chain.entering(first), 0) for held in one.starts}
             else:
-                drawn = drawer(count, step, number + len(passes) * backend.replica())
-                inputs = {one: (drawn, start) for one, (start, _) in uses.items()}
+                drawn = one.drawer(count, step, number + len(passes) * backend.replica())
+                inputs = {held: (drawn, start) for held, start in one.starts.items()}
             now = _scores(model, inputs, {})
             with backend.in_step():
                 then = _scores(model, inputs, anchors)
-            for one, (_, share) in uses.items():
-                answer, soft = one.answer, TEMPERATURE if len(now[one].shape) < 3 else 1.0
-                pair = now[one] / soft, ops.stop_gradient(then[one]) / soft
-                weight = (
-                    self.strength * self._borne * answer.tasks * answer.weight * share / totals[one]
-                )
-                term = term + weight * soft**2 * divergence(*pair, answer.kind, answer.width)
-        share = max(PULL_SHARE, 1 - self._borne) if covered else 1.0
-        return term, share if passes else None
+            for held in one.starts:
+                share = one.share / sum(other.share for other in passes if held in other.starts)
+                term = term + share * _harm(now[held], then[held], held.answer)
+        return self.strength * self._borne * term, self._pull_share(passes) if passes else None
 
-    def _covers(self, passes: list[Any]) -> bool:
-        """Whether every recording has moments and a head, and no layer trains before its pool."""
-        used = [(drawer, uses) for drawer, uses in passes if uses]
+    def _passes(self, model: keras.Layer, held: list[_Held], x: Any) -> list[_Pass]:
+        passes = []
+        for layer, drawer in self._drawers:
+            shapes = [leaf.shape for leaf in drawer.pool.layout.leaves]
+            places = ((one, one.chain.start(layer)) for one in held)
+            starts = {k: n for k, n in places if n is not None and k.chain.takes(shapes, n)}
+            passes += [_Pass(drawer, starts, drawer.share)] if starts else []
+        idle = {one: 0 for one in held if one.idle and self._takes(one.chain, model, x)}
+        return passes + [_Pass(None, idle, sum(one.share for one in passes) or 1.0)] * bool(idle)
+
+    def _pull_share(self, passes: list[_Pass]) -> float:
+        """The pull stays whole if a task lacks moments or a head, or a layer trains before them."""
+        pools = [one.drawer.pool for one in passes if one.drawer]
+        starts = [pair for one in passes if one.drawer for pair in one.starts.items()]
         tasks = collections.Counter[Chain]()
-        for one in {one for _, uses in used for one in uses}:
-            tasks[one.chain] = max(tasks[one.chain], one.answer.tasks)
-        early = any(
-            start > (one.chain.start(one.chain.entry()) or 0)
-            for _, uses in used
-            for one, (start, _) in uses.items()
-        )
-        drawn = [drawer for drawer, _ in used if drawer.pool.kind != "sampled"]
-        shares = sum(drawer.share for drawer in drawn) * any(
-            one.pool.tables is not None for one in drawn
-        )
-        return not early and shares > self._recordings - 0.25 and tasks.total() >= self._tasks
+        for held, _ in starts:
+            tasks[held.chain] = max(tasks[held.chain], held.answer.tasks)
+        missed = [pool.missed for pool in pools if pool.kind == "drawn"]
+        if (
+            not missed
+            or sum(pool.shares.sum() for pool in pools) < self._recordings - 0.25
+            or tasks.total() < self._tasks
+            or any(start > (one.chain.start(one.chain.entry()) or 0) for one, start in starts)
+        ):
+            return 1.0
+        return max(LEAST_PULL, max(missed) ** 2, 1 - self._borne)
 
     def _takes(self, chain: Chain, model: keras.Layer, x: Any) -> bool:
         """Whether a model can run on the new task's inputs."""
@@ -196,6 +200,12 @@ class Rehearsal:
             return chain.model is model or chain.takes(shapes, 0)
         pools = (drawer.pool for layer, drawer in self._drawers if chain.start(layer) is not None)
         return any(shapes == [leaf.shape for leaf in pool.layout.leaves] for pool in pools)
+
+
+def _harm(now: Tensor, then: Tensor, answer: Answer) -> Tensor:
+    soft = TEMPERATURE if len(now.shape) < 3 else 1.0
+    found = divergence(now / soft, ops.stop_gradient(then) / soft, answer.kind, answer.width)
+    return answer.tasks * answer.weight * soft**2 * found
 
 
 def _ceiling(size: Any, share: float) -> Any:

@@ -37,8 +37,9 @@ class Rehearser:
         # The scale that a custom loop has given, and under JAX the one that this step has measured.
         self._given: float | None = None
         self._measured: Tensor = None
-        self._used, self._plain = False, is_sgd(inner)
+        # What the last term left to the pull, and for how many replicas' steps Keras' loss has one.
         self._pull_share: float | None = None
+        self._pending, self._warned = 0, False
 
     @property
     def rehearsal(self) -> Rehearsal:
@@ -46,7 +47,10 @@ class Rehearser:
         if self._rehearsal is None or self._rehearsal[0] != (binding, binding.version):
             self._pull_share = None
             with backend.outside_trace():
-                self._rehearsal = (binding, binding.version), Rehearsal(binding, self._plain)
+                self._rehearsal = (
+                    (binding, binding.version),
+                    Rehearsal(binding, is_sgd(self._inner)),
+                )
         return self._rehearsal[1]
 
     def state(self, beside: keras.Variable) -> list[Any]:
@@ -67,12 +71,15 @@ class Rehearser:
 
     def added(self, loss: Tensor, model: keras.Model, x: Any, *batch: Any) -> Tensor:
         """Returns `loss` with the term's gradient. `batch` is the labels, outputs and weights."""
-        if (backend.stateless and self.lent is None) or (pull := self._pull(model)) is None:
+        scored = next(filter(outputs.is_scored, tree.flatten(batch[1])), None)
+        if scored is None or (backend.stateless and self.lent is None):
+            return loss
+        if (pull := self._pull(model)) is None:
             return loss
         self.state(model.trainable_variables[0])
         assert self._scale is not None
         found = self.rehearsal.described(model, outputs.describe(model, batch[1], None))
-        size = ops.shape(next(filter(outputs.is_scored, tree.flatten(batch[1])), None))[0]
+        size = ops.shape(scored)[0]
         lending = internals.stateless_scope(internals.scope_values() | (self.lent or {}))
         with lending if backend.stateless else contextlib.nullcontext():
             step = backend.read(internals.step_counter(self._inner))
@@ -82,33 +89,34 @@ class Rehearser:
             self._measured = backend.read(self._scale.state) if backend.stateless else None
             term, self._pull_share = self.rehearsal.term(model, found, x, size, pull, step)
             term = term * (backend.snapshot(self._scale.state)[0] / backend.replicas())
-        self._given, self._used = None, True
+        self._given, self._pending = None, min(self._pending + 1, backend.replicas())
         return loss + ops.cast(term - ops.stop_gradient(term), loss.dtype)
 
     def for_loop(self, model: keras.Layer, x: Any, scale: float) -> Tensor:
         """See `GPMOptimizer.rehearsal_loss`."""
         if not isinstance(scale, int | float) or not 0 < scale < float("inf"):
             raise ValueError(f"`scale` must be a number above 0. Received: {scale!r}")
-        self._given, self._used = float(scale), True
+        self._given = float(scale)
         if (pull := self._pull(model)) is None:
             return ops.zeros((), "float32")
         found = outputs.describe(model, model.outputs, None) if internals.nodes_of(model) else []
-        step, size = (
-            backend.read(internals.step_counter(self._inner)),
-            ops.shape(tree.flatten(x)[0])[0],
-        )
+        step = backend.read(internals.step_counter(self._inner))
+        size = ops.shape(tree.flatten(x)[0])[0]
         term, self._pull_share = self.rehearsal.term(model, found, x, size, pull, step)
         return scale * term
 
     @property
     def restraint(self) -> float | None:
-        """What SGD's gradients are divided by, so that a high strength is stable, if it rehearses."""
+        """If it rehearses, what SGD's gradients are divided by, to bear a high strength."""
         return None if self._pull_share is None else max(1.0, self.rehearsal.strength)
 
     def stepping(self) -> Any:
         """Returns what the pull's weight is multiplied by, in the step that is being made."""
-        if not self._used and self.rehearsal.wanted:
-            self._used = True
+        rehearses, self._pending = self._given or self._pending, max(0, self._pending - 1)
+        if not rehearses:
+            self._pull_share = self._measured = None
+        if not rehearses and not self._warned and self.rehearsal.wanted:
+            self._warned = True
             warn(
                 "This loop does not rehearse, so only the pull protects the old tasks. Add "
                 "`optimizer.rehearsal_loss(model, x)` to its loss, or to go without, use "

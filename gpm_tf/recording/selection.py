@@ -13,7 +13,7 @@ import numpy as np
 from gpm_tf.adapters.layers import layer_paths
 from gpm_tf.backend import internals
 from gpm_tf.messages import listed
-from gpm_tf.subspace.rules import Rule, SoftRule, check_alpha
+from gpm_tf.subspace.rules import Rule, ScaledRule, check_alpha
 
 T = TypeVar("T")
 # One value for all layers, one for each projected layer in the model's order, or a dict by layer
@@ -128,7 +128,7 @@ def rule_per_layer(
     rule: Rule, layers: list[keras.Layer], roots: list[keras.Layer]
 ) -> dict[int, Rule]:
     """Gives each layer the rule with its own `alpha`."""
-    if not isinstance(rule, SoftRule):
+    if not isinstance(rule, ScaledRule):
         return dict.fromkeys(map(id, layers), rule)
     alphas = per_layer(rule.alpha, layers, roots, "alpha", check_alpha)
     return {key: dataclasses.replace(rule, alpha=alpha) for key, alpha in alphas.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -81,6 +82,16 @@ class Pool:
     @property
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
+
+    @functools.cached_property
+    def missed(self) -> float:
+        """The share of the groups' variance that their directions leave to independent noise."""
+        assert self.directions is not None and self.margins is not None
+        parts = self.directions, self.margins[:, :1]
+        along, rest = (
+            self.shares @ np.square(one, dtype=np.float64).sum(axis=(1, 2)) for one in parts
+        )
+        return float(rest / (along + rest)) if rest else 0.0
 
     def with_arrays(self, arrays: dict[str, Any]) -> Pool:
         return dataclasses.replace(self, **arrays)

@@ -7,14 +7,13 @@ from gpm_tf.subspace.matrix_memory import MatrixMemory, Statistics
 from gpm_tf.subspace.moments import Accumulator, Moment, TooLargeError
 from gpm_tf.subspace.projector import Projector
 from gpm_tf.subspace.rough import RoughAccumulator
-from gpm_tf.subspace.rules import CovarianceRule, Rule, ScaledRule
+from gpm_tf.subspace.rules import Rule, ScaledRule
 from gpm_tf.subspace.span import Subspace
 from gpm_tf.subspace.spring import Spring
 
 __all__ = [
     "Accumulator",
     "AnchoredRule",
-    "CovarianceRule",
     "Curvature",
     "Factor",
     "History",

@@ -1,4 +1,4 @@
-"""The anchored rule: a pull back to the old weights, as strong as the old outputs feel a change."""
+"""The anchored rule, and its pull back to the old weights."""
 
 from __future__ import annotations
 
@@ -16,19 +16,21 @@ from gpm_tf.subspace.rules import Rule
 
 @dataclasses.dataclass(frozen=True)
 class AnchoredRule(Rule):
-    """Pulls the weights back towards their recorded values, where the old outputs would change.
+    """Holds the old tasks' outputs: by rehearsing them, and by a pull on the weights.
 
-    Training then minimises the new loss plus `strength` times a quadratic model of the old
-    tasks' loss. The model's curvature is a Kronecker product for each matrix: the second moment of
-    its inputs, and that of its gradients under random errors at the outputs (after Ritter, Botev
-    and Barber, 2018). The pull is an exact proximal step, so it is stable at any strength, and it
-    leaves the loss that `fit` reports alone. No labels are needed, and `threshold` has no effect.
+    An update keeps moments of the task's inputs, and the weights as an anchor. Each later step
+    draws inputs from those moments, and adds to its loss how far the model's answers to them are
+    from the anchor's. After the step, a pull takes the weights back where a quadratic model says
+    that the old outputs would change (after Ritter, Botev and Barber, 2018). The loss that `fit`
+    reports stays your own. No labels are needed, and `threshold` has no effect.
 
     Args:
         strength: Higher keeps more of the old tasks, and learns less of the new one. A new
             strength acts at once, also on tasks that were recorded with another.
         interval: The steps from one pull to the next. By default 1 for a small model, and up to 24
             where that keeps the pull's cost near a twentieth of the steps'.
+        rehearse: False leaves the pull alone, which is faster and less accurate, and keeps no
+            moments of the inputs. By default True.
 
     Raises:
         ValueError: `strength` is not a number above 0, or `interval` is not a whole one.

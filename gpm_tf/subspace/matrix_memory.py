@@ -39,7 +39,7 @@ class Statistics:
     shared: float = 0.0
 
     def about_the_mean(self, threshold: float) -> float:
-        """Returns the share of all energy that leaves out as much as `threshold` of the variance."""
+        """Turns a share of the variance into the share of all energy that leaves as much out."""
         energy = float(self.inputs.energy().sum())
         return 1 - (1 - threshold) * max(1e-9, 1 - self.shared / energy) if energy else threshold
 

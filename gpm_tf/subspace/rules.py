@@ -87,27 +87,7 @@ RULES[Rule.name] = Rule
 
 
 @dataclasses.dataclass(frozen=True)
-class SoftRule(Rule):
-    """Grows the basis as the paper does, and gives each direction an importance in [0, 1]."""
-
-    soft: ClassVar[bool] = True
-    alpha: Any = 1.0
-
-    def __post_init__(self) -> None:
-        alpha: Any = self.alpha
-        if isinstance(alpha, Mapping):
-            if not all(isinstance(key, str) for key in alpha):
-                raise ValueError("Key `alpha` by the names of layers, so that it can be saved.")
-            alpha = {key: check_alpha(value) for key, value in alpha.items()}
-        elif isinstance(alpha, list | tuple | np.ndarray):
-            alpha = [check_alpha(value) for value in alpha]
-        else:
-            alpha = check_alpha(alpha)
-        object.__setattr__(self, "alpha", alpha)
-
-
-@dataclasses.dataclass(frozen=True)
-class ScaledRule(SoftRule):
+class ScaledRule(Rule):
     """Scaled Gradient Projection (Saha and Roy, AAAI 2023).
 
     It keeps the paper's basis, but takes away only a share of each step along a direction: the
@@ -131,7 +111,20 @@ class ScaledRule(SoftRule):
     """
 
     name: ClassVar[str] = "sgp"
+    soft: ClassVar[bool] = True
     alpha: Any = 10.0
+
+    def __post_init__(self) -> None:
+        alpha: Any = self.alpha
+        if isinstance(alpha, Mapping):
+            if not all(isinstance(key, str) for key in alpha):
+                raise ValueError("Key `alpha` by the names of layers, so that it can be saved.")
+            alpha = {key: check_alpha(value) for key, value in alpha.items()}
+        elif isinstance(alpha, list | tuple | np.ndarray):
+            alpha = [check_alpha(value) for value in alpha]
+        else:
+            alpha = check_alpha(alpha)
+        object.__setattr__(self, "alpha", alpha)
 
     def grown(
         self, old: Subspace, moment: Moment, threshold: float, cap: int | None, tasks: int = 1
@@ -143,51 +136,6 @@ class ScaledRule(SoftRule):
         scale = self.alpha * lengths + lengths.max(axis=1, keepdims=True, initial=0)
         gained = (self.alpha + 1) * lengths / np.where(scale > 0, scale, 1)
         return Subspace(span.basis, np.minimum(1, before + tasks * gained))
-
-
-@dataclasses.dataclass(frozen=True)
-class CovarianceRule(SoftRule):
-    """Multiplies each gradient by (I + C / alpha)⁻¹, so that no layer ever stops learning.
-
-    C sums the second moments of the tasks' inputs, each scaled to a mean eigenvalue of 1. So the
-    basis is C's eigenvectors, and an eigenvalue c has the importance c / (c + alpha): that share of
-    each step along its direction is taken away. Its name is `"covariance"`, and its default
-    threshold is 1.
-
-    Args:
-        alpha: Lower protects more. One number, a list with one per projected layer, or a dict by
-            layer name. By default 0.1.
-
-    Raises:
-        ValueError: `alpha` is not above 0.
-
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
-    >>> memory = gpm_tf.ProjectionMemory(rule=gpm_tf.CovarianceRule(alpha=0.2))
-    >>> report = memory.update(model, np.diag([3.0, 1.0]))  # A strong and a weak direction.
-    >>> memory.importance(model.layers[0].kernel).numpy().round(2)
-    array([0.9, 0.5], dtype=float32)
-    """
-
-    name: ClassVar[str] = "covariance"
-    threshold: ClassVar[float] = 1.0
-    alpha: Any = 0.1
-
-    def grown(
-        self, old: Subspace, moment: Moment, threshold: float, cap: int | None, tasks: int = 1
-    ) -> Subspace:
-        span = super().grown(old, moment, threshold, cap)
-        energy = moment.energy()
-        scale = tasks * old.dim / self.alpha / np.where(energy > 0, energy, 1)
-        odds = old.odds(span.basis.shape[-1])
-        if span.lookup:
-            odds += scale * moment.values * span.basis
-            return Subspace(span.basis, odds / (1 + odds))
-        basis = span.polished()
-        inside = scale[:, None, None] * (basis.mT @ moment.times(basis))
-        inside += odds[:, :, None] * np.eye(odds.shape[1])
-        return span.along(inside)
 
 
 def check_alpha(value: Any) -> float:
@@ -209,6 +157,8 @@ def get(rule: RuleLike) -> Rule:
         return rule
     config = dict(rule) if isinstance(rule, Mapping) else {"name": rule}
     name = config.pop("name", None)
+    if name == "covariance" and isinstance(rule, Mapping):  # Stored by 0.1.0. Its importances stay.
+        return ScaledRule()
     if not isinstance(name, str) or name not in RULES:
         raise ValueError(
             f"`rule` must be one of {list(RULES)}, or a rule such as "

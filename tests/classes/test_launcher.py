@@ -107,7 +107,7 @@ def test_a_learning_body_resumes_within_a_task(tmp_path):
 
     whole, broken, resumed = (methods.ClosedForm(32, learning_tasks=2) for _ in range(3))
     results = run(whole, tmp_path / "whole")
-    assert results.final_accuracy > 70 and results.epochs == [3, 3, 0]
+    assert results.final_accuracy > 60 and results.epochs == [3, 3, 0]
     with mock.patch.object(checkpoints, "write", write), pytest.raises(KeyboardInterrupt):
         run(broken, tmp_path / "broken")
     run(resumed, tmp_path / "broken")

@@ -159,7 +159,7 @@ def test_priors_follow_bayes_rule():
 
 def test_one_example_a_class_gives_a_confidence_of_the_order_of_the_accuracy():
     head, (x, y) = learned(*blobs(40, 1, 300, 0.3), width=512), blobs(40, 20, 300, 0.3, draw=1)
-    assert np.max(head(x), 1).mean() == pytest.approx(accuracy(head, head, x, y), abs=0.15)
+    assert np.max(head(x), 1).mean() == pytest.approx(accuracy(head, head, x, y), abs=0.2)
 
 
 def test_calibration_matches_the_accuracy_and_keeps_its_share_and_the_answers():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from keras import layers as L
 
-from gpm_tf import AnchoredRule, CovarianceRule, GPMOptimizer, ScaledRule
+from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
 from tests.helpers import BACKEND, normal, outputs, skip_without_channels_first, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")
@@ -147,7 +147,7 @@ def test_old_outputs_stay_and_new_ones_learn(name):
 @pytest.mark.parametrize(
     ("rule", "name", "share"),
     [(AnchoredRule(1e7), name, 0.05) for name in FAMILIES]
-    + [(rule, name, 0.02) for rule in (CovarianceRule(1e-7), ScaledRule(1e8)) for name in FEW],
+    + [(ScaledRule(1e8), name, 0.02) for name in FEW],
     ids=lambda value: getattr(value, "name", None),
 )
 def test_a_firm_rule_that_is_not_hard_keeps_the_promise_too(rule, name, share):

@@ -26,7 +26,7 @@ def test_the_panels_show_ranks_the_inputs_spectrum_and_drift(rng, count):
     np.testing.assert_allclose(widths(drift), [0.25, 0], atol=1e-5)
 
 
-@pytest.mark.parametrize("rule", ["gpm", "covariance", "anchored"])
+@pytest.mark.parametrize("rule", ["gpm", "sgp", "anchored"])
 def test_every_kind_of_matrix_is_drawn_under_every_kind_of_rule(rng, rule):
     layers = keras.layers
     parts = layers.Embedding(30, 4), layers.DepthwiseConv1D(5), layers.LayerNormalization()

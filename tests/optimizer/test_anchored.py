@@ -35,7 +35,9 @@ def test_a_linear_model_ends_where_training_on_both_tasks_would(
     old, new = normal(rng, 2, 1000, 4) * np.float32([[[2, 1, 0.5, 0.1]], [[0.3, 1, 1, 1]]])
     model = keras.Sequential([keras.Input((4,)), L.Dense(2)])
     model.compile(
-        GPMOptimizer(inner(), rule=AnchoredRule(0.5, interval)), "mse", steps_per_execution=200
+        GPMOptimizer(inner(), rule=AnchoredRule(0.5, interval, False)),
+        "mse",
+        steps_per_execution=200,
     )
     model.optimizer.update_memory(model, old, batch_size=4)
     x, y = np.vstack([old, new]), np.vstack([model(old), new @ normal(rng, 4, 2) + 1])
@@ -97,6 +99,17 @@ def test_a_matrix_counts_once_for_each_matrix_that_is_recorded_with_it(rng):
     np.testing.assert_allclose(traces[1] / traces[0], len(model.layers), rtol=1e-4)
 
 
+def test_frozen_matrices_do_not_count(rng):
+    model, x, traces = mlp(), normal(rng, 32, 12), []
+    model.layers[1].trainable = False
+    for include in None, "trainable":
+        memory = ProjectionMemory(rule="anchored")
+        memory.update(model, x, include=include, outputs="logits")
+        first = memory.binding.layers[id(model.layers[0])].memory.matrices["kernel"]
+        traces.append(first.curvature.outputs.trace())
+    np.testing.assert_allclose(*traces, rtol=1e-4)
+
+
 def curvatures(activation=None, loss=None, **options):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((6,)), L.Dense(3, activation)])
@@ -151,11 +164,13 @@ def test_several_outputs_and_a_norms_scale_are_all_anchored(rng):
 
 
 def test_nine_equal_tasks_pull_three_times_as_hard_as_one(rng, tmp_path):
-    x, gains = normal(rng, 64, 4), {}
+    x, gains = normal(rng, 32, 4), {}
     model = keras.Sequential([keras.Input((4,)), L.Dense(1, use_bias=False)])
-    start, memory = model.get_weights(), ProjectionMemory(rule="anchored")
+    memory = ProjectionMemory(rule="anchored")
     for tasks in range(1, 10):
-        memory.update(model, x, outputs="regression")
+        model.set_weights(start := [normal(rng, 4, 1)])
+        for _ in range(4 if tasks == 1 else 1):  # With no training between, they are one task.
+            memory.update(model, x, outputs="regression")
         memory.save(tmp_path / "memory")
         memory = ProjectionMemory.load(tmp_path / "memory", model)
         if tasks in (1, 9):  # A constant push comes to rest where the pull equals it.
@@ -175,3 +190,32 @@ def test_the_memory_does_not_grow_with_the_tasks(rng):
     assert len(sizes) == 1
     with pytest.raises(ValueError, match="no threshold"):
         memory.set_threshold(0.9)
+
+
+def rehearsed(scope=None, **options):
+    """Returns how far the old outputs move, against the way to the new task's labels."""
+    keras.utils.set_random_seed(0)
+    x = normal(np.random.default_rng(0), 256, 4)
+    with (scope or tf.distribute.get_strategy()).scope():
+        model = keras.Sequential([keras.Input((4,)), L.Dense(2)])
+        model.compile(optimizer := GPMOptimizer(O.SGD(0.1), rule="anchored"), "mse", **options)
+    optimizer.update_memory(model, x)
+    before = np.array(model(x), "f4")
+    model.fit(x, -before, batch_size=64, epochs=8, verbose=0)
+    return np.linalg.norm(np.array(model(x), "f4") - before) / np.linalg.norm(2 * before)
+
+
+def test_rehearsal_meets_a_rival_task_halfway_on_replicas_and_in_mixed_precision(mirrored):
+    assert rehearsed(mirrored) == pytest.approx(0.5, abs=0.06)
+    keras.config.set_dtype_policy("mixed_float16")
+    assert rehearsed() == pytest.approx(0.5, abs=0.06)
+
+
+def test_an_export_leaves_out_the_inputs_unless_it_is_asked(rng, tmp_path):
+    model = mlp()
+    model.compile(GPMOptimizer("sgd", rule="anchored"), "mse")
+    model.optimizer.update_memory(model, normal(rng, 50, 12), keep=5)
+    for options in {}, {"include_inputs": True}:
+        gpm_tf.export(model, tmp_path / "export", **options)
+        summary = ProjectionMemory.load(tmp_path / "export", model).summary()
+        assert summary.count("Rehearses") == 2 * len(options)

@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras import optimizers as O
 
 import gpm_tf
-from gpm_tf import CovarianceRule, GPMOptimizer
+from gpm_tf import GPMOptimizer
+from gpm_tf.methods.covariance import CovarianceRule
 from tests.helpers import low_rank, matrix, mlp, normal, train
 from tests.memory import test_saving as saving
 
@@ -23,7 +24,11 @@ def free_part(memory, kernel):
 
 @pytest.mark.parametrize(
     ("rule", "options", "xla"),
-    [("sgp", {}, True), ("sgp", {"momentum": 0.9}, False), ("covariance", {"clipnorm": 1e6}, True)],
+    [
+        ("sgp", {}, True),
+        ("sgp", {"momentum": 0.9}, False),
+        (CovarianceRule(), {"clipnorm": 1e6}, True),
+    ],
 )
 def test_an_sgd_step_is_projected_once_on_either_path(rng, rule, options, xla):
     x, y, changes = normal(rng, 8, 12), normal(rng, 8, 3), []
@@ -58,26 +63,26 @@ def test_a_lower_alpha_protects_more_under_other_optimizers(rng, make):
 
 def test_a_layer_that_hard_protection_fills_goes_on_learning(rng):
     old, moved = normal(rng, 99, 12), {}
-    for rule in ("gpm", "covariance"):
+    for rule in ("gpm", CovarianceRule()):
         model, optimizer = mlp(), GPMOptimizer(O.SGD(0.1), rule=rule)
         optimizer.update_memory(model, old, 1.0)
         before = matrix(model.layers[0])
         train(model, optimizer, old)
         moved[rule] = np.abs(matrix(model.layers[0]) - before).max()
-    assert moved["gpm"] == 0 and moved["covariance"] > 1e-3
+    assert moved["gpm"] == 0 and moved[rule] > 1e-3
     assert "soft" in optimizer.memory.summary()
 
 
 @pytest.mark.parametrize("route", ["keras", "export"])
 def test_the_rule_and_the_importances_come_back(tmp_path, route):
-    model, rule = saving.fresh(saving.functional), CovarianceRule([0.1, 0.2, 0.3])
+    model, rule = saving.fresh(saving.functional), gpm_tf.ScaledRule([0.1, 0.2, 0.3])
     model.optimizer.memory.rule = rule
     model.optimizer.update_memory(model, saving.OLD)
     restored = saving.ROUTES[route](model, model.optimizer.memory, saving.functional, tmp_path)
     assert restored.optimizer.memory.rule == rule
     ours, theirs = (free_part(m.optimizer.memory, m.layers[1].kernel) for m in (model, restored))
     np.testing.assert_array_equal(ours, theirs)
-    assert 1e-3 < np.linalg.eigvalsh(ours).min() < 0.5
+    assert 0.01 < np.linalg.eigvalsh(ours)[1] < 0.99
 
 
 def test_an_export_serves_the_importances_and_their_bytes_are_counted(tmp_path, rng):
@@ -112,8 +117,21 @@ def test_two_replicas_match_one_device(rng, mirrored):
         keras.utils.set_random_seed(0)
         with strategy.scope():
             model = mlp()
-            model.compile(GPMOptimizer(O.Adam(0.01), rule="covariance"), "mse")
+            model.compile(GPMOptimizer(O.Adam(0.01), rule="sgp"), "mse")
         model.optimizer.update_memory(model, x[:5])
         model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
         weights.append(matrix(model.layers[0]))
     np.testing.assert_allclose(*weights, atol=1e-5)
+
+
+def test_a_memory_that_was_stored_under_the_covariance_rule_protects_as_it_did(rng, monkeypatch):
+    monkeypatch.setattr(
+        CovarianceRule, "get_config", lambda _: {"name": "covariance", "alpha": 0.1}
+    )
+    model, old = mlp(), gpm_tf.ProjectionMemory(rule=CovarianceRule())
+    old.update(model, normal(rng, 30, 12))
+    (new := gpm_tf.ProjectionMemory()).restore(old.to_bytes())
+    new.attach(model)
+    kernel = model.layers[0].kernel
+    np.testing.assert_array_equal(free_part(new, kernel), free_part(old, kernel))
+    assert new.rule == gpm_tf.ScaledRule()

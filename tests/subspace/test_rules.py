@@ -6,7 +6,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpm_tf.subspace import CovarianceRule, Moment, Projector, Rule, ScaledRule, Subspace, rules
+from gpm_tf.methods.covariance import CovarianceRule
+from gpm_tf.subspace import Moment, Projector, Rule, ScaledRule, Subspace, rules
 from tests.helpers import normal, paper_rule
 
 seeds = st.integers(0, 2**31)
@@ -106,5 +107,5 @@ def test_a_wrong_alpha_is_refused(alpha):
 
 
 def test_an_unknown_rule_lists_the_known_ones():
-    with pytest.raises(ValueError, match="covariance"):
+    with pytest.raises(ValueError, match="sgp"):
         rules.get("soft")

@@ -1,0 +1,190 @@
+"""The anchored rule rehearses, on inputs that it picks by itself, at the scale of any loss."""
+
+import copy
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+import gpm_tf
+from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
+from gpm_tf.optimizer.divergence import LossScale
+from gpm_tf.recording.outputs import describe
+from tests.helpers import BACKEND, normal, outputs, train
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading", "ignore:Gradients do not"
+)
+LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def anchored(model, loss="mse", inner=None, **options):
+    inner = inner or keras.optimizers.Adam(0.03)
+    model.compile(GPMOptimizer(inner, rule="anchored"), loss, **options)
+    return model.optimizer
+
+
+def term_after(model, change, x):
+    """Returns the term as it is once `change` has been added to the first weight that trains."""
+    optimizer, weight = model.optimizer, model.trainable_variables[0]
+    assert float(ops.convert_to_numpy(optimizer.rehearsal_loss(model, x))) < 1e-5
+    weight.assign(ops.convert_to_numpy(weight) + change)
+    return float(ops.convert_to_numpy(optimizer.rehearsal_loss(model, x)))
+
+
+def test_fit_learns_new_classes_in_a_wider_softmax_from_where_the_frozen_layers_end(rng):
+    y = np.arange(400) % 4
+    x, old = normal(rng, 400, 4) + 5 * np.eye(4, dtype="f4")[y], y < 2
+    inner = keras.Sequential([L.Dense(6, trainable=False), L.Dense(16, "relu", name="hidden")])
+    model = keras.Sequential([keras.Input((4,)), inner, L.Dense(2, name="head")])
+    anchored(model, LOGITS)
+    model.fit(x[old], y[old], batch_size=50, epochs=5, verbose=0)
+    report = model.optimizer.update_memory(model, x[old])
+    assert "drawn" in report.rehearsal and "hidden' on" in str(report)
+    model = copy.deepcopy(gpm_tf.widen(model, "head", 4))
+    anchored(model, LOGITS, loss_weights=1000.0, jit_compile=BACKEND != "torch")
+    model.fit(x[~old], y[~old], batch_size=50, epochs=15, verbose=0)
+    assert np.mean(outputs(model, x).argmax(axis=1) == y) > 0.95
+    own = float(LOGITS(y[~old], outputs(model, x[~old])))
+    assert model.train_on_batch(x[~old], y[~old]) == pytest.approx(1000 * own, rel=1e-3)
+
+
+def test_the_term_is_the_squared_change_on_inputs_like_the_old_ones(rng):
+    model, change = keras.Sequential([keras.Input((3,)), L.Dense(2)]), normal(rng, 3, 2)
+    x = normal(rng, 2000, 3) * [3, 1, 0.1] + 2
+    anchored(model).update_memory(model, x)
+    assert term_after(model, change, x) == pytest.approx(np.mean((x @ change) ** 2), rel=0.05)
+
+
+def test_a_high_strength_is_stable_under_sgd(rng):
+    model = keras.Sequential([keras.Input((2,)), L.Dense(8, "tanh"), L.Dense(1)])
+    model.compile(GPMOptimizer(keras.optimizers.SGD(0.1), rule=AnchoredRule(100)), "mse")
+    model.optimizer.update_memory(model, x := normal(rng, 200, 2))
+    before = outputs(model, x)
+    model.fit(x, -before, batch_size=50, epochs=20, verbose=0)
+    assert 0.005 < np.linalg.norm(outputs(model, x) - before) / np.linalg.norm(before) < 0.04
+
+
+def own_loss(y, logits):
+    return 1000 * keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "weight", "scale"),
+    [
+        ("logits", LOGITS, None, 1),
+        ("logits", own_loss, None, 1000),
+        ("logits", LOGITS, 0.01, 0.01),
+        ("probabilities", keras.losses.CategoricalCrossentropy(label_smoothing=0.2), None, 1),
+        ("sigmoid", keras.losses.BinaryCrossentropy(reduction="sum"), None, 8),
+        ("regression", "mse", None, 1),
+        ("regression", "mae", None, 2 / np.std(np.eye(3)[np.arange(8) % 3])),
+        ("regression", lambda y, found: ops.mean(y * found, axis=1), None, 1),  # It has no scale.
+    ],
+)
+def test_the_scale_of_a_loss_is_measured(kind, loss, weight, scale):
+    model = keras.Sequential([keras.Input((2,)), L.Dense(3)])
+    model.compile("sgd", loss)
+    y = np.arange(8) % 3 if kind == "logits" else np.eye(3, dtype="f4")[np.arange(8) % 3]
+    batch = ops.convert_to_tensor(y), ops.zeros((8, 3)), weight and ops.full((8,), weight)
+    found = LossScale(model.weights[0])
+    found.measure(model, describe(model, batch[1], kind), batch, ops.convert_to_tensor(0))
+    assert float(found.read()) == pytest.approx(scale, rel=0.01)
+
+
+def test_a_loop_that_does_not_rehearse_is_told_once_also_after_a_fit(rng):
+    model = keras.Sequential([keras.Input((3,)), L.Dense(2)])
+    anchored(model).update_memory(model, x := normal(rng, 50, 3))
+    model.train_on_batch(x, x[:, :2])
+    with pytest.warns(ProtectionWarning, match="rehearsal_loss") as told:
+        train(model, model.optimizer, x, steps=2)
+    assert len([one for one in told if one.category is ProtectionWarning]) == 1
+
+
+@pytest.mark.parametrize("apart", [True, False], ids=["another model", "no loss"])
+def test_a_head_that_the_new_task_does_not_train_keeps_its_answers(rng, apart):
+    """Too few examples are recorded for moments, so only the new inputs can hold it."""
+    features = L.Dense(8, "tanh")(inputs := keras.Input((3,)))
+    first, second = L.Dense(2)(features), L.Dense(2)(features)
+    old, x = keras.Model(inputs, first), normal(rng, 200, 3)
+    report = anchored(old).update_memory(old, 0.01 * x[:2])
+    assert "No inputs" in report.rehearsal
+    new = keras.Model(inputs, second if apart else [first, second])
+    anchored(new, "mse" if apart else [None, "mse"])
+    before, y = outputs(old, x), x[:, :2]
+    new.fit(x, y if apart else [y, y], batch_size=50, epochs=15, verbose=0)
+    assert np.abs(outputs(old, x) - before).mean() < 0.35 * np.abs(before).mean()
+    assert np.abs(outputs(keras.Model(inputs, second), x) - y).mean() < 0.3
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table, self.out = L.Embedding(50, 2), L.Dense(1)
+
+    def call(self, inputs):
+        return self.out(ops.concatenate([self.table(inputs["shop"]), inputs["sizes"]], axis=1))
+
+
+def test_several_inputs_are_drawn_and_only_the_categories_that_came(rng):
+    x = {"shop": rng.choice([7, 30], 100).astype("i4"), "sizes": normal(rng, 100, 2)}
+    (model := Subclassed())(x)
+    anchored(model).update_memory(model, x)
+    unseen = np.ones((50, 2), "f4") * ~np.isin(np.arange(50), [7, 30])[:, None]
+    assert term_after(model, unseen, x) == 0 < term_after(model, 1 - unseen, x)
+
+
+def test_kept_inputs_are_stored_only_when_asked_for(rng):
+    model, x = keras.Sequential([keras.Input((3,)), L.Dense(2)]), normal(rng, 60, 3)
+    memory = anchored(model).memory
+    for keep in None, 10:
+        memory.update(model, x, keep=keep)
+        assert sum(row.tobytes() in memory.to_bytes() for row in x) == (keep or 0)
+    assert "10 kept inputs" in copy.deepcopy(model).optimizer.memory.summary()
+    with pytest.raises(ValueError, match='rule="anchored"'):
+        gpm_tf.ProjectionMemory().update(model, x, keep=10)
+    with pytest.raises(ValueError, match="Only a language model"):
+        memory.update(model, None)
+
+
+def test_a_language_model_writes_its_own_text():
+    """The model counts upwards."""
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), L.Embedding(6, 6), L.Dense(6)])
+    model.set_weights([np.eye(6), 50 * np.roll(np.eye(6), 1, axis=1), np.zeros(6)])
+    assert "own samples" in anchored(model, LOGITS).update_memory(model).rehearsal
+    (texts,) = model.optimizer.memory.binding.layers[id(model.layers[0])].memory.pools
+    assert (np.diff(texts.means) % 6 == 1).all()
+    assert term_after(model, np.roll(2 * np.eye(6), 1, axis=0), np.zeros((8, 4), "i4")) > 10
+
+
+def test_gpm_counts_its_default_threshold_about_the_mean(rng):
+    x, ranks = normal(rng, 500, 10) * np.repeat([1, 0], [4, 6]) + 30, []
+    for threshold in None, 0.97:
+        model = keras.Sequential([keras.Input((10,)), L.Dense(2, use_bias=False)])
+        ranks += gpm_tf.ProjectionMemory().update(model, x, threshold).ranks.values()
+    assert ranks == [5, 1]
+
+
+def test_gpm_says_when_it_blocks_a_task(rng):
+    first, other = normal(rng, 2, 64, 3) @ np.eye(6, dtype="f4").reshape(2, 3, 6)
+    model = keras.Sequential([keras.Input((6,)), L.Dense(2)])
+    model.compile(GPMOptimizer("sgd"), "mse", run_eagerly=True)
+    model.optimizer.update_memory(model, first)
+    model.fit(other, other[:, 4:], verbose=0)
+    with pytest.warns(ProtectionWarning, match='blocks most.*rule="anchored"'):
+        model.fit(first, other[:, 4:], verbose=0)
+
+
+def test_frozen_statistics_do_not_let_sgd_diverge(rng):
+    hidden = [one for _ in range(2) for one in (L.Dense(16), L.BatchNormalization(momentum=0.5))]
+    model, x = keras.Sequential([keras.Input((8,)), *hidden, L.Dense(1)]), normal(rng, 64, 8)
+    model.compile(GPMOptimizer(keras.optimizers.SGD(0.05, momentum=0.9)), "mse")
+    for _ in range(8):
+        model(0.1 * x, training=True)
+    with warnings.catch_warnings(action="ignore"):
+        model.optimizer.update_memory(model, 0.1 * x[:2])
+    losses = model.fit(3 * x + 1, x[:, :1], batch_size=16, epochs=10, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]
