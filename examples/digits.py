@@ -35,7 +35,7 @@ def main(arguments: list[str] | None = None) -> dict[str, dict[str, float]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("job", choices=("turns", "pairs"))
     parser.add_argument("--mnist", help="Keras' mnist.npz; by default it is downloaded")
-    rivals.add_arguments(parser, rivals.Settings(epochs=5))
+    rivals.add_arguments(parser, rivals.Settings(epochs=5, share=0.25))
     options = parser.parse_args(arguments)
     if options.mnist:
         with np.load(options.mnist) as data:
@@ -46,7 +46,7 @@ def main(arguments: list[str] | None = None) -> dict[str, dict[str, float]]:
     x, y = rivals.joined(tasks_of(*held_out, options.job))
 
     def score(model: keras.Model) -> dict[str, float]:
-        return {"accuracy": 100 * np.mean(np.argmax(model.predict_on_batch(x), axis=1) == y)}
+        return {"accuracy": 100 * np.mean(np.argmax(np.array(model(x)), axis=1) == y)}
 
     tasks = tasks_of(train[0][:IMAGES], train[1][:IMAGES], options.job)
     return rivals.compare(network, "sparse_categorical_crossentropy", tasks, score, options)

@@ -40,7 +40,7 @@ def windows(period: np.ndarray, split: str) -> Pair:
 def main(arguments: list[str] | None = None) -> dict[str, dict[str, float]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=pathlib.Path)
-    rivals.add_arguments(parser, rivals.Settings(epochs=30))
+    rivals.add_arguments(parser, rivals.Settings(epochs=30, replayed=0.25))
     options = parser.parse_args(arguments)
     if not options.file.is_file():
         parser.error(f"'{options.file}' is not a file. Pass the path of ETTh1.csv.")
@@ -50,7 +50,7 @@ def main(arguments: list[str] | None = None) -> dict[str, dict[str, float]]:
     held_out = [windows(one, "validation" if options.validation else "test") for one in periods]
 
     def score(model: keras.Model) -> dict[str, float]:
-        errors = [deviation[-1] * np.abs(model.predict_on_batch(x) - y).mean() for x, y in held_out]
+        errors = [deviation[-1] * np.abs(np.array(model(x)) - y).mean() for x, y in held_out]
         return {"old": np.mean(errors[:-2]), "last": errors[-2], "next": errors[-1]}
 
     tasks = [windows(period, "train") for period in periods[:-1]]

@@ -30,9 +30,9 @@ COSTLY_SHARE, COSTLY = 0.25, 2**20
 # chosen on the validation set of turned digits. Scores for each token of a text need none.
 TEMPERATURE = 3.0
 # Where all old tasks are rehearsed, the pull only makes up for the share of variance that their
-# moments miss. It keeps the square of that share of its weight, and at least this. More held back
+# moments miss. It keeps the cube of that share of its weight, and at least this. More held back
 # the forecaster of ETTh1 and the digits, on their validation sets.
-LEAST_PULL = 0.03
+LEAST_PULL = 0.001
 # Steps along the plain gradient bear a term of this weight, and the pull takes the rest.
 MOST_UNDER_SGD = 1.0
 
@@ -187,7 +187,7 @@ class Rehearsal:
             or any(start > (one.chain.start(one.chain.entry()) or 0) for one, start in starts)
         ):
             return 1.0
-        return max(LEAST_PULL, max(missed) ** 2, 1 - self._borne)
+        return max(LEAST_PULL, max(missed) ** 3, 1 - self._borne)
 
     def _takes(self, chain: Chain, model: keras.Layer, x: Any) -> bool:
         """Whether a model can run on the new task's inputs."""

@@ -12,10 +12,10 @@ import scipy.special
 from gpm_tf.rehearsal.pools import MOMENTS_BUDGET, Layout, Leaf, Pool
 
 # A task has a group for each so many examples, and at most so many groups, of at most this rank.
-# With smaller groups, draws lay 2% nearer to recorded images than to held-out ones.
-GROUP_EXAMPLES, MAX_GROUPS, MAX_RANK = 200, 32, 32
+# Larger groups cost accuracy on the validation set of ETTh1, and smaller ones hide examples less.
+GROUP_EXAMPLES, MAX_GROUPS, MAX_RANK = 128, 32, 32
 # No group has fewer examples, or fewer than this many for each direction.
-MIN_EXAMPLES, EXAMPLES_PER_DIRECTION = 40, 8
+MIN_EXAMPLES, EXAMPLES_PER_DIRECTION = 40, 4
 # A category that fewer examples have is not kept.
 MIN_HOLDERS = 5
 # A row of more numbers leaves no room for a group within the budget.
