@@ -122,6 +122,10 @@ def the_old_text_is_kept_and_the_new_one_learned(names):
     assert names["model"].optimizer.memory.tasks == 2
 
 
+def the_forecaster_still_knows_the_winter(names):
+    assert names["model"].evaluate(names["winter_x"], names["winter_y"], verbose=0) < 0.2
+
+
 def the_memory_is_read_from_the_file(names):
     assert names["served"].gpm_bases()["out/kernel"].shape == (9, 3)
 
@@ -131,6 +135,7 @@ OUTCOMES = {
     "docs/methods.md": the_new_method_holds_the_weights_back,
     "docs/new-domain.md": the_old_domain_is_kept_and_the_new_one_learned,
     "docs/language-model.md": the_old_text_is_kept_and_the_new_one_learned,
+    "docs/forecast.md": the_forecaster_still_knows_the_winter,
     "docs/saving.md": the_memory_is_read_from_the_file,
 }
 

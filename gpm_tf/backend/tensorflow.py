@@ -253,7 +253,7 @@ class TensorFlow(base.Backend):
         return context.all_reduce("SUM", tensor) if several else tensor
 
     def replica(self) -> Any:
-        return tf.distribute.get_replica_context().replica_id_in_sync_group
+        return getattr(tf.distribute.get_replica_context(), "replica_id_in_sync_group", 0)
 
     def replicas(self) -> int:
         return int(tf.distribute.get_strategy().num_replicas_in_sync)

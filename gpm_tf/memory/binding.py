@@ -91,7 +91,8 @@ class Binding:
         touched = [Slot.of(bound.layer) for bound in {**self._layers, **layers}.values()]
         self._layers, self.tasks, self.roots, self.waiting = layers, tasks, roots, waiting
         self.devices.keep_only(bound.memory for bound in layers.values())
-        for root in roots if any(bound.memory.answers for bound in layers.values()) else ():
+        answering = any(bound.memory.answers for bound in layers.values())
+        for root in reversed(roots) if answering else ():  # The outermost comes first, and wins.
             for head in (one for one in Chain(root).heads() if one is not None):
                 Slot.of(head).model = root
         self.version += 1

@@ -20,7 +20,7 @@ from gpm_tf.projection_memory import ProjectionMemory
 
 Original = Callable[..., Any]
 _LOSS_ARGUMENTS = "x", "y", "y_pred", "sample_weight", "training"
-_IN_LOSS = contextvars.ContextVar("in_loss", default=False)
+_REHEARSED = contextvars.ContextVar("rehearsed", default=False)
 # For each plain optimizer, the state of the slots when it was checked, or `None` after a warning.
 _CHECKED: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
 
@@ -64,24 +64,30 @@ def _end(original: Original, callbacks: Any, logs: Any = None) -> None:
         optimizer.memory.binding.learning = False
 
 
-def _compute_loss(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    optimizer = optimizer_of(model)
-    if optimizer is None or _IN_LOSS.get():
+@around(keras.Model, "compute_loss", "self", *_LOSS_ARGUMENTS)
+def _compiled_loss(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    loss = original(model, *args, **kwargs)
+    return _rehearsing(loss, model, args, kwargs, compiled=True) if optimizer_of(model) else loss
+
+
+@around(keras.Model, "_compute_loss", "self", *_LOSS_ARGUMENTS)
+def _any_loss(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Keras' steps call this, also for a model with a `compute_loss` that is wholly its own."""
+    if optimizer_of(model) is None:
         return original(model, *args, **kwargs)
-    token = _IN_LOSS.set(True)
-    try:
-        loss = original(model, *args, **kwargs)
-    finally:
-        _IN_LOSS.reset(token)
-    given = dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
-    if not given.get("training", True) or given.get("y_pred") is None:
+    _REHEARSED.set(False)
+    loss = original(model, *args, **kwargs)
+    return loss if _REHEARSED.get() else _rehearsing(loss, model, args, kwargs, compiled=False)
+
+
+@backend.untraced
+def _rehearsing(loss: Any, model: keras.Model, args: Any, kwargs: Any, compiled: bool) -> Any:
+    _REHEARSED.set(True)
+    optimizer, given = optimizer_of(model), dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
+    if optimizer is None or not given.get("training", True):
         return loss
-    return optimizer.guard.rehearser.added(loss, model, *map(given.get, _LOSS_ARGUMENTS[:4]))
-
-
-# Keras' steps call the first, which calls the second. A user's own step or loss may replace either.
-for _name in "_compute_loss", "compute_loss":
-    around(keras.Model, _name, "self", *_LOSS_ARGUMENTS)(backend.untraced(_compute_loss))
+    x, *batch = map(given.get, _LOSS_ARGUMENTS[:4])
+    return optimizer.guard.rehearser.added(loss, model, x, tuple(batch), compiled)
 
 
 def _stateless_loss(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:

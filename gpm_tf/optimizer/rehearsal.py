@@ -93,25 +93,11 @@ class Rehearsal:
     def _held(self, model: keras.Layer, found: Sequence[Output]) -> list[_Held]:
         """Finds each recorded head's outputs: in `model`, or else in the model that it last had."""
         if id(model) not in self._models:
-            held, heads = list[_Held](), dict(self._heads)
-            others = (Slot.of(one.layer).model for one in self._heads.values())
-            for one in {id(m): m for m in [model, *others] if m is not None}.values():
-                chain, seen = Chain(one), collections.Counter[int]()
-                most = max((len(head.memory.answers) for head in heads.values()), default=0)
-                for index, key in enumerate(
-                    map(id, chain.heads((one is model and len(found)) or most))
-                ):
-                    answers = heads[key].memory.answers[seen[key] :] if key in heads else ()
-                    seen[key] += 1
-                    if answers and answers[0]:
-                        own = (
-                            found[index]
-                            if one is model and found
-                            else Output("", None, 1.0, one is model)
-                        )
-                        answer = dataclasses.replace(answers[0], kind=own.kind or answers[0].kind)
-                        held.append(_Held(chain, index, answer, not own.trained))
-                heads = {key: head for key, head in heads.items() if key not in seen}
+            left = {key: list(head.memory.answers) for key, head in self._heads.items()}
+            others = (Slot.of(head.layer).model for head in self._heads.values())
+            held = _answering(Chain(model), left, found, idle=False)
+            for other in {id(one): one for one in others if one not in (None, model)}.values():
+                held += _answering(Chain(other), left, (), idle=True)
             self._models[id(model)] = model, held
         return self._models[id(model)][1]
 
@@ -200,6 +186,19 @@ class Rehearsal:
             return chain.model is model or chain.takes(shapes, 0)
         pools = (drawer.pool for layer, drawer in self._drawers if chain.start(layer) is not None)
         return any(shapes == [leaf.shape for leaf in pool.layout.leaves] for pool in pools)
+
+
+def _answering(
+    chain: Chain, left: dict[int, list[Answer | None]], found: Sequence[Output], idle: bool
+) -> list[_Held]:
+    """Takes the answers of a model's heads out of `left`. Its compiled losses may know better."""
+    heads, held = chain.heads(len(found) or max(map(len, left.values()), default=0)), []
+    for index, key in enumerate(map(id, heads)):
+        if left.get(key) and (answer := left[key].pop(0)):
+            own = found[index] if len(found) == len(heads) else Output("", None, 1.0, not idle)
+            answer = dataclasses.replace(answer, kind=own.kind or answer.kind)
+            held.append(_Held(chain, index, answer, not own.trained))
+    return held
 
 
 def _harm(now: Tensor, then: Tensor, answer: Answer) -> Tensor:

@@ -69,8 +69,13 @@ class Rehearser:
         anchored = any(m.curvature for one in layers for m in one.memory.matrices.values())
         return self._guard.plan(model.trainable_variables).pull if anchored else None
 
-    def added(self, loss: Tensor, model: keras.Model, x: Any, *batch: Any) -> Tensor:
-        """Returns `loss` with the term's gradient. `batch` is the labels, outputs and weights."""
+    def added(
+        self, loss: Tensor, model: keras.Model, x: Any, batch: tuple[Any, ...], compiled: bool
+    ) -> Tensor:
+        """Returns `loss` with the term's gradient, and its own value.
+
+        `batch` is the labels, outputs and sample weights. Only a `compiled` loss can be measured.
+        """
         scored = next(filter(outputs.is_scored, tree.flatten(batch[1])), None)
         if scored is None or (backend.stateless and self.lent is None):
             return loss
@@ -83,7 +88,7 @@ class Rehearser:
         lending = internals.stateless_scope(internals.scope_values() | (self.lent or {}))
         with lending if backend.stateless else contextlib.nullcontext():
             step = backend.read(internals.step_counter(self._inner))
-            if internals.loss_function(model) is not None:
+            if compiled and internals.loss_function(model) is not None:
                 with backend.in_step():
                     self._scale.measure(model, found, batch, step)
             self._measured = backend.read(self._scale.state) if backend.stateless else None

@@ -24,6 +24,7 @@ from gpm_tf.recording.sums import GradientSum, InputSums, rows_of, too_large
 from gpm_tf.recording.survey import Survey, Target
 from gpm_tf.rehearsal import writing
 from gpm_tf.rehearsal.pools import Answer, Layout, Pool
+from gpm_tf.rehearsal.stages import Chain
 from gpm_tf.subspace import Moment, Statistics, TooLargeError
 
 # Each batch gives one gradient to learn from, so a rule that needs errors takes small batches.
@@ -158,6 +159,7 @@ class _Pass:
         self._outputs: list[outputs.Output] | None = None
         self._examples = self._scored = 0
         self._input_spec: Any = None
+        self._chain = Chain(survey.model)
         self.answers: list[Answer | None] = []
 
     def read(self, batches: Iterator[Any], sample: Sample | None) -> None:
@@ -215,7 +217,8 @@ class _Pass:
         scored, self.answers = [], [None] * len(self._outputs)
         for index, value in pairs:
             kind, weight = self._outputs[index].kind or "regression", self._outputs[index].weight
-            self.answers[index] = Answer(kind, weight, value.shape[-1] if value.shape[1:] else 1)
+            width = self._chain.width(index)
+            self.answers[index] = Answer(kind, weight, width if width == value.shape[-1] else None)
             mask = self._capture.mask_of_output(value)
             scored.append((outputs.scores(value, kind), kind, weight, mask))
         return scored

@@ -119,13 +119,13 @@ class Answer:
     Attributes:
         kind: One of `outputs.KINDS`.
         weight: That of its loss, against the heaviest output's.
-        width: The length of its last axis then.
+        width: The length of its last axis then, unless that varies by itself.
         tasks: How many tasks it has answered.
     """
 
     kind: str
     weight: float
-    width: int
+    width: int | None
     tasks: int = 1
 
 

@@ -97,6 +97,13 @@ class Chain:
             return list(map(_head, self.model.outputs))
         return self._layers[0][-1:] * (count or 1)
 
+    def width(self, index: int) -> int | None:
+        """Returns the length of an output's last axis, if the model fixes one."""
+        if not self._stages:
+            return getattr(self.heads()[0], "units", None)
+        shape = self.model.outputs[index].shape
+        return shape[-1] if shape[1:] else None
+
     def entry(self, past_frozen: bool = True) -> keras.Layer:
         """Returns the first layer that trains, or else the first with weights."""
         layers = [layer for stage in self._layers for layer in stage]

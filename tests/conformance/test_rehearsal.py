@@ -137,6 +137,19 @@ def test_several_inputs_are_drawn_and_only_the_categories_that_came(rng):
     assert term_after(model, unseen, x) == 0 < term_after(model, 1 - unseen, x)
 
 
+class OwnLoss(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return ops.mean((y - y_pred) ** 2)
+
+
+def test_a_model_with_a_loss_of_its_own_rehearses_too(rng):
+    model, x = OwnLoss([keras.Input((2,)), L.Dense(1)]), normal(rng, 200, 2)
+    anchored(model, None, keras.optimizers.SGD(0.1)).update_memory(model, x, outputs="regression")
+    before = outputs(model, x)
+    model.fit(x, -before, batch_size=50, epochs=10, verbose=0)
+    assert np.abs(outputs(model, x)).mean() < 0.15 * np.abs(before).mean()  # Halfway.
+
+
 def test_kept_inputs_are_stored_only_when_asked_for(rng):
     model, x = keras.Sequential([keras.Input((3,)), L.Dense(2)]), normal(rng, 60, 3)
     memory = anchored(model).memory
