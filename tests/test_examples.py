@@ -83,7 +83,7 @@ def test_the_language_comparison_with_a_small_stand_in_for_its_model(rng, tmp_pa
         return language_model.Text(rows[:128], rows[128:])
 
     tokens = keras.Input((8,), dtype="int32")
-    model = keras.Model(tokens, keras.layers.Dense(12)(keras.layers.Embedding(12, 16)(tokens)))
+    model = keras.Model(tokens, keras.layers.Dense(12)(keras.layers.Embedding(12, 4)(tokens)))
     new, old = text(6), text(0)
     monkeypatch.setattr(language_model, "examples", lambda rows: (rows[:, :-1], rows[:, 1:]))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -107,7 +107,7 @@ def test_the_digits_and_the_forecast_on_small_files(tmp_path, rng):
     )
     options = ["--seeds=0", "--epochs=2", "--ways", "replay 5%", "averaged"]
     found = digits.main(["pairs", f"--mnist={tmp_path / 'digits.npz'}", *options])
-    assert found["replay 5%"]["accuracy"] > 40 > found["averaged"]["accuracy"]
+    assert found["replay 5%"]["accuracy"] > found["averaged"]["accuracy"] + 10
 
     waves = np.sin(np.arange(3600)[:, None] / 4 + np.arange(7)) + 0.01 * rng.normal(size=(3600, 7))
     pd.DataFrame(waves).rename_axis("date").to_csv(tmp_path / "readings.csv")

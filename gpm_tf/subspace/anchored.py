@@ -33,7 +33,7 @@ class AnchoredRule(Rule):
             moments of the inputs. By default True.
 
     Raises:
-        ValueError: `strength` is not a number above 0, or `interval` is not a whole one.
+        ValueError: `strength` is not above 0, `interval` not a count, or `rehearse` not a bool.
 
     Example:
 
@@ -66,6 +66,8 @@ class AnchoredRule(Rule):
         object.__setattr__(self, "strength", float(value))
         if self.interval is not None and (type(self.interval) is not int or self.interval < 1):
             raise ValueError(f"`interval` must be a positive integer. Received: {self.interval!r}")
+        if not isinstance(self.rehearse, bool):
+            raise ValueError(f"`rehearse` must be True or False. Received: {self.rehearse!r}")
 
     def updated(
         self,

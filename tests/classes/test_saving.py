@@ -126,10 +126,11 @@ def test_the_export_serves_labels_and_leaves_the_sums_out(labels, tmp_path):
 
     np.testing.assert_allclose(served.novelty(X), head.novelty(model, X), atol=1e-4)
     assert served.novelty_threshold() == threshold
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path))  # Built-in operations only.
-    lite = tf.lite.Interpreter(model_content=converter.convert())
 
     def run(name):
+        """The converter takes one endpoint at a time, and by default built-in operations only."""
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path), signature_keys=[name])
+        lite = tf.lite.Interpreter(model_content=converter.convert())
         (key,) = (runner := lite.get_signature_runner(name)).get_input_details()
         return next(iter(runner(**{key: X}).values()))
 

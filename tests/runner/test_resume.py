@@ -86,7 +86,9 @@ def test_a_finished_run_goes_on_with_more_tasks_and_then_has_nothing_to_do(
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-3000] + b"flip" + b[-2996:]]
+    "damage",
+    [lambda b: b[: len(b) // 2], lambda b: b.replace(b'"state"', b'"stale"', 1)],
+    ids=["cut", "changed"],
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, unbroken, damage):
     shutil.copytree(unbroken[2], tmp_path, dirs_exist_ok=True)
