@@ -17,12 +17,14 @@ SIZE = 2 * DRAWS * len(SCALES)
 # A pair counts if it is this much closer, in squared distance, than the usual pair of its class,
 # and so close that an example would have only `BY_CHANCE` such neighbours in Gaussian data.
 CLOSER, BY_CHANCE = 10, 0.05
-# Below the first, the estimate is its own noise. The second bounds the harm that it can do where
-# independent examples coincide, as in a table of a few categories.
-FEWEST, MOST = 1.25, 16.0
-# Up to `PLAIN`, it is as in data with paraphrases, such as CLINC150's. Beyond, it is raised by a
-# factor, since to count a few too many examples as distinct costs far more than too few.
-PLAIN, CAUTION = 1.6, 1.2
+# Distinct examples that are alike, such as paraphrases, count as up to the first. The second bounds
+# the harm where independent examples coincide, as in a table of a few categories.
+FEWEST, MOST = 1.6, 16.0
+# At the next finer scale, copies keep this share of their count. Mere neighbours, such as
+# Fashion-MNIST's trousers, fade faster, and so do copies whose noise is a third of the spread.
+LASTING = 1 / 3
+# To count a few too many examples as distinct costs far more than too few.
+CAUTION = 1.2
 
 
 def sketch(random: np.ndarray) -> np.ndarray:
@@ -47,12 +49,14 @@ def estimate(sketches: np.ndarray, counts: np.ndarray, within: np.ndarray) -> fl
     dimensions = within.trace() ** 2 / np.sum(within**2)
     closer = max(CLOSER, dimensions / 2 * ((size / BY_CHANCE) ** (2 / dimensions) - 1))
     scale = np.searchsorted(SCALES, np.sqrt(closer / variance))
-    if scale >= len(SCALES) - 1:
+    if scale >= len(SCALES) - 2:
         return 1.0
-    both = sketches.reshape(len(counts), len(SCALES), -1)[:, scale : scale + 2]
-    pairs = np.sum(both**2, axis=2) / DRAWS / counts[:, None]
-    found, finer = counts.sum() / (counts @ (1 / np.maximum(pairs, 0.5)))
-    if found > PLAIN:
-        # A noisy copy counts as some k < 1 at this scale, and as k² at the next.
-        found = CAUTION * (1 + (found - 1) * np.clip((found - 1) / max(finer - 1, 1e-9), 1, 8))
-    return 1.0 if found < FEWEST else float(min(found, MOST))
+    three = sketches.reshape(len(counts), len(SCALES), -1)[:, scale : scale + 3]
+    pairs = np.sum(three**2, axis=2) / DRAWS / counts[:, None]
+    others = np.maximum(counts.sum() / (counts @ (1 / np.maximum(pairs, 0.5))) - 1, 1e-9)
+    lasting = np.minimum(others[1:] / others[:-1], 1)
+    if 1 + others[0] < FEWEST or lasting[0] < LASTING:
+        return 1.0
+    # A noisy copy counts as some k < 1 at one scale, and as k² at the next. Neighbours add to the
+    # coarser scale's count, so the lesser of two estimates is the better.
+    return float(min(CAUTION * (1 + np.min(others[:-1] / lasting)), MOST))

@@ -1,5 +1,7 @@
 """The head's maths, against NumPy workings that have the examples."""
 
+from importlib.resources import files
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -130,6 +132,12 @@ def test_copies_of_the_examples_are_counted_and_cost_no_accuracy(times, noise, r
     found = [ridge.distinct_examples(one.state.sums, one.state.lift) for one in (once, often)]
     assert found[0] == 260 and 150 < found[1] < 300
     assert accuracy(often, often, *new) > accuracy(once, once, *new) - 0.01
+
+
+def test_examples_that_are_merely_alike_are_not_taken_for_copies():
+    data = np.load(files("gpm_tf.benchmarks") / "sample/fashion_mnist_sample.npz")
+    head = learned(data["x_train"].reshape(6000, -1) / 255, data["y_train"], width=128)
+    assert ridge.distinct_examples(head.state.sums, head.state.lift) == 6000
 
 
 def test_the_sketch_sums_a_gaussian_kernel_over_all_pairs(rng):
