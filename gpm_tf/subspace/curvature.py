@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-import scipy.linalg
 
 from gpm_tf.subspace.moments import Moment
 from gpm_tf.subspace.span import Subspace
-from gpm_tf.subspace.spectrum import eigen
+from gpm_tf.subspace.spectrum import eigen, iterated
 
 # Up to this width, all eigenvectors cost no more than the leading ones.
 EXACT_MAX_DIM = 1024
@@ -52,12 +51,8 @@ class Factor:
         rank = min(rank, dim)
         if dim <= max(EXACT_MAX_DIM, 2 * rank):
             values, vectors = eigen(times(np.eye(dim, dtype=np.float32)[None]))
-        else:  # Subspace iteration (Halko, Martinsson and Tropp, 2011).
-            span = np.random.default_rng(0).standard_normal((groups, dim, rank + 32), np.float32)
-            for _ in range(3):
-                span = np.stack([scipy.linalg.qr(one, mode="economic")[0] for one in times(span)])
-            values, turn = eigen(span.mT @ times(span))
-            vectors = span @ np.ascontiguousarray(turn)
+        else:
+            values, vectors = iterated(times, groups, dim, rank + 32)
         values = values[:, :rank].astype(np.float64)
         rest = np.maximum((trace > 0) - values.sum(axis=1), 0) / max(dim - rank, 1) * (rank < dim)
         least = ROUNDING * values[:, :1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpm_tf.subspace.moments import Moment
 from gpm_tf.subspace.products import inner, mix_into, mixed
-from gpm_tf.subspace.spectrum import eigen, spectrum
+from gpm_tf.subspace.spectrum import eigen, spectrum, spectrum_until
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12
@@ -135,7 +135,8 @@ class Subspace:
     def _with_leading(self, moment: Moment, threshold: float, room: np.ndarray) -> Subspace:
         total = moment.energy()
         if moment.form == "gram":
-            energies, directions = spectrum(_outside(self.polished(), moment))
+            outside = _outside(self.polished(), moment)
+            energies, directions = spectrum_until(outside, (1 - threshold) * total)
             counts = np.minimum(_needed(energies, total, threshold, NOISE), room)
             return self._with(directions[:, :, : counts.max()].astype(self.basis.dtype), counts)
         # With fewer rows than inputs, the directions are combinations of the rows.

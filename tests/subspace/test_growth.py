@@ -153,3 +153,15 @@ def test_history_holds_no_example(rng):
 def test_statistics_past_the_limit_are_refused_before_they_are_held():
     with pytest.raises(TooLargeError, match="2 GiB"):
         Accumulator(1, 100_000).add(np.broadcast_to(0.0, (5000, 100_000)))
+
+
+@pytest.mark.parametrize("decay", [0.9, 0.985, 1.0])
+def test_a_wide_matrix_reaches_the_threshold_with_its_leading_directions(decay, rng, monkeypatch):
+    rotation = np.linalg.qr(rng.normal(size=(1024, 1024))).Q
+    moment = Moment("gram", (rotation * decay ** np.arange(1024) @ rotation.T)[None])
+    old = Subspace(rotation[None, :, :3].astype("float32"))
+    exact = old.grown(moment, 0.9)
+    monkeypatch.setattr("gpm_tf.subspace.spectrum.LEADING_MIN_DIM", 1024)
+    ours = old.grown(moment, 0.9)
+    assert ours.is_orthonormal() and ours.share(moment) >= 0.9 - 1e-6
+    assert exact.ranks <= ours.ranks <= 1.02 * exact.ranks + 1

@@ -1,0 +1,110 @@
+"""Times a whole job (record, trace, fit and save) beside plain fine-tuning, with its peak RAM.
+
+    python -m perf.job forecaster
+    python -m perf.job smollm2 [--steps 200]  # Needs the `hub` extra.
+
+Each way runs in a process of its own, one after the other. Imports and building the model are not
+timed. The forecaster is that of `examples/forecast.py`, on made-up readings of ETTh1's size.
+"""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import multiprocessing
+import pathlib
+import resource
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+Job = Callable[[pathlib.Path], None]
+
+
+def wrapped(rate: float, way: str) -> Any:
+    import keras
+
+    import gpm_tf
+
+    inner = keras.optimizers.Adam(rate)
+    return inner if way == "plain" else gpm_tf.GPMOptimizer(inner, rule=way)
+
+
+def forecaster(way: str, steps: int) -> Job:
+    """Five periods of 30 epochs, each recorded and saved."""
+    import keras
+    import numpy as np
+
+    series = np.random.default_rng(0).normal(size=(5, 1600, 7)).cumsum(axis=1).astype("f4") / 20
+    windows = np.lib.stride_tricks.sliding_window_view(series, 30, axis=1).swapaxes(2, 3)
+    layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(32, "relu"), keras.layers.Dense(6)]
+    model = keras.Sequential([keras.Input((24, 7)), keras.layers.Flatten(), *layers])
+
+    def job(folder: pathlib.Path) -> None:
+        model.compile(wrapped(1e-3, way), "mse")
+        for period in windows:
+            model.fit(period[:, :24], period[:, 24:, -1], batch_size=64, epochs=30, verbose=0)
+            if way != "plain":
+                model.optimizer.update_memory(model, period[:, :24], verbose=False)
+            model.save(folder / "model.keras")
+
+    return job
+
+
+def smollm2(way: str, steps: int) -> Job:
+    """LoRA of rank 8, on batches of 128 random tokens."""
+    import keras_hub
+    import numpy as np
+
+    model = keras_hub.models.CausalLM.from_preset("hf://HuggingFaceTB/SmolLM2-135M-Instruct")
+    model.preprocessor = None
+    model.backbone.enable_lora(8)
+    rows = np.random.default_rng(0).integers(49_000, size=(2 * steps, 65))
+    x = {"token_ids": rows[:, :-1], "padding_mask": np.ones_like(rows[:, 1:])}
+
+    def job(folder: pathlib.Path) -> None:
+        model.compile(wrapped(1e-4, way), weighted_metrics=[], jit_compile=False)
+        if way != "plain":
+            model.optimizer.update_memory(model, include="trainable", verbose=False)
+            model.optimizer.memory.save(folder / "memory.gpm")
+        model.fit(x, rows[:, 1:], batch_size=2, verbose=0)
+        model.backbone.save_lora_weights(folder / "adapter.lora.h5")
+
+    return job
+
+
+JOBS = {"forecaster": (forecaster, ("gpm", "anchored")), "smollm2": (smollm2, ("anchored",))}
+
+
+def measure(name: str, way: str, steps: int) -> tuple[float, float]:
+    """Returns the CPU seconds, and the process's peak RAM in GB."""
+    import gpm_tf  # noqa: F401
+
+    warnings.simplefilter("ignore")
+    job = JOBS[name][0](way, steps)
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()
+        job(pathlib.Path(folder))
+        seconds = time.process_time() - start
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("--steps", type=int, default=200, help="for smollm2")
+    options, plain = parser.parse_args(), None
+    print("| Way | CPU seconds | Over plain | Peak RAM | Over plain |\n" + "|---" * 5 + "|")
+    for way in "plain", *JOBS[options.job][1]:
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(1, context) as process:
+            seconds, ram = process.submit(measure, options.job, way, options.steps).result()
+        plain = plain or (seconds, ram)
+        ratios = seconds / plain[0], ram / plain[1]
+        print(f"| {way} | {seconds:.0f} | {ratios[0]:.2f} | {ram:.2f} GB | {ratios[1]:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
