@@ -297,6 +297,7 @@ class ProjectionMemory(backend.Checkpointed):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the memory to the file `path`, atomically. Save the model's weights too."""
         stores.write(path, self.to_bytes())
+        self.binding.saved = True
 
     @classmethod
     def load(
@@ -320,6 +321,7 @@ class ProjectionMemory(backend.Checkpointed):
         snapshot, memory = stores.read(path), cls()
         memory.binding.restore(snapshot, placing.matched(snapshot, [model], skip_missing), [model])
         memory.binding.offer(model)
+        memory.binding.saved = True
         return memory
 
     def to_bytes(self) -> bytes:

@@ -38,6 +38,7 @@ _LATER_SETTINGS: list[tuple[str, Any]] = [
     ("benchmark.ignore_columns", []),
     ("benchmark.label_column", "label"),
     ("benchmark.standardise", None),
+    ("method.rehearse", False),
     ("benchmark.text_columns", []),
     ("method.frozen_norm_gain", 1),
     ("method.frozen_norm_gain", 4),

@@ -94,6 +94,10 @@ class Adapter:
         """
         return ()
 
+    def covers(self, layer: Any, arguments: dict[str, Any]) -> bool:
+        """Whether `rows` describes this call. The weights that any other reads count as tied."""
+        return True
+
     def reading(self, layer: Any) -> Hashable | None:
         """Says how `rows` cuts the first argument into rows, for a layer with one site.
 

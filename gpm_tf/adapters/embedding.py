@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters.base import Adapter, Call, Unprojectable
+from gpm_tf.adapters.base import Adapter, Call
 from gpm_tf.adapters.lora import with_lora
 from gpm_tf.adapters.sites import Part, Site
 from gpm_tf.backend import backend
@@ -30,8 +30,11 @@ class EmbeddingAdapter(Adapter):
 class ReversibleEmbeddingAdapter(EmbeddingAdapter):
     def sites(self, layer: Any) -> list[Site]:
         if layer.tie_weights:
-            raise Unprojectable("tied to its reverse projection")
+            return super().sites(layer)
         return [*super().sites(layer), Site("reverse_embeddings", layer.reverse_embeddings)]
+
+    def covers(self, layer: Any, arguments: dict[str, Any]) -> bool:
+        return not (layer.tie_weights and arguments["reverse"])
 
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         if arguments["reverse"]:

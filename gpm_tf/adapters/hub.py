@@ -7,10 +7,13 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
+from gpm_tf.adapters import lora
 from gpm_tf.adapters.base import Adapter, Call
-from gpm_tf.adapters.sites import Site
-from gpm_tf.backend import backend
+from gpm_tf.adapters.layers import start_with, weighted_layers
+from gpm_tf.adapters.sites import Part, Site
+from gpm_tf.backend import backend, internals
 
 
 def has_preprocessor(model: keras.Layer) -> bool:
@@ -27,12 +30,28 @@ def preprocessed(model: keras.Layer, inputs: Any) -> Any:
     return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
 
 
-def padding_mask(batch: Any) -> np.ndarray | None:
-    """Returns the mask that a batch brings as an input of its own, if it marks any padding."""
-    if not isinstance(batch, Mapping) or "padding_mask" not in batch:
-        return None
-    mask = backend.to_numpy(batch["padding_mask"]).astype(bool)
-    return None if mask.all() else mask
+def is_vocabulary(model: Any, layer: keras.Layer) -> bool:
+    """Whether `layer` is the token embedding of a KerasHub backbone, or of a task's."""
+    backbone = getattr(model, "backbone", model)
+    return getattr(backbone, "token_embedding", None) is layer and hasattr(model, "from_preset")
+
+
+def with_vocabulary(model: Any, size: int) -> keras.Model:
+    """Returns a copy with more tokens. A preset's config holds that number, so none is shared."""
+    backbone = getattr(model, "backbone", model)
+    wide = type(backbone).from_config(backbone.get_config() | {"vocabulary_size": size})
+    if setup := lora.setup_of(backbone):
+        lora.set_up(wide, setup)
+    if backbone is not model:
+        parts = {"backbone": wide, "preprocessor": model.preprocessor}
+        wide = type(model).from_config(model.get_config() | parts)
+    for old, new in zip(weighted_layers(model), weighted_layers(wide), strict=True):
+        new.trainable = old.trainable
+        pairs = zip(*(internals.own_weights(one).values() for one in (old, new)), strict=True)
+        for before, after in pairs:
+            start_with(after, backend.to_numpy(before))
+            after.trainable = before.trainable
+    return wide
 
 
 class PositionEmbeddingAdapter(Adapter):
@@ -51,6 +70,41 @@ class PositionEmbeddingAdapter(Adapter):
         )
 
 
+class ExpertsAdapter(Adapter):
+    """A bank of feed-forward experts, each of which runs on every token.
+
+    Its weights are `[experts, d, out]`, perhaps each with a bias. The last reads each expert's own
+    hidden units, and the others read the tokens.
+    """
+
+    def sites(self, layer: Any) -> list[Site]:
+        weights = internals.own_weights(layer)
+        names = [name for name, weight in weights.items() if len(weight.shape) == 3]
+        sites = []
+        for name in names:
+            groups, bias = [0] * (name == names[-1]), weights.get(f"{name}_bias")
+            bias = None if bias is None else Part(bias, (), groups)
+            sites.append(Site(name, Part(weights[name], [1], groups), bias))
+        return sites
+
+    def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
+        *first, last = self.sites(layer)
+        tokens, output = call.unpadded(call.inputs), last.kernel
+        yield from ((site.name, tokens) for site in first)
+        # Each family has its own activation. With an identity as its last weight, it shows it.
+        dtype = output.variable.dtype
+        identity = ops.tile(ops.eye(output.dim, dtype=dtype)[None], [output.groups, 1, 1])
+        values = {id(output.variable): identity}
+        if last.bias:
+            values[id(last.bias.variable)] = ops.zeros(identity.shape[:2], dtype)
+        with internals.stateless_scope(values):
+            hidden = type(layer).call(layer, ops.cast(tokens, dtype))
+        yield last.name, backend.to_numpy(hidden)
+
+
+_BANKS = "MixtralMoe", "QwenMoe", "Qwen3Moe", "Qwen3_5Moe", "GptOss"
+
 ADAPTERS: dict[tuple[str, str], Adapter] = {
-    ("keras_hub", "PositionEmbedding"): PositionEmbeddingAdapter()
+    ("keras_hub", "PositionEmbedding"): PositionEmbeddingAdapter(),
+    **{("keras_hub", f"{family}Experts"): ExpertsAdapter() for family in _BANKS},
 }

@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 
 import keras
+import numpy as np
 
-from gpm_tf.backend import internals
+from gpm_tf.backend import backend, internals
 
 # Why a weight is free, if `include="trainable"` passed it over. Training it later is a mistake.
 SKIPPED = "not trainable when it was recorded"
@@ -33,3 +34,10 @@ def layer_paths(model: keras.Layer) -> dict[int, str]:
         for child in internals.children(parent):
             paths.setdefault(id(child), prefix + child.name)
     return paths
+
+
+def start_with(weight: keras.Variable, values: np.ndarray) -> None:
+    """Assigns the leading entries of a weight, which may be larger than `values`."""
+    whole = backend.to_numpy(weight).copy()
+    whole[tuple(map(slice, values.shape))] = values
+    weight.assign(whole)

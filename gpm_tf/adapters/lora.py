@@ -26,7 +26,7 @@ def with_lora(
     kernel = layout(getattr(layer, name) if quantized else weight)
     kernel.variable = weight
     site = Site(name, kernel, bias, lookup)
-    site.quantized = quantized
+    site.quantized, site.coarse = quantized, weight.dtype not in ("float32", "float64")
     if getattr(layer, "lora_enabled", False):
         down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
         site.lora = LowRank(layout(down), up, layer.lora_alpha / layer.lora_rank)
@@ -48,11 +48,10 @@ def restart(layer: keras.Layer) -> None:
     up.assign(np.zeros(up.shape))
 
 
-def revive(layer: keras.Layer) -> None:
+def is_dead(layer: keras.Layer) -> bool:
     """Keras saves the factors merged into the weight, and loads two zeros, which cannot learn."""
     enabled = getattr(layer, "lora_enabled", False) and hasattr(layer, "lora_alpha")
-    if enabled and not any(backend.to_numpy(one).any() for one in factors_of(layer)[1:]):
-        restart(layer)
+    return enabled and not any(backend.to_numpy(one).any() for one in factors_of(layer)[1:])
 
 
 def setup_of(backbone: keras.Layer) -> dict[str, Any] | None:

@@ -155,8 +155,10 @@ class Site:
     (1, 6, 3)
     """
 
-    # Set for Keras' own layers. The values of a quantized kernel never change, and count as zeros.
+    # Set for Keras' own layers. A `coarse` kernel has under 32 bits, and can learn only through
+    # LoRA. The values of a `quantized` one count as zeros.
     lora: LowRank | None = None
+    coarse: bool = False
     quantized: bool = False
 
     def __init__(
@@ -189,7 +191,9 @@ class Site:
             kernel = ops.zeros([part.groups, part.dim, part.out])
         else:
             value = backend.read(self._effective() if self._effective else part.variable)
-            kernel = part.to_matrix(ops.cast(value, part.variable.dtype))
+            kernel = part.to_matrix(
+                ops.cast(value, "float32" if self.coarse else part.variable.dtype)
+            )
         if self.lora:
             kernel = kernel + ops.cast(self.lora.product(), kernel.dtype)
         if self.bias is None:

@@ -37,6 +37,7 @@ class Binding:
         waiting: A memory that was restored without its model.
         learning: Whether a `fit` is teaching its model a task that is not recorded yet.
         unrecorded: Whether it was loaded from a file that was saved in such a `fit`.
+        saved: Whether a file of its own has all of its tasks.
     """
 
     def __init__(self, provisional: bool = False) -> None:
@@ -45,7 +46,7 @@ class Binding:
         self.roots: list[keras.Layer] = []
         self.input_specs: dict[int, Any] = {}
         self.waiting: Snapshot | None = None
-        self.learning = self.unrecorded = False
+        self.learning = self.unrecorded = self.saved = False
         self.devices, self.traces = Devices(), backend.Traces()
         self.rule = rules.Rule()
         self._layers: Layers = {}
@@ -89,6 +90,7 @@ class Binding:
     ) -> None:
         """Replaces the memory, also where it is in force, and retires the old one's traces."""
         touched = [Slot.of(bound.layer) for bound in {**self._layers, **layers}.values()]
+        self.saved = self.saved and tasks == self.tasks
         self._layers, self.tasks, self.roots, self.waiting = layers, tasks, roots, waiting
         self.devices.keep_only(bound.memory for bound in layers.values())
         answering = any(bound.memory.answers for bound in layers.values())

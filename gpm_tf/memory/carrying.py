@@ -74,7 +74,9 @@ def _load(
         return
     if id(saveable) not in failed:
         _passed(weights_store)[inner_path] = saveable
-        lora.revive(saveable)
+        if lora.is_dead(saveable):
+            lora.restart(saveable)
+            Slot.of(saveable).folded = True
     if not inner_path and (not failed or options.get("skip_mismatch")):
         _load_memory(saveable, weights_store)
 

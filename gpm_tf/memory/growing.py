@@ -118,7 +118,7 @@ def _with_all_layers(old: Layers, survey: Survey) -> Layers:
 def _is_frozen(bound: BoundLayer, target: Target) -> bool:
     weights = internals.own_weights(bound.layer)
     frozen = any(weights.get(key) is target.site.kernel.variable for key in bound.memory.frozen)
-    return frozen and not target.site.quantized  # LoRA on it will need its inputs.
+    return frozen and not target.site.coarse  # LoRA on it will need its inputs.
 
 
 def _empty(target: Target, seen: Statistics) -> MatrixMemory:

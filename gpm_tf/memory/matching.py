@@ -14,8 +14,12 @@ import keras
 
 from gpm_tf.backend import internals
 
-# The axis of its weights along which a layer may have grown since it was recorded.
-WIDENING_AXIS = {"Dense": -1, "Embedding": 0}
+# The axis of each weight along which a layer may have grown since it was recorded.
+WIDENING_AXES = {
+    "Dense": {"kernel": -1, "bias": -1},
+    "Embedding": {"embeddings": 0},
+    "ReversibleEmbedding": {"embeddings": 0, "reverse_embeddings": -1},
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,7 +67,7 @@ class Identity:
             return False
         for key, old in self.shapes.items():
             new = list(other.shapes[key])
-            if wider and new and (axis := WIDENING_AXIS.get(self.kind)) is not None:
+            if wider and (axis := WIDENING_AXES.get(self.kind, {}).get(key)) is not None:
                 new[axis] = min(new[axis], old[axis])
             if new != old:
                 return False

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from gpm_tf.adapters.base import sites_of
 from gpm_tf.adapters.layers import weighted_layers
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory import matching
@@ -15,6 +16,7 @@ from gpm_tf.memory.matching import Identity
 from gpm_tf.memory.records import BoundLayer, LayerMemory, Layers, current
 from gpm_tf.memory.storage import Snapshot
 from gpm_tf.messages import listed, warn
+from gpm_tf.subspace import History, MatrixMemory, Moment, Subspace
 
 # Unrelated weights have a drift of about 1.4. Protected training moves them far less.
 UNRELATED = 0.8
@@ -30,6 +32,7 @@ def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
     }
     for bound in layers.values():
         lost = sorted(bound.memory.matrices.keys() - {site.name for site, _ in bound.sites()})
+        lost = [name for name in lost if "lora_" not in name]  # Saving has merged the factors.
         if lost and not getattr(bound.layer, "quantization_mode", None):
             raise ValueError(
                 f"The memory projects {listed(lost)} of '{bound.memory.name}', which that layer "
@@ -104,12 +107,22 @@ def handed_over(layers: Layers, old: BoundLayer, new: keras.Layer) -> Layers:
 
 def _fitted(memory: LayerMemory, stored: Identity, layer: keras.Layer) -> BoundLayer:
     """Leaves free the rows or outputs that `layer` has gained since it was `stored`."""
-    matrices, kind = dict(memory.matrices), type(layer).__name__
-    if kind == "Embedding" and "embeddings" in matrices:
-        if layer.input_dim > matrices["embeddings"].subspace.dim:
-            matrices["embeddings"] = matrices["embeddings"].longer(layer.input_dim)
-    elif kind == "Dense" and "kernel" in matrices and not layer.quantization_mode:
-        matrix, units = matrices["kernel"], stored.shapes["kernel"][-1]
-        if layer.units > units:
-            matrices["kernel"] = dataclasses.replace(matrix, outputs=matrix.outputs or units)
-    return BoundLayer(layer, dataclasses.replace(memory, matrices=matrices))
+    matrices, frozen, shapes = dict(memory.matrices), dict(memory.frozen), Identity.of(layer).shapes
+    for name, axis in matching.WIDENING_AXES.get(stored.kind, {}).items():
+        if name not in shapes or layer.quantization_mode:
+            continue
+        old, new = stored.shapes[name][axis], shapes[name][axis]
+        if axis == 0 and new > old and frozen.get(name, "").startswith("tied"):
+            matrices[name] = _fixed_rows(sites_of(layer)[0].matrix()[:, :old])
+            frozen = {key: why for key, why in frozen.items() if not why.startswith("tied")}
+        if (matrix := matrices.get(name)) and axis == 0 and new > matrix.subspace.dim:
+            matrices[name] = matrix.longer(new)
+        elif matrix and axis and new > old:
+            matrices[name] = dataclasses.replace(matrix, outputs=matrix.outputs or old)
+    return BoundLayer(layer, dataclasses.replace(memory, matrices=matrices, frozen=frozen))
+
+
+def _fixed_rows(table: np.ndarray) -> MatrixMemory:
+    """Says of each row what freezing says of the whole table, so that later rows can be free."""
+    rows = np.ones(table.shape[:2], table.dtype)
+    return MatrixMemory(Subspace(rows), History.of(Moment("counts", rows), table))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from gpm_tf.messages import listed, warn
 from gpm_tf.subspace import Moment, Subspace
 
@@ -26,6 +28,8 @@ class SiteReport:
         capped: Whether `max_rank` kept that share below the threshold.
         filled: The sum of the importances. Under hard protection it is the rank.
         filled_before: The same before this update.
+        positions: Whether it is a table whose rows are used ever less, as positions are. Every
+            task uses those, so such a table fills up under any setting.
     """
 
     name: str
@@ -36,6 +40,7 @@ class SiteReport:
     capped: bool
     filled: float
     filled_before: float
+    positions: bool
 
     @classmethod
     def of(
@@ -52,7 +57,8 @@ class SiteReport:
         capped = capped and Subspace(new.basis).share(moment) < threshold - 1e-6
         rank, filled = int(ranks.sum()), (float(one.importances().sum()) for one in (new, old))
         added, dim = rank - int(old.ranks.sum()), len(ranks) * new.dim
-        return cls(name, rank, added, dim, share, capped, *filled)
+        positions = moment.form == "counts" and bool((np.diff(moment.values) <= 0).all())
+        return cls(name, rank, added, dim, share, capped, next(filled), next(filled), positions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +100,7 @@ def warn_of_limits(rows: Sequence[SiteReport]) -> None:
     full = [
         f"{row.name} ({row.filled:.0f} of {row.dim})"
         for row in rows
+        if not row.positions
         if row.filled >= SATURATED * row.dim > row.filled_before
         or row.filled == row.dim > row.filled_before
     ]

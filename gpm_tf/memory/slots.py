@@ -11,6 +11,7 @@ import keras
 
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.records import BoundLayer
+from gpm_tf.messages import warn
 
 if TYPE_CHECKING:
     from gpm_tf.memory.binding import Binding
@@ -28,6 +29,7 @@ class Slot:
             rewrite its own weights. Setting `trainable = False` would do that too, but the next
             `model.trainable = True` would undo it in silence.
         copied: Whether the layer was given protected weights without their memory.
+        folded: Whether LoRA factors have been folded into the layer's weight.
         model: The last recorded or loaded model that has one of its outputs from this layer.
         changes: Counts the changes of all slots, so that an optimizer knows when to look again.
     """
@@ -39,8 +41,10 @@ class Slot:
         self.layer = layer
         self.binding: Binding | None = None
         self.model: keras.Layer | None = None
-        self.protects = self.held = self.copied = self._shadowed = False
+        self.protects = self.held = self.copied = self.folded = self._shadowed = False
         Slot._all.add(self)
+        if hasattr(type(layer), "save_lora_weights"):  # A KerasHub backbone.
+            vars(layer)["save_lora_weights"] = self._save_lora_weights
 
     @classmethod
     def of(cls, layer: keras.Layer) -> Slot:
@@ -78,6 +82,21 @@ class Slot:
         if self.binding is not binding or before != (self.protects, self.held):
             self.binding, Slot.changes = binding, Slot.changes + 1
         return self.protects > before[0] or self.held != before[1]
+
+    def _save_lora_weights(self, filepath: Any) -> None:
+        slots = Slot.within(self.layer)
+        type(self.layer).save_lora_weights(self.layer, filepath)
+        if any(slot.folded for slot in slots):
+            warn(
+                "This adapter lacks what earlier LoRA factors learned: `merge_lora`, or saving and "
+                "loading the model, has folded them into its weights. So it will not fit the "
+                "preset. Ship the whole model, or go from task to task with `load_lora_weights`."
+            )
+        if any(slot.protects and slot.binding and not slot.binding.saved for slot in slots):
+            warn(
+                "An adapter's file cannot hold the memory, so training on from it would forget the "
+                "recorded tasks. Call `optimizer.memory.save` first, and keep both files."
+            )
 
     def _shadow(self) -> None:
         layer, original = self.layer, self.layer.call

@@ -6,11 +6,12 @@ import numbers
 
 import keras
 
-from gpm_tf.adapters import lora
-from gpm_tf.adapters.base import sites_of
-from gpm_tf.adapters.layers import layer_paths, weighted_layers
+from gpm_tf.adapters import hub, lora
+from gpm_tf.adapters.base import adapter_for, sites_of
+from gpm_tf.adapters.layers import layer_paths, start_with, weighted_layers
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory import placing
+from gpm_tf.memory.matching import WIDENING_AXES
 from gpm_tf.memory.slots import Slot
 from gpm_tf.messages import listed
 
@@ -23,13 +24,15 @@ def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Mode
     LoRA factors are folded into the wider layer, which starts fresh ones.
 
     Args:
-        model: A Sequential or Functional model. The layer may be in such a model within it.
+        model: A Sequential or Functional model. The layer may be in such a model within it. Or
+            a KerasHub task or backbone, with its token embedding.
         layer: The layer, or its name.
         size: Its new number of outputs or rows.
 
     Returns:
-        The model to use from now on, which shares every other layer with `model`. If `model` was
-        compiled, so is the result, with a new optimizer and the same memory.
+        The model to use from now on, which shares every other layer with `model`, or for KerasHub
+        has copies of them. If `model` was compiled, so is the result, with a new optimizer and the
+        same memory.
 
     Raises:
         ValueError: The layer is of another kind, quantized, within a subclassed model, or feeds
@@ -45,11 +48,19 @@ def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Mode
     (None, 5)
     """
     old = _find(model, layer)
-    new = _wider(old, size)
+    setting, binding = _setting(old, size), Slot.of(old).binding
+    if hub.is_vocabulary(model, old):
+        wide = hub.with_vocabulary(model, int(size))
+        if binding is not None:
+            binding.attach(wide)
+        if model.compiled:
+            wide.compile_from_config(model.get_compile_config())
+        return wide
+    new = _wider(old, {setting: int(size)})
     wide = _replaced(model, old, new)
     if old.lora_enabled:
         lora.restart(new)
-    if (binding := Slot.of(old).binding) is not None:
+    if binding is not None:
         layers = binding.layers
         layers = placing.handed_over(layers, layers[id(old)], new) if id(old) in layers else layers
         binding.commit(layers, binding.tasks, [wide])
@@ -71,31 +82,35 @@ def _find(model: keras.Model, layer: keras.Layer | str) -> keras.Layer:
     return found[0]
 
 
-def _wider(old: keras.Layer, size: int) -> keras.Layer:
-    if type(old) not in (keras.layers.Dense, keras.layers.Embedding) or old.quantization_mode:
+def _setting(old: keras.Layer, size: int) -> str:
+    """Returns the argument that sets the layer's size, if it can be widened to `size`."""
+    known = type(old).__name__ in WIDENING_AXES and adapter_for(old) is not None
+    if not known or old.quantization_mode:
         raise ValueError(
             f"Only a Dense or an Embedding that is not quantized can be widened, and '{old.name}' "
             f"is a{' quantized' if old.quantization_mode else ''} {type(old).__name__}."
         )
-    dense = isinstance(old, keras.layers.Dense)
-    setting = "units" if dense else "input_dim"
+    setting = "units" if isinstance(old, keras.layers.Dense) else "input_dim"
     if not isinstance(size, numbers.Integral) or size < getattr(old, setting):
         raise ValueError(
             f"`size` is the new total, so it must be a whole number of at least "
             f"{getattr(old, setting)}, which '{old.name}' has now. Received: {size!r}"
         )
-    (site,) = sites_of(old)
-    with backend.scope_of(site.kernel.variable):
-        new = type(old).from_config({**old.get_config(), setting: int(size)})
-        new.build((None, site.kernel.dim))
-    (target,), matrix = sites_of(new), site.matrix()[0]
-    pieces = [matrix[: site.kernel.dim]] + ([matrix[-1]] if site.bias else [])
-    for part, piece in zip(target.parts, pieces, strict=True):
-        values = backend.to_numpy(part.variable).copy()
-        values[tuple(map(slice, piece.shape))] = piece
-        part.variable.assign(values)
-    for before, after in zip(site.variables, target.variables, strict=True):
-        after.trainable = before.trainable
+    return setting
+
+
+def _wider(old: keras.Layer, settings: dict[str, int]) -> keras.Layer:
+    sites = sites_of(old)
+    with backend.scope_of(sites[0].kernel.variable):
+        new = type(old).from_config(old.get_config() | settings)
+        new.build((None, sites[0].kernel.dim))
+    for site, target in zip(sites, sites_of(new), strict=True):
+        matrix = site.matrix()[0]
+        pieces = [matrix[: site.kernel.dim]] + ([matrix[-1]] if site.bias else [])
+        for part, piece in zip(target.parts, pieces, strict=True):
+            start_with(part.variable, piece)
+        for before, after in zip(site.variables, target.variables, strict=True):
+            after.trainable = before.trainable
     return new
 
 
@@ -166,3 +181,5 @@ def merge_lora(model: keras.Layer) -> None:
         )
         weight.assign(backend.to_numpy(weight) + product.reshape(weight.shape))
         lora.restart(layer)
+    for one in internals.all_layers(model):
+        Slot.of(one).folded = True

@@ -61,14 +61,15 @@ class Anchored:
     def anchored(self, values: dict[int, Tensor]) -> None:
         """Puts into `values`, by the variables' ids, those that give the matrix at its anchor."""
         site = self.site
-        if site.quantized:  # Its anchor does not have the kernel, so what LoRA has added goes.
-            values.update({id(site.lora.up): 0 * backend.read(site.lora.up)} if site.lora else {})
-        elif site.lora or self.outputs or any(part.window for part in site.parts):
+        if not site.quantized and (self.outputs or any(part.window for part in site.parts)):
             pieces = split_rows(self._widened(self.distance()), site.parts)
             for part, piece in zip(site.parts, pieces, strict=True):
                 now = values.get(id(part.variable), backend.read(part.variable))
                 values[id(part.variable)] = now - ops.cast(part.from_matrix(piece), now.dtype)
-        else:
+            return
+        if site.lora:  # The anchor has what LoRA had added by then.
+            values[id(site.lora.up)] = ops.zeros(site.lora.up.shape, site.lora.up.dtype)
+        if not site.quantized:
             pieces = split_rows(backend.read(self.spring.anchor), site.parts)
             for part, piece in zip(site.parts, pieces, strict=True):
                 values[id(part.variable)] = ops.cast(part.from_matrix(piece), part.variable.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -13,11 +14,11 @@ import keras
 import numpy as np
 from keras import tree
 
-from gpm_tf.adapters import hub
 from gpm_tf.adapters.base import Adapter, Call, adapter_for
 from gpm_tf.adapters.layers import takes_training
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Context
+from gpm_tf.recording.padding import NamedMasks
 
 # Pairs of a weight and the tensor to use for it.
 Values = Sequence[tuple[keras.Variable, Any]]
@@ -58,7 +59,8 @@ class Capture:
         self._owned: list[set[int]] = [set()]  # The weights of each layer that is running.
         self._lent_masks: dict[int, Any] = {}
         self._step_mask: Any = None
-        self._batch_mask: np.ndarray | None = None
+        self._named = NamedMasks()
+        self._counts: collections.Counter[int] = collections.Counter()
         self._muted = 0
         self._noise: np.random.Generator | None = None
         self._saw_padding = False
@@ -66,7 +68,8 @@ class Capture:
 
     def run(self, batch: Any, values: Values = ()) -> Any:
         """Returns the model's outputs, with `values` in place of some weights."""
-        self._batch_mask, self._calls = hub.padding_mask(batch), []
+        self._named.take(batch, self._quietly)
+        self._calls = []
         with _Reads(self._read, values):
             return self._forward(batch)
 
@@ -79,33 +82,27 @@ class Capture:
         calls, self._calls = self._calls, []
         if self._saw_padding and self._padding_matters is None:
             self._noise = np.random.default_rng(0)
-            with self.muted(), keras.StatelessScope():
-                noisy = self._forward(batch)
-            self._noise = None
-            pairs = zip(tree.flatten(outputs), tree.flatten(noisy), strict=True)
+            noisy, self._noise = self._quietly(batch), None
+            pairs = enumerate(zip(tree.flatten(outputs), tree.flatten(noisy), strict=True))
             self._padding_matters = not all(
-                _agree(a, b, self.mask_of_output(a)) for a, b in pairs if a is not None
+                _agree(a, b, self.mask_of_output(a, n)) for n, (a, b) in pairs if a is not None
             )
         if self._padding_matters:
             return [(layer, dataclasses.replace(call, mask=None)) for layer, call in calls]
         return calls
 
-    def mask_of_output(self, output: Any) -> np.ndarray | None:
-        """Returns False for the padded positions of one of the last `run`'s outputs."""
-        mask = internals.noted(output, "mask")
-        return self._fitting(output) if mask is None else backend.to_numpy(mask).astype(bool)
+    def mask_of_output(self, output: Any, index: int) -> np.ndarray | None:
+        """Returns False for the padded positions of the last `run`'s output number `index`."""
+        if (mask := internals.noted(output, "mask")) is None:
+            return self._named.fitting(output, index)
+        return backend.to_numpy(mask).astype(bool)
 
-    def _fitting(self, tensor: Any) -> np.ndarray | None:
-        """Returns the batch's own mask, if `tensor` has a token or a vector at each position."""
-        mask = self._batch_mask
-        if mask is None or not keras.ops.is_tensor(tensor):
-            return None
-        fits = tuple(tensor.shape[: mask.ndim]) == mask.shape
-        return (
-            mask if fits and (len(tensor.shape) > mask.ndim or "int" in str(tensor.dtype)) else None
-        )
+    def _quietly(self, batch: Any) -> Any:
+        with self.muted(), keras.StatelessScope():
+            return self._forward(batch)
 
     def _forward(self, batch: Any) -> Any:
+        self._counts.clear()
         with backend.eagerly():
             if takes_training(self._model) or isinstance(self._model, keras.Model):
                 return self._model(batch, training=False)
@@ -147,7 +144,7 @@ class Capture:
             bound = signature.bind(layer, *args, **kwargs)
             bound.apply_defaults()
             arguments = dict(list(bound.arguments.items())[1:])
-            self._owned.append(owned)
+            self._owned.append(owned if adapter.covers(layer, arguments) else set())
             try:
                 return self._watch(layer, adapter, arguments, lambda: original(*args, **kwargs))
             finally:
@@ -169,7 +166,7 @@ class Capture:
         steps = None
         if not self._muted:
             call = Call({n: _concrete(value) for n, value in arguments.items()}, mask)
-            if id(layer) in self._wanted:
+            if id(layer) in self._wanted and adapter.covers(layer, arguments):
                 self._calls.append((layer, call))
             steps = adapter.steps(layer, call)
         if steps is not None:
@@ -193,7 +190,9 @@ class Capture:
         if mask is None and adapter.method == "call" and adapter is not _PLAIN:
             if self._step_mask is not None:
                 return self._step_mask
-            mask = self._fitting(next(iter(arguments.values()), None))
+            self._counts[id(layer)] += 1
+            place = id(layer), self._counts[id(layer)]
+            mask = self._named.fitting(next(iter(arguments.values()), None), place)
         if mask is None:
             return None
         mask = backend.to_numpy(mask).astype(bool)

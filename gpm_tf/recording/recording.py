@@ -219,7 +219,7 @@ class _Pass:
             kind, weight = self._outputs[index].kind or "regression", self._outputs[index].weight
             width = self._chain.width(index)
             self.answers[index] = Answer(kind, weight, width if width == value.shape[-1] else None)
-            mask = self._capture.mask_of_output(value)
+            mask = self._capture.mask_of_output(value, index)
             scored.append((outputs.scores(value, kind), kind, weight, mask))
         return scored
 
@@ -304,7 +304,8 @@ def _matrix(target: Target, gradients: dict[int, Any]) -> np.ndarray | None:
         gradient = gradients[id(part.variable)]
         gradient = ops.zeros_like(backend.read(part.variable)) if gradient is None else gradient
         parts.append(part.to_matrix(backend.read(gradient)))
-    return backend.to_numpy(ops.concatenate(parts, axis=1))
+    matrix = backend.to_numpy(ops.concatenate(parts, axis=1) if parts[1:] else parts[0])
+    return matrix.astype(np.promote_types(matrix.dtype, np.float32), copy=False)
 
 
 def _weights(target: Target) -> np.ndarray | None:

@@ -135,17 +135,20 @@ class Survey:
             if why := self.left_out.get(id(site.kernel.variable)):
                 self.left_out.update(dict.fromkeys(map(id, site.variables), why))
         in_sites = {id(variable) for site in sites for variable in site.variables}
+        under_lora = {id(site.kernel.variable) for site in sites if site.lora}
         state = set(map(id, internals.state_weights(layer)))
         inert = bool(getattr(layer, "quantization_mode", None)) or not rewrites_itself(layer)
         for key, weight in internals.own_weights(layer).items():
             if id(weight) in state and (inert or id(weight) in in_sites):
                 if id(weight) not in in_sites or "float" not in weight.dtype:
                     self.obstacles[id(weight)] = NOT_TRAINED
+            elif "float" not in weight.dtype:
+                self.obstacles[id(weight)] = NOT_TRAINED
             elif id(weight) not in in_sites:
                 is_token = key.endswith("_token") and math.prod(weight.shape[:-1]) == 1
                 self.obstacles.setdefault(id(weight), LEARNED_INPUT if is_token else reason)
             elif why := _overwritten(weight):
-                self.obstacles[id(weight)] = why
+                self.obstacles[id(weight)] = NOT_TRAINED if id(weight) in under_lora else why
         loose = loose_sites(layer, sites) if self.rule.needs_errors else []
         loose = [site for site in loose if not _overwritten(site.kernel.variable)]
         return (
@@ -172,7 +175,7 @@ class Survey:
             for layer in self.layers
             for sites in found[id(layer)]
             for site in sites
-            if site.quantized or not _overwritten(site.kernel.variable)
+            if site.coarse or not _overwritten(site.kernel.variable)
         ]
         affordable = _affordable_rank([s for _, s in pairs]) if self.rule.needs_errors else None
         targets = []

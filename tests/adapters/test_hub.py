@@ -11,26 +11,18 @@ import pytest
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory
+from tests.adapters.hub_families import TINY, M
 from tests.helpers import normal, train
 
-hub = pytest.importorskip("keras_hub", reason="needs the `hub` extra")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tied|saturated|not a matrix).*")
 
-M, RNG = hub.models, np.random.default_rng(0)
-SIZES = {"vocabulary_size": 50, "num_layers": 1, "hidden_dim": 32, "intermediate_dim": 32}
-HEADS = {"num_query_heads": 2, "num_key_value_heads": 1}
-TINY = {
-    "gpt2": lambda: M.GPT2Backbone(**SIZES, num_heads=2, max_sequence_length=16, dropout=0),
-    "bert": lambda: M.BertBackbone(**SIZES, num_heads=2, max_sequence_length=16, dropout=0),
-    "llama": lambda: M.LlamaBackbone(**SIZES, **HEADS),
-    "gemma": lambda: M.GemmaBackbone(**SIZES, **HEADS, head_dim=16),
-}
+RNG = np.random.default_rng(0)
 OLD, NEW = RNG.integers(1, 9, (2, 4)), RNG.integers(1, 50, (6, 8))
 FIRM = pytest.mark.parametrize("rule", ["gpm", AnchoredRule(1e7)], ids=["gpm", "anchored"])
 
 
-def tokens(model, ids, padding=0):
-    ids = np.pad(ids, [(0, 0), (0, padding)]).astype("int32")
+def tokens(model, ids):
+    ids = ids.astype("int32")
     inputs = {"token_ids": ids, "padding_mask": np.sign(ids), "segment_ids": 0 * ids}
     return {name: inputs[name] for name in model.input}
 
@@ -56,7 +48,6 @@ def assert_keeps_and_learns(model, rule, old, new, rate=0.01, **options):
         ("gpt2", True, AnchoredRule(1e7)),
         ("bert", False, AnchoredRule(1e7)),
         ("llama", True, "gpm"),
-        ("gemma", False, "gpm"),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
@@ -72,17 +63,6 @@ def test_a_backbone_keeps_old_outputs_and_learns(name, lora, rule):
         np.testing.assert_allclose(keras.tree.flatten(model(new))[0], before, atol=1e-4)
     elif name in ("gpt2", "bert"):
         assert memory.ranks()["position_embedding/embeddings"] == 4
-
-
-@pytest.mark.parametrize("name", TINY)
-def test_further_padding_changes_no_rank(name):
-    def ranks(padding):
-        keras.utils.set_random_seed(0)
-        model, memory = TINY[name](), ProjectionMemory()
-        memory.update(model, tokens(model, OLD, padding), 1.0)
-        return list(memory.ranks().values())
-
-    assert ranks(0) == ranks(9)
 
 
 @FIRM
@@ -108,8 +88,8 @@ def test_a_task_comes_back_with_its_memory_and_its_lora(tmp_path):
     train(loaded, GPMOptimizer(keras.optimizers.Adam(0.01)), new, steps=3)
     np.testing.assert_allclose(loaded(old), model(old), atol=1e-4)
     assert np.abs(loaded(new) - model(new)).max() > 1e-3
-    gpm_tf.merge_lora(loaded)
-    loaded.backbone.save_lora_weights(tmp_path / "adapter.lora.h5")
+    with pytest.warns(gpm_tf.ProtectionWarning, match="will not fit|cannot hold"):
+        loaded.backbone.save_lora_weights(tmp_path / "adapter.lora.h5")
 
 
 def test_lora_on_quantized_weights_learns():
