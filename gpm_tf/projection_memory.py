@@ -30,7 +30,7 @@ _NO_THRESHOLD = (
 )
 
 
-class ProjectionMemory(backend.Checkpointed):
+class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
     """What earlier tasks rely on, for every layer of a model.
 
     A recorded model carries its memory, and a `GPMOptimizer` finds it there. Make your own to

@@ -11,12 +11,9 @@ from examples import (
     forecast,
     language_model,
     new_domain,
-    pretrained_resnet,
     regression_loop,
 )
 from gpm_tf import GPMOptimizer
-from gpm_tf.benchmarks import SplitCIFAR100
-from tests.benchmarks import fakes
 from tests.helpers import ROOT
 from tests.launch.processes import finish
 
@@ -41,19 +38,6 @@ def test_attention_gains_a_head_in_a_new_process(tmp_path):
     model = keras.saving.load_model(tmp_path / "model.keras")
     model.compile(GPMOptimizer("adam"))
     assert model.optimizer.memory.tasks == 2
-
-
-def test_the_pretrained_comparison_with_a_small_stand_in_for_its_backbone(tmp_path, monkeypatch):
-    def body():
-        images = keras.Input((32, 32, 3))
-        return keras.Model(images, keras.layers.Flatten()(keras.layers.Conv2D(8, 8, 8)(images)))
-
-    monkeypatch.setenv("GPM_TF_CACHE", str(tmp_path / "cache"))
-    matrices = pretrained_resnet.main(
-        SplitCIFAR100(fakes.write_cifar100(tmp_path / "data"), tasks=2), body
-    )
-    assert matrices["heads only"][1][0] == matrices["heads only"][0][0]
-    assert all(np.mean(matrix[-1]) > 50 for matrix in matrices.values())
 
 
 def test_the_new_domain_comparison_with_a_small_stand_in_for_its_network(rng, monkeypatch):

@@ -24,7 +24,7 @@ class _Factors:
         seen: list[tuple[Tensor, Tensor]] = []
 
         def watch(module: Any, arguments: Any, outputs: Any) -> None:
-            inputs = arguments[0] if arguments else None
+            inputs: Tensor = arguments[0] if arguments else None
             if getattr(inputs, "ndim", None) == 2 and (node := _product(outputs, kernel.value)):
                 inputs = inputs.detach()
                 node.register_prehook(
@@ -37,7 +37,7 @@ class _Factors:
 
     def __call__(self, gradient: Tensor) -> tuple[Tensor, Tensor] | None:
         inputs, errors = self._seen.pop() if self._seen else (None, None)
-        if errors is None or not inputs.dtype == errors.dtype == gradient.dtype:
+        if inputs is None or errors is None or not inputs.dtype == errors.dtype == gradient.dtype:
             return None
         along = gradient @ self._direction
         missed = along - inputs.mT @ (errors @ self._direction)

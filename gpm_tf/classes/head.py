@@ -97,7 +97,7 @@ class IncrementalHead(keras.layers.Layer):
         self.follow_drift: bool = bool(follow_drift)
         self.seed: int = int(seed)
         self.multi_label: bool = bool(multi_label)
-        self._holder = holder.Holder(prior.checked(priors, self.multi_label))
+        self._holder: holder.Holder = holder.Holder(prior.checked(priors, self.multi_label))
 
     @property
     def classes(self) -> np.ndarray:

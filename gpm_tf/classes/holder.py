@@ -17,7 +17,7 @@ from gpm_tf.classes.lift import Lift
 from gpm_tf.classes.state import HeadState, decode, encode
 
 
-class Holder(backend.Checkpointed):
+class Holder(backend.Checkpointed):  # type: ignore[name-defined]
     """Keeps all this out of Keras' sight, so that none of it is taken for a weight or a layer.
 
     The kernel has no fixed shape, so a function that was traced earlier sees new classes.

@@ -93,7 +93,7 @@ def _overlap(share: float | np.ndarray, margin: float | np.ndarray) -> np.ndarra
     At `share` itself, the answers are those of Bayes' rule for Gaussian classes. Classes that
     overlap did better with more: on wine quality's validation data, and on Gaussian points.
     """
-    return np.minimum(np.max([share, (share - 0.15) / 0.4, 1 - margin / 0.2], axis=0), 1)
+    return np.minimum(np.maximum(np.maximum(share, (share - 0.15) / 0.4), 1 - margin / 0.2), 1)
 
 
 def _matched(fit: ridge.Ridge) -> np.ndarray:

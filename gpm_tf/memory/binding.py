@@ -185,7 +185,7 @@ class Binding:
                 or (not models and bound.memory.protects and not bound.superseded)
             }
         identities = [
-            Identity.of(bound.layer, positions.get(key), paths and paths[key])
+            Identity.of(bound.layer, positions.get(key), paths[key] if paths else None)
             for key, bound in layers.items()
         ]
         memories, unrecorded = [b.memory for b in layers.values()], self.learning or self.unrecorded

@@ -37,7 +37,9 @@ def get(store: Any, models: tuple[str, ...] = ("",)) -> tuple[str, bytes] | None
         entry = store.get(path)
         return np.asarray(entry[KEY]).tobytes() if KEY in entry.keys() else b""  # noqa: SIM118
 
-    if blob := b"".join(itertools.takewhile(len, (piece(f"{KEY}/{n}") for n in itertools.count()))):
+    if blob := b"".join(
+        itertools.takewhile(bool, (piece(f"{KEY}/{n}") for n in itertools.count()))
+    ):
         return "", blob
     places = ((model, f"{model}/{one}".lstrip("/")) for model in models for one in _OPTIMIZERS)
     return next(((model, blob) for model, path in places if (blob := piece(path))), None)

@@ -64,7 +64,7 @@ class Anchored:
         if not site.quantized and (self.outputs or any(part.window for part in site.parts)):
             pieces = split_rows(self._widened(self.distance()), site.parts)
             for part, piece in zip(site.parts, pieces, strict=True):
-                now = values.get(id(part.variable), backend.read(part.variable))
+                now: Tensor = values.get(id(part.variable), backend.read(part.variable))
                 values[id(part.variable)] = now - ops.cast(part.from_matrix(piece), now.dtype)
             return
         if site.lora:  # The anchor has what LoRA had added by then.

@@ -108,7 +108,8 @@ def record(
         if sample is not None:
             answers = list(zip(sample.chain.heads(len(one.answers)), one.answers, strict=False))
             pools = sample.pools(workers)
-            sample, rehearsed = None, Rehearsed(sample.entry, pools, sample.obstacle, answers)
+            rehearsed = Rehearsed(sample.entry, pools, sample.obstacle, answers)
+            sample = None
         yield dataclasses.replace(outcome, rehearsed=rehearsed)
 
 
