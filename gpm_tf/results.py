@@ -61,6 +61,7 @@ class Results:
         split: The examples that were scored: `test` or `validation`.
         task_identity_given: Whether a test example came with the task that it belongs to.
         accuracy_matrix: Percent; row i has i + 1 entries.
+        train_seconds: The time to learn each task. `memory_seconds` has the time to record it.
         ranks: Each layer's rank after each task.
         footprint: The numbers that the method stores at the end, by kind.
         ceiling: The most numbers that GPM's bases could hold on this network.

@@ -45,7 +45,8 @@ def export(
 
     `serve(inputs)` gives predictions, and `gpm_bases()` a dict of bases by matrix name. Under a
     soft or anchored rule, `gpm_importances()` gives the importance of each of their columns.
-    `ProjectionMemory.load(path, model)` puts the memory back on the Keras model.
+    `ProjectionMemory.load(path, model)` puts the memory back on the Keras model. A basis is
+    `[d, k]`, or `[groups, d, k]` for a grouped kernel. An embedding's has 1 for each protected row.
 
     A model that ends in an `IncrementalHead` needs no memory. Its export also has `labels(inputs)`,
     which gives each example's most probable class; `classes()`, the label of each score;

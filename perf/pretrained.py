@@ -9,6 +9,7 @@ random, which gives higher ranks than real data would. The forward pass is a com
 
 from __future__ import annotations
 
+import functools
 import sys
 import warnings
 from typing import Any
@@ -65,22 +66,23 @@ def measure(name: str) -> None:
         for _ in range(len(y) // 16):
             compiled(batch)
 
-    def fit(optimizer: Any) -> Any:
-        twin = keras.Model(model.input, model.output)
+    def fit(twin: Any, optimizer: Any) -> Any:
+        twin = keras.Model(twin.input, twin.output)
         twin.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         one = keras.tree.map_structure(lambda array: array[:size], few)
         twin.fit(*one, batch_size=size, verbose=0)  # Traces the step.
         return fit_timer(twin, few[0], few[1], size)
 
-    timers, rows = {"plain": fit(keras.optimizers.Adam(1e-5))}, {}
+    timers, rows = {"plain": fit(model, keras.optimizers.Adam(1e-5))}, {}
     for rule in RULES:
+        own = MODELS[name]()[0]  # A model carries one memory.
         memory = ProjectionMemory(rule=rule, keep_statistics=False)
         options = {"include": "trainable", "outputs": "logits", "verbose": False}
         before = timer(forward)()
-        seconds = timer(lambda m=memory, o=options: m.update(model, x, **o))()
+        seconds = timer(functools.partial(memory.update, own, x, **options))()
         ratio = 2 * seconds / (before + timer(forward)())
         rows[rule] = f"{seconds:.0f} s | {ratio:.2f} | {memory.nbytes / 1e6:.0f} MB"
-        timers[rule] = fit(GPMOptimizer(keras.optimizers.Adam(1e-5), memory))
+        timers[rule] = fit(own, GPMOptimizer(keras.optimizers.Adam(1e-5), memory))
     steps = race(timers, ROUNDS, warm_up=False)
     for rule, row in rows.items():
         print(f"| {name} | {rule} | {row} | {steps[rule] / steps['plain']:.2f} |", flush=True)

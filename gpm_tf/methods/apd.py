@@ -25,6 +25,9 @@ class APD(PerTask):
     Earlier tasks' own parts keep training, to cancel the drift of the shared one. From time to
     time, tasks are clustered, and what a cluster agrees on moves to a frozen tensor for the group.
 
+    Unlike the paper's, it has no biases, chooses among the last five epochs by validation loss and
+    not accuracy, and starts each k-means afresh.
+
     Args:
         l1: The weight of ‖own‖₁. Entries no larger than this are dropped for testing and counting.
         drift: The weight of ½ ‖change of an earlier task's kernel‖².

@@ -21,6 +21,10 @@ from gpm_tf.training import Trainer, score
 class DEN(Growing):
     """For each task: retrains the units that it uses, adds units, and splits those that drifted.
 
+    It selects the units whose outgoing weights are at least the layer's average, where the paper
+    takes all that are not zero. It splits those that drifted most, where the paper's code takes the
+    least. The last training of a task leaves old units fixed.
+
     Args:
         units: The most that expansion adds to a layer, and splitting too: one number, or one per
             layer.

@@ -23,7 +23,8 @@ class GEM(Episodic):
     """Steps along the vector nearest to the gradient that opposes no old task's gradient.
 
     With the old tasks' gradients as the rows of A, that is g + Aᵀv, where v minimises
-    ½ vᵀ(A Aᵀ + RIDGE I) v + (A g)ᵀ v subject to v ≥ `margin`.
+    ½ vᵀ(A Aᵀ + RIDGE I) v + (A g)ᵀ v subject to v ≥ `margin`. Unlike the paper's, a task's
+    examples are a class-balanced random draw, made when it ends.
 
     Args:
         margin: Above 0, it favours steps that improve the old tasks.

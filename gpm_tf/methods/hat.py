@@ -29,6 +29,10 @@ class HAT(PerTask):
     A gate is sigmoid(s e), with an embedding e per task. Within each epoch s rises linearly from
     1 / `max_sharpness` to `max_sharpness`, where it stays for testing.
 
+    Unlike the paper's, the mask multiplies the weights' change and not the gradient, which is right
+    under Adam too. Batch norm's scale and offset are masked with their unit. In ResNet18 a gate
+    follows every ReLU. The schedule is the benchmark's.
+
     Args:
         max_sharpness: The largest s.
         sparsity: The weight of a penalty on the share of the free units that a task opens.

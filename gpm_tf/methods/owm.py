@@ -23,7 +23,8 @@ class OWM(Finetune):
     """Multiplies each layer's gradient by a matrix P that shrinks along every batch's mean input x.
 
     P starts as I, and each step takes P x xᵀ P / (alpha + xᵀ P x) from it; a convolution does so
-    for every patch of x. Batch norm's scale and offset learn on the first task only.
+    for every patch of x. Batch norm's scale and offset learn on the first task only. P is kept in
+    float64, and a convolution's patches follow its own stride.
 
     Args:
         final_alpha: Within each task, alpha falls geometrically from 1 to this. One number, or

@@ -31,7 +31,9 @@ class TRGP(GPM):
     """GPM in which a task may rescale the frozen subspaces of the old tasks most like it.
 
     A layer's kernel is W + Σ B (Q - I) Bᵀ W, over the bases B of the chosen tasks. Each task keeps
-    its own matrices Q, so testing needs the task's identity and the bases.
+    its own matrices Q, so testing needs the task's identity and the bases. Unlike the paper's, it
+    scales shortcuts too, chooses its regions from as many examples as it records, and lets the
+    first task's rank reach the threshold, as our GPM and SGP do.
 
     Args:
         trust: An old task is chosen if more than this share of the gradient's norm lies in it.
