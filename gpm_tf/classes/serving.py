@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import keras
-from keras import ops
 
 from gpm_tf.backend import backend
 from gpm_tf.backend.base import Tensor
@@ -34,7 +33,8 @@ def endpoints(
     def labels(*args: Any) -> Tensor:
         if head.multi_label:
             return run(*args)[1] >= 0.5
-        return tf.gather(tf.constant(head.classes), ops.argmax(run(*args)[1], axis=-1))
+        # Keras' own argmax has a bitwise operation, which TensorFlow Lite lacks.
+        return tf.gather(tf.constant(head.classes), tf.argmax(run(*args)[1], axis=-1))
 
     def novelty(*args: Any) -> Tensor:
         return score(head.lifted(run(*args)[0]))
