@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import torch
 
-from gpm_tf.backend import base
+from gpm_tf.backend import base, internals
 from gpm_tf.backend.base import Context, F, Tensor
 
 # A gradient counts as Xᵀ Δ if the two agree to this share along a random direction.
@@ -25,7 +25,8 @@ class _Factors:
 
         def watch(module: Any, arguments: Any, outputs: Any) -> None:
             inputs: Tensor = arguments[0] if arguments else None
-            if getattr(inputs, "ndim", None) == 2 and (node := _product(outputs, kernel.value)):
+            held = internals.held_value(kernel)  # A recording would take a read for a tie.
+            if getattr(inputs, "ndim", None) == 2 and (node := _product(outputs, held)):
                 inputs = inputs.detach()
                 node.register_prehook(
                     lambda errors: seen.__setitem__(slice(None), [(inputs, *errors)])

@@ -240,3 +240,13 @@ def test_the_callback_refuses_before_any_training(rng, inner, threshold):
     with pytest.raises(ValueError, match=r"GPMOptimizer|threshold"):
         model.fit(x, normal(rng, 3, 3), callbacks=[UpdateMemory(x, threshold)], verbose=0)
     assert int(model.optimizer.iterations) == 0
+
+
+def test_a_wide_layer_is_recorded_again_after_protected_steps(rng):
+    """Its steps watch its inputs, which must not look like another use of its weights."""
+    model = keras.Sequential([keras.Input((16,)), keras.layers.Dense(32, name="wide")])
+    model.compile(GPMOptimizer("sgd"), "mse")
+    for x in np.eye(16, dtype="float32").reshape(4, 4, 16)[:2]:
+        model.fit(x, rng.normal(size=(4, 32)), verbose=0)
+        model.optimizer.update_memory(model, x, 1.0)
+    assert model.optimizer.memory.ranks() == {"wide/kernel": 8}
