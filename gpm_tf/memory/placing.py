@@ -109,7 +109,7 @@ def _fitted(memory: LayerMemory, stored: Identity, layer: keras.Layer) -> BoundL
     """Leaves free the rows or outputs that `layer` has gained since it was `stored`."""
     matrices, frozen, shapes = dict(memory.matrices), dict(memory.frozen), Identity.of(layer).shapes
     for name, axis in matching.WIDENING_AXES.get(stored.kind, {}).items():
-        if name not in shapes or layer.quantization_mode:
+        if name not in shapes or (axis and layer.quantization_mode):  # Outputs may be packed.
             continue
         old, new = stored.shapes[name][axis], shapes[name][axis]
         if axis == 0 and new > old and frozen.get(name, "").startswith("tied"):
