@@ -54,25 +54,15 @@ def forecaster(way: str, steps: int) -> Job:
 
 
 def smollm2(way: str, steps: int) -> Job:
-    """LoRA of rank 8, on batches of 128 random tokens."""
-    import keras_hub
-    import numpy as np
+    """The first task of `examples/two_styles.py`, on Python's help pages."""
+    from pydoc_data.topics import topics
 
-    model = keras_hub.models.CausalLM.from_preset("hf://HuggingFaceTB/SmolLM2-135M-Instruct")
-    model.preprocessor = None
-    model.backbone.enable_lora(8)
-    rows = np.random.default_rng(0).integers(49_000, size=(2 * steps, 65))
-    x = {"token_ids": rows[:, :-1], "padding_mask": np.ones_like(rows[:, 1:])}
+    from examples import two_styles
 
-    def job(folder: pathlib.Path) -> None:
-        model.compile(wrapped(1e-4, way), weighted_metrics=[], jit_compile=False)
-        if way != "plain":
-            model.optimizer.update_memory(model, include="trainable", verbose=False)
-            model.optimizer.memory.save(folder / "memory.gpm")
-        model.fit(x, rows[:, 1:], batch_size=2, verbose=0)
-        model.backbone.save_lora_weights(folder / "adapter.lora.h5")
-
-    return job
+    model, text, size = two_styles.preset(), " ".join(topics.values()), two_styles.CHARACTERS
+    starts = range(0, steps * two_styles.BATCH_SIZE * size, size)
+    texts = [text[start % (len(text) - size) :][:size] for start in starts]
+    return lambda folder: two_styles.learn(model, way, texts, folder)
 
 
 JOBS = {"forecaster": (forecaster, ("gpm", "anchored")), "smollm2": (smollm2, ("anchored",))}

@@ -112,17 +112,19 @@ class LowRank:
     def rank(self) -> int:
         return self.up.shape[0]
 
-    def spread(self, up: Any) -> Tensor:
-        """Returns B once for each head, on the diagonal of a `[groups, heads · r, out]` matrix."""
-        up, heads = backend.read(up), self.down.out // self.rank
-        blocks = ops.eye(heads, dtype=up.dtype)[:, None, :, None] * up[None, :, None, :]
-        return ops.tile(ops.reshape(blocks, [1, self.down.out, -1]), [self.down.groups, 1, 1])
+    def spread(self, ups: Tensor) -> Tensor:
+        """Puts each of n Bs once for each head on a diagonal: `[n · groups, heads · r, out]`."""
+        heads = self.down.out // self.rank
+        blocks = ops.eye(heads, dtype=ups.dtype)[:, None, :, None] * ups[:, None, :, None, :]
+        blocks = ops.reshape(blocks, [ups.shape[0], self.down.out, -1])
+        return ops.repeat(blocks, self.down.groups, axis=0) if self.down.groups > 1 else blocks
 
     def fold(self, matrix: Tensor) -> Tensor:
         """The transpose of `spread`: sums the diagonal blocks."""
-        heads = self.down.out // self.rank
-        blocks = ops.reshape(matrix, [-1, heads, self.rank, heads, self.up.shape[1]])
-        return ops.sum(blocks * ops.eye(heads, dtype=matrix.dtype)[:, None, :, None], (0, 1, 3))
+        heads, groups = self.down.out // self.rank, self.down.groups
+        shape = matrix.shape[0] // groups, groups, heads, self.rank, heads, self.up.shape[1]
+        diagonal = ops.eye(heads, dtype=matrix.dtype)[:, None, :, None]
+        return ops.sum(ops.reshape(matrix, shape) * diagonal, (1, 2, 4))
 
     def product(self) -> Tensor:
         """Returns what the factors add to the kernel, `[groups, d, out]`."""

@@ -57,6 +57,18 @@ def _begin(original: Original, callbacks: Any, logs: Any = None) -> None:
         optimizer.guard.look()
 
 
+@around(keras.callbacks.CallbackList, "on_epoch_begin")
+def _begin_epoch(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    """Builds the optimizer, since TensorFlow traces a step twice if that step makes variables."""
+    original(callbacks, *args, **kwargs)
+    model = callbacks.model
+    if optimizer_of(model) is None or model.optimizer.built or not internals.nodes_of(model):
+        return
+    if type(model).train_step is keras.Model.train_step and (weights := model.trainable_weights):
+        with backend.scope_of(weights[0]):
+            model.optimizer.build(weights)
+
+
 @around(keras.callbacks.CallbackList, "on_train_end")
 def _end(original: Original, callbacks: Any, logs: Any = None) -> None:
     original(callbacks, logs)

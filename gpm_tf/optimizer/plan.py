@@ -14,8 +14,9 @@ from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Factors
 from gpm_tf.memory.devices import Devices
 from gpm_tf.memory.records import Layers
+from gpm_tf.optimizer.anchored import Anchored
 from gpm_tf.optimizer.low_rank import LowRankProjector
-from gpm_tf.optimizer.pull import Anchored, Pull
+from gpm_tf.optimizer.pull import Pull
 from gpm_tf.subspace import MatrixMemory, Projector, Rule, Spring
 
 # Tensors by `backend.key`.

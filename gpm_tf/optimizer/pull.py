@@ -7,19 +7,16 @@ momentum, clipping or accumulation.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
-from gpm_tf.adapters.sites import Site, split_rows
 from gpm_tf.backend import backend
 from gpm_tf.backend.base import Tensor
-from gpm_tf.subspace import Spring
+from gpm_tf.optimizer.anchored import Anchored, pull_factors, stacks
 
 SAMPLED_ENTRIES = 2048
 # Gradients and moves are averaged over about 1 / (1 - this) steps, which outlasts momentum.
@@ -30,82 +27,6 @@ FREE_COST = 2**25
 COST_SHARE, ASSUMED_BATCH_SIZE, MAX_INTERVAL = 0.05, 16, 24
 # A custom loop may stop at any step, so at most 1 in this many of its steps wait for a pull.
 RAMP = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class Anchored:
-    """One matrix to pull.
-
-    Attributes:
-        moving: Those of the site's variables that the optimizer trains.
-        outputs: The number of leading columns that the spring covers, or `None` for all.
-        uses: The rows that one example sends through the matrix.
-    """
-
-    site: Site
-    moving: list[keras.Variable]
-    spring: Spring
-    outputs: int | None
-    uses: float
-
-    def moves(self, variable: keras.Variable) -> bool:
-        return any(variable is other for other in self.moving)
-
-    def distance(self) -> Tensor:
-        anchor = backend.read(self.spring.anchor)
-        if self.site.quantized:  # Its kernel counts as zeros, and has not moved.
-            bias = ops.arange(self.site.dim) >= self.site.kernel.dim
-            anchor = anchor * ops.cast(bias, anchor.dtype)[:, None]
-        return self.site.tensor()[:, :, : self.outputs] - anchor
-
-    def anchored(self, values: dict[int, Tensor]) -> None:
-        """Puts into `values`, by the variables' ids, those that give the matrix at its anchor."""
-        site = self.site
-        if not site.quantized and (self.outputs or any(part.window for part in site.parts)):
-            pieces = split_rows(self._widened(self.distance()), site.parts)
-            for part, piece in zip(site.parts, pieces, strict=True):
-                now: Tensor = values.get(id(part.variable), backend.read(part.variable))
-                values[id(part.variable)] = now - ops.cast(part.from_matrix(piece), now.dtype)
-            return
-        if site.lora:  # The anchor has what LoRA had added by then.
-            values[id(site.lora.up)] = ops.zeros(site.lora.up.shape, site.lora.up.dtype)
-        if not site.quantized:
-            pieces = split_rows(backend.read(self.spring.anchor), site.parts)
-            for part, piece in zip(site.parts, pieces, strict=True):
-                values[id(part.variable)] = ops.cast(part.from_matrix(piece), part.variable.dtype)
-
-    def pull(self, gains: Mapping[int, Tensor]) -> None:
-        site, lora = self.site, self.site.lora
-
-        def gain(variable: keras.Variable) -> Tensor:
-            return ops.cast(gains[backend.key(variable)], self.spring.anchor.dtype)
-
-        if lora and self.moves(lora.up):
-            down = lora.scale * lora.down.to_matrix(backend.read(lora.down.variable))
-            down = ops.pad(down, [(0, 0), (0, site.dim - site.kernel.dim), (0, 0)])
-            lora.up.assign_sub(
-                self.spring.pull_right(
-                    self.distance(),
-                    down,
-                    gain(lora.up),
-                    lambda up: lora.spread(up)[:, :, : self.outputs],
-                    lambda matrix: lora.fold(self._widened(matrix)),
-                )
-            )
-        if lora and self.moves(lora.down.variable):
-            up = lora.scale * lora.spread(lora.up)[:, :, : self.outputs]
-            change = self.spring.pull_left(self.distance(), up, gain(lora.down.variable))
-            lora.down.variable.assign_sub(lora.down.from_matrix(change[:, : site.kernel.dim]))
-        if parts := [part for part in site.parts if self.moves(part.variable)]:
-            change = self._widened(self.spring.pull(self.distance(), gain(parts[0].variable)))
-            pieces = split_rows(change, site.parts)
-            for part, piece in zip(site.parts, pieces, strict=True):
-                if part in parts:
-                    part.variable.assign_sub(part.from_matrix(piece))
-
-    def _widened(self, matrix: Tensor) -> Tensor:
-        extra = self.site.kernel.out - (self.outputs or self.site.kernel.out)
-        return ops.pad(matrix, [(0, 0), (0, 0), (0, extra)]) if extra else matrix
 
 
 class Pull:
@@ -127,6 +48,7 @@ class Pull:
         self.example_cost = sum(m.uses * math.prod(m.spring.anchor.shape) for m in dense)
         self.interval = interval or _affordable_interval(matrices, self.example_cost)
         self._matrices, rng = matrices, np.random.default_rng(0)
+        self._stacks = stacks(matrices)
         self._entries = {
             key: backend.to_tensor(
                 np.sort(rng.integers(math.prod(variable.shape), size=SAMPLED_ENTRIES))
@@ -187,6 +109,8 @@ class Pull:
         rates = ops.where(pushes > 0, rates, ops.max(rates))
         counts = backend.read(self._counts)
         gains = dict(zip(self.variables, ops.unstack(counts[0] * rates), strict=True))
+        for stack in self._stacks:
+            pull_factors(stack, gains)
         for matrix in self._matrices:
             matrix.pull(gains)
         self._counts.assign(ops.stack([0 * counts[0], counts[1]]))

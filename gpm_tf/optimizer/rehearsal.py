@@ -26,6 +26,8 @@ from gpm_tf.rehearsal.stages import Chain
 # A step rehearses as many rows as its batch has, or this share of them if an example takes the
 # layers that train more than so many multiply-adds.
 COSTLY_SHARE, COSTLY = 0.25, 2**20
+# Whole texts would be more than that share of a small batch, so they are cut, but not below this.
+SHORTEST_TEXT = 16
 # A classifier that is sure feels no change until it errs, so its scores are divided by this. It was
 # chosen on the validation set of turned digits. Scores for each token of a text need none.
 TEMPERATURE = 3.0
@@ -59,6 +61,14 @@ class _Pass:
     drawer: Drawer | None
     starts: dict[_Held, int]
     share: float
+
+    @property
+    def has_free_length(self) -> bool:
+        """Whether it has a language model's own texts, of which any beginning would do."""
+        if self.drawer is None or self.drawer.pool.kind != "sampled":
+            return False
+        shapes = [(1,)] * len(self.drawer.pool.layout.leaves)
+        return all(held.chain.takes(shapes, start) for held, start in self.starts.items())
 
 
 class Rehearsal:
@@ -139,6 +149,8 @@ class Rehearsal:
                 inputs = {held: (held.chain.entering(first), 0) for held in one.starts}
             else:
                 drawn = one.drawer(count, step, number + len(passes) * backend.replica())
+                if rows < 1 and one.has_free_length:
+                    drawn = _cut(drawn, count, x, part)
                 inputs = {held: (drawn, start) for held, start in one.starts.items()}
             now = _scores(model, inputs, {})
             with backend.in_step():
@@ -210,6 +222,17 @@ def _harm(now: Tensor, then: Tensor, answer: Answer) -> Tensor:
 def _ceiling(size: Any, share: float) -> Any:
     """Returns `share` of a number of rows, which may be a tensor, rounded up."""
     return (size * max(1, round(share * 256)) + 255) // 256
+
+
+def _cut(texts: Any, count: Any, x: Any, share: float) -> Any:
+    """Cuts `count` texts to `share` of the tokens in the batch `x`."""
+    tokens = next(iter(tree.flatten(x)), None)
+    if len(getattr(tokens, "shape", ())) != 2:
+        return texts
+    size, length = ops.shape(tokens)
+    length = (_ceiling(size * length, share) + count - 1) // count
+    length = (max if isinstance(length, int) else ops.maximum)(length, SHORTEST_TEXT)
+    return tree.map_structure(lambda leaf: leaf[:, :length], texts)
 
 
 def _scores(

@@ -25,6 +25,8 @@ Data: TypeAlias = Any
 MAX_UNKNOWN_BATCHES = 10_000
 # Arrays that would make more batches than this may have larger ones, of up to 256 examples.
 ENOUGH_BATCHES = 32
+# A batch's tokens, whose activations decide the peak RAM: the more weights, the fewer.
+BATCH_TOKENS, TOKENS_BY_WEIGHTS = (256, 1024), 2**35
 _ENDLESS = (
     "The data never ends, and all that is given is read. Pass one pass over it, such as "
     "`dataset.take(n)`, or say how many batches to read with `steps`."
@@ -260,7 +262,9 @@ def _default_size(model: keras.Layer, leaves: list[Any], largest: int) -> int:
     length = max(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in leaves)
     if hub.has_preprocessor(model):
         length = getattr(model.preprocessor, "sequence_length", None) or length
-    return max(1, min(32, largest, 1024 // length))
+    weights = sum(math.prod(weight.shape) for weight in model.weights)
+    tokens = int(np.clip(TOKENS_BY_WEIGHTS // max(1, weights), *BATCH_TOKENS))
+    return max(1, min(32, largest, tokens // length))
 
 
 def _to_tensor(leaf: Any) -> Any:

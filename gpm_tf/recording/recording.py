@@ -31,6 +31,8 @@ from gpm_tf.subspace import Moment, Statistics, TooLargeError
 ERROR_BATCH_SIZE = 32
 # The first batches draw errors several times, until about this many outputs have been scored.
 WARM_UP_OUTPUTS, MAX_DRAWS = 256, 8
+# A language model rehearses all of its own texts, so the pull is measured on only so many batches.
+OWN_BATCHES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +86,11 @@ def record(
                 "Pass the inputs of the task that the model has learned. Only a language model can "
                 "do without, by writing its own, and then there is nothing to `keep`."
             )
+        steps = request.steps
+        if data is None and survey.rehearses and not any(t.site.quantized for t in survey.targets):
+            steps = OWN_BATCHES if steps is None else steps
         data = texts if data is None else data
-        batches = Batches(survey.model, data, request.batch_size, request.steps, largest)
+        batches = Batches(survey.model, data, request.batch_size, steps, largest)
     sample, rehearsed = None, None
     if survey.rehearses:
         sample = Sample(survey.model, known, request.keep or 0, texts, request.seed)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,18 @@ class _Side:
         self.rest = backend.to_tensor(factor.rest[:, None, None].astype(dtype))
         self._vectors = None if factor.vectors is None else hold(factor.vectors)
         self._left = left
+
+    @property
+    def shapes(self) -> tuple[int, bool]:
+        return self.rank, self._vectors is None
+
+    def joined(self, others: Sequence[_Side]) -> _Side:
+        side, sides = copy.copy(self), [self, *others]
+        side.values = ops.concatenate([one.values for one in sides])
+        side.rest = ops.concatenate([one.rest for one in sides])
+        if self._vectors is not None:
+            side._vectors = ops.concatenate([backend.read(one._vectors) for one in sides])
+        return side
 
     def into(self, matrix: Tensor) -> Tensor:
         """Returns the matrix's coordinates along the eigenvectors."""
@@ -74,6 +87,7 @@ class Spring:
     Attributes:
         anchor: As `hold` returned it.
         cost: The multiply-adds of one pull.
+        shapes: Is equal for springs that can be `joined`.
     """
 
     def __init__(self, curvature: Curvature, hold: Hold) -> None:
@@ -83,6 +97,16 @@ class Spring:
         self._inputs = _Side(curvature.inputs.normalised(), True, dtype, hold)
         self._outputs = _Side(outputs, False, dtype, hold)
         self.cost = 2 * curvature.anchor.size * (self._inputs.rank + self._outputs.rank)
+        self.shapes = curvature.anchor.shape, dtype, self._inputs.shapes, self._outputs.shapes
+
+    def joined(self, others: Sequence[Spring]) -> Spring:
+        """Returns what pulls on the groups of this spring and of `others`, in the present step."""
+        if not others:
+            return self
+        spring = copy.copy(self)
+        spring._inputs = self._inputs.joined([one._inputs for one in others])
+        spring._outputs = self._outputs.joined([one._outputs for one in others])
+        return spring
 
     def pull(self, distance: Tensor, gain: Tensor) -> Tensor:
         """Returns what to take away from a matrix that is `distance` from the anchor."""
@@ -110,7 +134,7 @@ class Spring:
     def pull_right(
         self, distance: Tensor, left: Tensor, gain: Tensor, spread: Filter, fold: Filter
     ) -> Tensor:
-        """Likewise for R in left @ spread(R). `spread` is linear, and `fold` is its transpose."""
+        """Likewise for each matrix R in left @ spread(R). `fold` is the transpose of `spread`."""
         felt = self._inputs.times(left)
         small = product(felt, left, ta=True)
         slope = fold(self._outputs.times(product(felt, distance, ta=True)))
@@ -120,16 +144,21 @@ class Spring:
 
 
 def _solved(hessian: Filter, target: Tensor) -> Tensor:
-    """Solves x + hessian(x) = target by conjugate gradients."""
+    """Solves x + hessian(x) = target by conjugate gradients, for each of a stack of matrices."""
+    total = functools.partial(ops.sum, axis=(1, 2), keepdims=True)
+
+    def largest(stack: Tensor) -> Tensor:
+        return ops.max(ops.abs(stack), axis=(1, 2), keepdims=True)
 
     def step(x: Tensor, residual: Tensor, direction: Tensor) -> tuple[Tensor, ...]:
-        image, size = direction + hessian(direction), ops.sum(residual**2)
-        length = ops.divide_no_nan(size, ops.sum(direction * image))
+        image, size = direction + hessian(direction), total(residual**2)
+        length = ops.divide_no_nan(size, total(direction * image))
+        length = length * ops.cast(largest(residual) > ROUNDING, length.dtype)
         residual = residual - length * image
-        turn = ops.divide_no_nan(ops.sum(residual**2), size)
+        turn = ops.divide_no_nan(total(residual**2), size)
         return x + length * direction, residual, residual + turn * direction
 
-    scale = ops.max(ops.abs(target))  # Keeps the squares within float32's range.
+    scale = largest(target)  # Keeps the squares within float32's range.
     unit = ops.divide_no_nan(target, scale)
     start = ops.zeros_like(unit), unit, unit
 

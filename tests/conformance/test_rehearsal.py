@@ -11,8 +11,11 @@ from keras import ops
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
+from gpm_tf.optimizer import anchored as anchored_matrices
+from gpm_tf.optimizer import rehearsal
 from gpm_tf.optimizer.divergence import LossScale
 from gpm_tf.recording.outputs import describe
+from gpm_tf.rehearsal import writing
 from tests.helpers import BACKEND, normal, outputs, train
 
 pytestmark = pytest.mark.filterwarnings(
@@ -171,6 +174,44 @@ def test_a_language_model_writes_its_own_text():
     (texts,) = model.optimizer.memory.binding.layers[id(model.layers[0])].memory.pools
     assert (np.diff(texts.means) % 6 == 1).all()
     assert term_after(model, np.roll(2 * np.eye(6), 1, axis=0), np.zeros((8, 4), "i4")) > 10
+
+
+@pytest.mark.parametrize(("batch", "rehearsed"), [((2, 64), 32), ((2, 400), 64), ((1, 8), 16)])
+def test_a_costly_language_model_rehearses_a_quarter_of_the_tokens(monkeypatch, batch, rehearsed):
+    monkeypatch.setattr(rehearsal, "COSTLY", 0)
+    shapes = []
+
+    class Spy(L.Identity):
+        def call(self, x):
+            shapes.append(tuple(x.shape[:2]))
+            return x
+
+    layers = L.Embedding(6, 6), Spy(), L.Dense(6)
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    monkeypatch.setattr(writing, "_from_graph", lambda *_: np.ones((8, 64), "i4"))
+    anchored(model, LOGITS).update_memory(model)
+    model.optimizer.rehearsal_loss(model, np.ones(batch, "i4"))
+    assert shapes[-2:] == [(1, rehearsed)] * 2
+
+
+def test_lora_factors_are_pulled_together_as_they_are_alone(monkeypatch, rng):
+    x, found = normal(rng, 2, 16, 3, 4), []
+    for entries, sizes in (2**23, {1, 2}), (1, {1}):
+        monkeypatch.setattr(anchored_matrices, "STACK_ENTRIES", entries)
+        keras.utils.set_random_seed(0)
+        layers = [L.EinsumDense("abc,cde->abde", (3, 2, 2), bias_axes="de") for _ in range(2)]
+        hidden = [one for layer in layers for one in (layer, L.Reshape((3, 4)))]
+        model = keras.Sequential([keras.Input((3, 4)), *hidden, L.Dense(4)])
+        for layer in [*layers, model.layers[-1]]:
+            layer.enable_lora(2)
+        optimizer = GPMOptimizer(keras.optimizers.Adam(0.1), rule=gpm_tf.AnchoredRule(3, 1, False))
+        model.compile(optimizer, "mse", run_eagerly=True)
+        optimizer.update_memory(model, x[0])
+        model.fit(x[1], x[0], batch_size=4, shuffle=False, verbose=0)
+        pull = optimizer.guard.plan(model.trainable_variables).pull
+        assert set(map(len, pull._stacks)) == sizes
+        found.append(keras.ops.convert_to_numpy(model(x[1])))
+    np.testing.assert_allclose(*found, atol=1e-4)
 
 
 def test_gpm_counts_its_default_threshold_about_the_mean(rng):

@@ -72,6 +72,25 @@ def test_a_pull_on_either_lora_factor_is_the_proximal_step_for_their_product(see
     np.testing.assert_allclose(np.ravel(found), expected(np.kron(left[0], np.eye(3))), atol=1e-3)
 
 
+@settings(max_examples=4)
+@given(seeds)
+def test_joined_springs_pull_as_each_does_alone(seed):
+    rng = np.random.default_rng(seed)
+    springs = [spring_and_hessian(rng, 5, 4, 3, 10.0**power)[0] for power in (-6, 0, 4)]
+    distance, left, right = (rng.normal(size=(3, *shape)) for shape in [(5, 4), (5, 2), (2, 4)])
+    distance[1] = 0
+    given = [tf.constant(one) for one in (distance, left, right, rng.random((3, 1, 1)))]
+
+    def pulls(one, distance, left, right, gain):
+        from_right = one.pull_right(distance, left, gain, tf.identity, tf.identity)
+        return one.pull_left(distance, right, gain), from_right
+
+    together = pulls(springs[0].joined(springs[1:]), *given)
+    for n, one in enumerate(springs):
+        for both, alone in zip(together, pulls(one, *(x[n : n + 1] for x in given)), strict=True):
+            np.testing.assert_allclose(both[n], alone[0], rtol=1e-6, atol=1e-14)
+
+
 @given(seeds, st.integers(2, 9), st.integers(1, 9))
 def test_tasks_merge_at_a_constant_size_and_lose_no_energy(seed, dim, rank):
     rng, factor, expected = np.random.default_rng(seed), None, np.zeros((dim, dim))
