@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters.sites import LowRank, Part, Site
+from gpm_tf.adapters.sites import LowRank, Part, Site, is_coarse
 from gpm_tf.backend import backend, internals
 
 
@@ -26,7 +26,7 @@ def with_lora(
     kernel = layout(getattr(layer, name) if quantized else weight)
     kernel.variable = weight
     site = Site(name, kernel, bias, lookup)
-    site.quantized, site.coarse = quantized, weight.dtype not in ("float32", "float64")
+    site.quantized, site.coarse = quantized, is_coarse(weight)
     if getattr(layer, "lora_enabled", False):
         down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
         site.lora = LowRank(layout(down), up, layer.lora_alpha / layer.lora_rank)

@@ -89,6 +89,11 @@ class Part:
         return tensor
 
 
+def is_coarse(weight: keras.Variable) -> bool:
+    """Whether a weight has too few bits to hold a projected change."""
+    return weight.dtype not in ("float32", "float64")
+
+
 def split_rows(matrix: Tensor, parts: list[Part]) -> list[Tensor]:
     """Cuts a matrix `[groups, d, out]` into the rows of a kernel and of any bias."""
     return [matrix[:, : parts[0].dim], matrix[:, parts[0].dim :]] if parts[1:] else [matrix]

@@ -102,6 +102,17 @@ def lora_rank_of(backbone: keras.Layer) -> int | None:
     return getattr(backbone, "_lora_rank", None)
 
 
+@contextlib.contextmanager
+def writer(model: Any, sampler: Any) -> Iterator[Any]:
+    """Yields a KerasHub model's compiled generation under `sampler`, and leaves no trace of it."""
+    with (
+        shadowed(model, "sampler", sampler),
+        shadowed(model, "generate_function", None),
+        shadowed(model, "_self_setattr_tracking", False),  # TensorFlow would save the function.
+    ):
+        yield model.make_generate_function()
+
+
 def one_prompt(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
     """Makes a KerasHub model that writes from a single token start every cache as the first row's.
 

@@ -10,7 +10,7 @@ import keras
 
 from gpm_tf.adapters.base import Unprojectable, loose_sites, sites_of
 from gpm_tf.adapters.layers import SKIPPED, layer_paths, rewrites_itself, weighted_layers
-from gpm_tf.adapters.sites import Site
+from gpm_tf.adapters.sites import Site, is_coarse
 from gpm_tf.backend import internals
 from gpm_tf.recording import selection
 from gpm_tf.recording.outputs import Kinds, check_kinds
@@ -195,7 +195,7 @@ def _overwritten(weight: keras.Variable) -> str | None:
         return "its constraint would undo the projection"
     if weight.overwrite_with_gradient:
         return "each step overwrites it"
-    if weight.dtype not in ("float32", "float64"):
+    if is_coarse(weight):
         return f"rounding to {weight.dtype} would undo the projection"
     return None
 

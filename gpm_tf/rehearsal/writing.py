@@ -33,13 +33,9 @@ def _from_keras_hub(model: Any, rng: np.random.Generator) -> dict[str, np.ndarra
     prompts[:, 0] = rng.integers(model.output.shape[-1], size=TEXTS) if first is None else first
     given = ops.convert_to_tensor(np.tile(np.arange(length) == 0, (BATCH_SIZE, 1)))
     sampler = sys.modules["keras_hub"].samplers.RandomSampler(seed=int(rng.integers(2**31)))
-    with (
-        internals.shadowed(model, "sampler", sampler),
-        internals.one_prompt(model),
-        backend.in_step(),
-    ):
+    with internals.writer(model, sampler) as write, internals.one_prompt(model):
         batches = map(ops.convert_to_tensor, np.split(prompts, TEXTS // BATCH_SIZE))
-        texts = [model.generate_step({"token_ids": one, "padding_mask": given}) for one in batches]
+        texts = [write({"token_ids": one, "padding_mask": given}) for one in batches]
     tokens = np.concatenate([backend.to_numpy(one["token_ids"]) for one in texts])
     return {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpm_tf.subspace.moments import Moment
 from gpm_tf.subspace.products import inner, mix_into, mixed
-from gpm_tf.subspace.spectrum import eigen, spectrum, spectrum_until
+from gpm_tf.subspace.spectrum import spectrum, spectrum_until
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12
@@ -143,7 +143,8 @@ class Subspace:
         columns = moment.values.mT
         inside = inner(self.basis, columns)
         shares = 2 * inside - inner(self.basis, self.basis) @ inside  # (MᵀM)⁻¹ Mᵀ Xᵀ
-        energies, weights = eigen(inner(columns, columns) - inside.mT @ shares)
+        outside = Moment("gram", inner(columns, columns) - inside.mT @ shares)
+        energies, weights = spectrum_until(outside, (1 - threshold) * total)
         counts = np.minimum(_needed(energies, total, threshold, NOISE), room)
         lengths = np.sqrt(np.where(energies > 0, energies, 1))[:, None, : counts.max()]
         weights = weights[:, :, : counts.max()] / lengths

@@ -12,7 +12,7 @@ from gpm_tf.subspace.moments import Moment
 # Above this many entries per matrix, a symmetric eigensolver is many times faster than the SVD.
 SVD_MAX_ENTRIES = 2**12
 # From this width on, it pays to look for the leading directions alone.
-LEADING_MIN_DIM = 2048
+LEADING_MIN_DIM = 1024
 
 
 def spectrum(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +57,11 @@ def iterated(
 
 
 def spectrum_until(moment: Moment, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As `spectrum`, but it may stop where the energy left is `allowed`, and give that last."""
+    """As `spectrum` for a `gram`, but it may stop where the energy left is `allowed`.
+
+    That energy is then given last. Float32 finds the directions, where what may be left is far
+    above its rounding.
+    """
     (groups, _, dim), total, rank = moment.values.shape, moment.energy(), 128
     if groups > 1 or dim < LEADING_MIN_DIM or not 1e-3 * total[0] < allowed[0] < total[0]:
         return spectrum(moment)
@@ -70,4 +74,5 @@ def spectrum_until(moment: Moment, allowed: np.ndarray) -> tuple[np.ndarray, np.
             return np.hstack([sure, left[:, None]]), vectors
         fewest = sure.shape[1] + (left - allowed)[0] / max(sure[0, -1], 1e-30)
         rank = max(2 * rank, int(min(2 * fewest, dim)))
-    return spectrum(moment)
+    values, vectors = scipy.linalg.eigh(unit[0], driver="evd")  # NumPy would take float64.
+    return np.maximum(values[None, ::-1], 0) * total, vectors[None, :, ::-1]

@@ -34,6 +34,17 @@ def test_a_cache_from_one_prompt_changes_no_text(monkeypatch):
     assert len(np.unique(found[:, 1])) > 2
 
 
+def test_writing_leaves_the_model_s_own_generation_alone():
+    model = M.GPT2CausalLM(TINY["gpt2"]())
+    model.compile(sampler="greedy")
+    prompt = {"token_ids": np.ones((2, 6), "int32"), "padding_mask": np.arange(6) < [[1], [1]]}
+    writing.own_samples(model, 0)
+    if keras.backend.backend() == "tensorflow":
+        assert "generate_function" not in model._trackable_children()
+    first, second = model.generate(prompt, stop_token_ids=None)["token_ids"]
+    np.testing.assert_array_equal(first, second)
+
+
 def tiny_preset():
     keras.utils.set_random_seed(0)
     words = ["<|endoftext|>", "Ġ", *string.ascii_lowercase, "ab"]

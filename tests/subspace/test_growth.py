@@ -156,12 +156,13 @@ def test_statistics_past_the_limit_are_refused_before_they_are_held():
 
 
 @pytest.mark.parametrize("decay", [0.9, 0.985, 1.0])
-def test_a_wide_matrix_reaches_the_threshold_with_its_leading_directions(decay, rng, monkeypatch):
-    rotation = np.linalg.qr(rng.normal(size=(1024, 1024))).Q
-    moment = Moment("gram", (rotation * decay ** np.arange(1024) @ rotation.T)[None])
+@pytest.mark.parametrize("form", ["gram", "rows"])
+def test_a_wide_matrix_reaches_the_threshold_with_its_leading_directions(decay, form, rng):
+    rotation, energies = np.linalg.qr(rng.normal(size=(1100, 1024))).Q, decay ** np.arange(1024)
+    rows = np.linalg.qr(rng.normal(size=(1024, 1024))).Q @ (rotation * energies**0.5).T
+    moment = Moment(form, (rows if form == "rows" else rows.T @ rows)[None])
     old = Subspace(rotation[None, :, :3].astype("float32"))
-    exact = old.grown(moment, 0.9)
-    monkeypatch.setattr("gpm_tf.subspace.spectrum.LEADING_MIN_DIM", 1024)
-    ours = old.grown(moment, 0.9)
+    ours, covered = old.grown(moment, 0.9), np.cumsum(energies) / energies.sum()
+    fewest = np.searchsorted(covered, 0.9) + 1
     assert ours.is_orthonormal() and ours.share(moment) >= 0.9 - 1e-6
-    assert exact.ranks <= ours.ranks <= 1.02 * exact.ranks + 1
+    assert fewest <= ours.ranks[0] <= 1.02 * fewest + 1
