@@ -31,6 +31,10 @@ TINY = {
     "qwen_moe": lambda: M.QwenMoeBackbone(
         **SIZES, **HEADS, **EXPERTS, moe_intermediate_dim=16, shared_expert_intermediate_dim=16
     ),
+    "qwen3_moe": lambda: M.Qwen3MoeBackbone(
+        **SIZES, **HEADS, **EXPERTS, moe_intermediate_dim=16, head_dim=16
+    ),
+    "gpt_oss": lambda: M.GptOssBackbone(**SIZES, **HEADS, **EXPERTS, head_dim=16),
     "t5": lambda: M.T5Backbone(**SIZES, num_heads=2, dropout=0),
     "whisper": lambda: M.WhisperBackbone(
         **SIZES,

@@ -67,8 +67,9 @@ def test_float32_factors_learn_over_a_bfloat16_base(rule):
 
 
 @RULES
-def test_a_tied_vocabulary_gains_tokens(rule, tmp_path):
-    model = M.GPT2CausalLM(TINY["gpt2"]())
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_vocabulary_gains_tokens(rule, tied, tmp_path):
+    model = M.GPT2CausalLM(TINY["gpt2"]()) if tied else M.LlamaCausalLM(TINY["llama"]())
     recorded(model, rule)
     wide = gpm_tf.widen(model, model.backbone.token_embedding, 53)
     wide.save(tmp_path / "m.keras")
@@ -79,7 +80,7 @@ def test_a_tied_vocabulary_gains_tokens(rule, tmp_path):
     train(wide, GPMOptimizer(keras.optimizers.Adam(0.01)), new, steps=2)
     np.testing.assert_allclose(wide(old)[..., :50], model(old), atol=2e-3)
     assert np.abs(wide.backbone.token_embedding.embeddings.numpy() - table)[50:].max() > 5e-3
-    assert isinstance(wide, M.GPT2CausalLM) and wide.backbone.vocabulary_size == 53
+    assert type(wide) is type(model) and wide.backbone.vocabulary_size == 53
 
 
 @pytest.mark.filterwarnings("error:.*adapter.*")
