@@ -229,6 +229,14 @@ def test_a_method_takes_its_parents_bindings_unless_it_has_its_own():
     assert (method.threshold, method.threshold_step) == (0.5, 0.003)
 
 
+@pytest.mark.parametrize(("name", "step"), [("sgp", 0.0003), ("trgp", 0)])
+def test_later_methods_keep_the_papers_threshold_on_miniimagenet(name, step):
+    files = "gin_configs/miniimagenet.gin", f"gin_configs/methods/{name}.gin"
+    method = parts(*files).method
+    assert (method.threshold, method.threshold_step) == (0.985, step)
+    assert parts(*files, bindings=["GPM.threshold=0.5"]).method.threshold == 0.5
+
+
 @pytest.mark.parametrize("path", sorted(gin_files.SHIPPED.glob("best/*.gin")), ids=lambda p: p.stem)
 def test_a_best_recipe_keeps_the_papers_network_data_and_most_epochs(path):
     best, paper = parts(f"gin_configs/best/{path.name}"), parts(f"gin_configs/{path.name}")

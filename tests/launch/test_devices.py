@@ -115,7 +115,8 @@ def test_a_process_that_does_not_train_is_refused(monkeypatch, role):
 
 def test_the_check_passes_here(capsys, monkeypatch):
     def configure(files, bindings, flags, original=experiment.configure):
-        lenet = ["Experiment.architecture=@LeNet", "LeNet.widths=[2, 2, 4, 4]", "GPM.examples=10"]
+        lenet = ["Experiment.architecture=@LeNet", "LeNet.widths=[2, 2, 4, 4]"]
+        lenet += ["GPM.examples=10", "GPM.threshold=0.99"]
         original(files, lenet if "miniimagenet" in files[0] else bindings, flags)
 
     monkeypatch.setattr(experiment, "configure", configure)  # A ResNet18 is slow to trace.
