@@ -13,7 +13,7 @@ from keras import ops
 from gpm_tf.backend import backend, internals
 
 # An update writes this many texts, of at most this many tokens, and this many at a time.
-TEXTS, LENGTH, BATCH_SIZE = 128, 64, 32
+TEXTS, LENGTH, BATCH_SIZE = 128, 64, 64
 
 
 def own_samples(model: keras.Layer, seed: int) -> Any:
