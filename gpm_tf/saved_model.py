@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import pathlib
 import re
@@ -103,10 +102,9 @@ def export(
     with files.atomic_folder(path) as folder:
         if include_memory and memory is not None:
             snapshot = memory.binding.snapshot(list(models.values()))
-            if not include_inputs:
-                memories = [dataclasses.replace(one, pools=()) for one in snapshot.memories]
-                snapshot = dataclasses.replace(snapshot, memories=memories)
-            _write_with_memory(archive, snapshot, folder)
+            _write_with_memory(
+                archive, snapshot if include_inputs else snapshot.published(), folder
+            )
         else:
             archive.write_out(str(folder), verbose=False)
 

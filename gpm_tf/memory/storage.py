@@ -48,6 +48,11 @@ class Snapshot:
     unrecorded: bool = False
     lora: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    def published(self) -> Snapshot:
+        """Returns what may be handed out with the weights: no input to rehearse on."""
+        memories = [dataclasses.replace(one, pools=()) for one in self.memories]
+        return dataclasses.replace(self, memories=memories)
+
 
 class _Writer:
     """Collects arrays by name. One that it has already becomes an alias."""
