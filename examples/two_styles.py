@@ -15,12 +15,13 @@ import concurrent.futures
 import math
 import multiprocessing
 import pathlib
-import resource
+import sys
 import time
 from typing import Any
 
 import keras
 import numpy as np
+import psutil
 
 import gpm_tf
 
@@ -30,6 +31,16 @@ REPLAYED_SHARE = 0.05
 LENGTH, BATCH_SIZE, LORA_RANK, RATE = 64, 2, 8, 1e-3
 # A piece of this many characters fills `LENGTH` tokens. Of each style, so many pieces are recorded.
 CHARACTERS, RECORDED = 400, 32
+
+
+def peak_gigabytes() -> float:
+    """Returns the most RAM that this process has held. psutil knows that on Windows only."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e9 if sys.platform == "darwin" else 1e6)  # macOS counts bytes, and Linux kB.
 
 
 def preset() -> Any:
@@ -85,8 +96,8 @@ def teach(options: argparse.Namespace, way: str, task: int) -> None:
         texts = np.hstack([np.reshape(second, (-1, BATCH_SIZE)), kept]).ravel().tolist()
     began = time.process_time()
     learn(model, way, texts, options.folder, task)
-    seconds, ram = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(f"{way}, style {task}: {seconds:.0f} CPU s, peak RAM {ram / 1e6:.2f} GB", flush=True)
+    seconds, ram = time.process_time() - began, peak_gigabytes()
+    print(f"{way}, style {task}: {seconds:.0f} CPU s, peak RAM {ram:.2f} GB", flush=True)
     if way == "anchored" and task == 1:
         model.optimizer.update_memory(model, first[:RECORDED], include="trainable")
         model.optimizer.memory.save(options.folder / "style.gpm")

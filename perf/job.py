@@ -13,7 +13,6 @@ import argparse
 import concurrent.futures
 import multiprocessing
 import pathlib
-import resource
 import tempfile
 import time
 import warnings
@@ -70,7 +69,7 @@ JOBS = {"forecaster": (forecaster, ("gpm", "anchored")), "smollm2": (smollm2, ("
 
 def measure(name: str, way: str, steps: int) -> tuple[float, float]:
     """Returns the CPU seconds, and the process's peak RAM in GB."""
-    import gpm_tf  # noqa: F401
+    from examples.two_styles import peak_gigabytes  # This imports gpm_tf before the timing.
 
     warnings.simplefilter("ignore")
     job = JOBS[name][0](way, steps)
@@ -78,7 +77,7 @@ def measure(name: str, way: str, steps: int) -> tuple[float, float]:
         start = time.process_time()
         job(pathlib.Path(folder))
         seconds = time.process_time() - start
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return seconds, peak_gigabytes()
 
 
 def main() -> None:

@@ -1,11 +1,10 @@
-"""Measures `update_memory` on MobileNetV2 with random 224x224 images. Linux only.
+"""Measures `update_memory` on MobileNetV2 with random 224x224 images.
 
 python -m perf.large_model [IMAGES]
 """
 
 from __future__ import annotations
 
-import resource
 import sys
 import time
 import warnings
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
+from examples.two_styles import peak_gigabytes
 from gpm_tf import GPMOptimizer
 
 BATCH = 8
@@ -25,7 +25,7 @@ def main(count: int) -> None:
     rng, start = np.random.default_rng(0), time.perf_counter()
 
     def peak() -> str:
-        return f"peak RAM {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB"
+        return f"peak RAM {peak_gigabytes():.2f} GB"
 
     def batches() -> Iterator[np.ndarray]:
         for done in range(0, count, BATCH):

@@ -1,23 +1,18 @@
-"""Runs 100 permuted tasks, and shows how time, RAM and the bases fare. Linux only.
+"""Runs 100 permuted tasks, and shows how time, RAM and the bases fare.
 
 python -m perf.long_sequence [TASKS]
 """
 
 from __future__ import annotations
 
-import os
-import pathlib
 import statistics
 import sys
 import tempfile
 from typing import Any
 
+import psutil
+
 from launch import console, tuning
-
-
-def resident_megabytes() -> float:
-    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 def main(tasks: int) -> None:
@@ -32,7 +27,7 @@ def main(tasks: int) -> None:
     class Watched(methods.GPM):
         def consolidate(self, *arguments: Any) -> None:
             super().consolidate(*arguments)
-            ram.append(resident_megabytes())
+            ram.append(psutil.Process().memory_info().rss / 1e6)
             bases = [np.asarray(variable, np.float64)[0] for variable in self.memory.variables]
             errors.append(max(np.abs(m.T @ m - np.eye(m.shape[1])).max() for m in bases))
 
@@ -42,7 +37,7 @@ def main(tasks: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         results = runner.run(*parts, trainer, folder, progress=False)
     print(
-        "| Task | Ranks | Training | Update | RAM | Largest entry of MᵀM - I |\n" + "|---" * 6 + "|"
+        "| Task | Ranks | Training | Update | RAM | Largest entry of M'M - I |\n" + "|---" * 6 + "|"
     )
     for task in sorted({min(10, tasks), tasks // 2, tasks}):
         recent = slice(max(0, task - 5), task)
