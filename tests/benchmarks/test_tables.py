@@ -97,6 +97,23 @@ def test_a_bad_table_is_refused_with_its_place(data, text, message):
         read(data, text)
 
 
+def test_one_message_names_every_column_that_is_not_plain_numbers(data):
+    text = "id,mass,power,year,age,label\n" + "".join(
+        f"r{i},{60 + i} kg,{1900 + 2 * i},{2000 + i % 4},{i % 5},{i % 2}\n" for i in range(20)
+    )
+    text += "r20,7 kg,1950-2200,2015,?,0\nr21,7 kg,1950,2015/2016,-,1\n"
+    with pytest.raises(DataError) as caught:
+        read(data, text, ignore_columns=["id"])
+    for part in (
+        "row 2: the column 'mass' has numbers, but holds '60 kg'",
+        "row 22: the column 'power' has numbers, but holds '1950-2200'",
+        "row 23: the column 'year' has numbers, but holds '2015/2016'",
+        "csv_options={'na_values': ['?', '-']}",
+        "ignore_columns=['id', 'mass', 'power', 'year', 'age']",
+    ):
+        assert part in str(caught.value)
+
+
 @pytest.mark.parametrize("separator", ";\t")
 def test_a_point_that_may_separate_thousands_is_not_guessed(data, separator):
     text = "mass;label\n950;a\n1.250;a\n7;b\n8;b\n".replace(";", separator)

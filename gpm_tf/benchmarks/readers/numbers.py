@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
-from gpm_tf.benchmarks.readers.cells import Cells
+from gpm_tf.benchmarks.readers.cells import Cells, TableFormat
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +23,7 @@ _MEANT_AS_NUMBER = r"[-+\u2212('$€£¥\s]*[.,]?\d[\d.,'\u2019\s]*(?:[eE][-+]?\
 # A few values such as "36 months" are categories. More are measurements.
 _UNIT, _FEW_WITH_UNITS = r"[^\d]{0,8}[23]?", 10
 _TRUTH = {"true": "1", "false": "0"}
+_SHOWN_CELLS = 3
 
 
 def are_numbers(column: pd.Series) -> bool:
@@ -34,15 +35,17 @@ def are_numbers(column: pd.Series) -> bool:
 
 
 def read(
-    files: Mapping[str, Cells], names: Sequence[str], options: Mapping[str, Any]
+    files: Mapping[str, Cells], names: Sequence[str], form: TableFormat
 ) -> dict[str, dict[str, np.ndarray]]:
     """Returns the named columns of a task's files as float64, with NaN for a gap."""
+    options = form.csv_options
     declared = bool(options.get("decimal") or options.get("thousands"))
     if not declared and not any(_has(file, names, _DECIMAL_POINT) for file in files.values()):
         for file in files.values():
             if not _has(file, names, _DECIMAL_COMMA):
                 _refuse_doubtful_points(file, names)
     found = {}
+    strays: dict[str, list[tuple[str, str]]] = {}
     for split, file in files.items():
         decimal, thousands = options.get("decimal"), options.get("thousands")
         if decimal is None:
@@ -53,7 +56,35 @@ def read(
         if thousands:
             marks[thousands] = ""
         found[split] = {name: _column(file, name, marks) for name in names}
+        for name, values in found[split].items():
+            column = file.inputs[name]
+            unread = column[~(np.abs(values) <= np.finfo(np.float32).max) & (column != "")]
+            for row, cell in unread.drop_duplicates().head(_SHOWN_CELLS).items():
+                strays.setdefault(name, []).append((f"{file.path}, row {row}", cell))
+    if strays:
+        raise DataError(_about_strays(strays, form))
     return found
+
+
+def _about_strays(strays: Mapping[str, list[tuple[str, str]]], form: TableFormat) -> str:
+    """Takes each column's unreadable cells with their places. The advice keeps what is set."""
+    lines = [
+        f"{found[0][0]}: the column '{name}' has numbers, but holds "
+        f"{', '.join(dict.fromkeys(repr(cell) for _, cell in found))}."
+        for name, found in strays.items()
+    ]
+    lines.append("Write plain numbers there, or set what fits each column:")
+    cells = (cell for found in strays.values() for _, cell in found)
+    if words := [cell for cell in dict.fromkeys(cells) if not any(map(str.isdigit, cell))]:
+        gaps = {**form.csv_options, "na_values": [*form.csv_options.get("na_values", ()), *words]}
+        lines.append(f"  OwnData.csv_options={gaps} for missing values")
+    lines += [
+        "  OwnData.csv_options={'decimal': ',', 'thousands': '.'} for numbers such as 1.234,5, "
+        "or {'thousands': ','} for 1,234.5",
+        f"  OwnData.text_columns={[*form.text_columns, *strays]} for categories",
+        f"  OwnData.ignore_columns={[*form.ignore_columns, *strays]} for what is not an input",
+    ]
+    return "\n".join(lines)
 
 
 def _has(file: Cells, names: Sequence[str], pattern: str) -> bool:
@@ -77,20 +108,8 @@ def _refuse_doubtful_points(file: Cells, names: Sequence[str]) -> None:
 def _column(file: Cells, name: str, marks: dict[str, str]) -> np.ndarray:
     import pandas as pd
 
-    column = file.inputs[name]
-    text = column.str.translate(str.maketrans(marks)).str.lower().replace(_TRUTH)
+    text = file.inputs[name].str.translate(str.maketrans(marks)).str.lower().replace(_TRUTH)
     values = pd.to_numeric(text, errors="coerce").astype(np.float64)
-    if (bad := ~(values.abs() <= np.finfo(np.float32).max) & (column != "")).any():
-        cell = column[row := bad.idxmax()]
-        raise DataError(
-            f"{file.path}, row {row}: the column '{name}' has numbers, but holds {cell!r}. Write a "
-            "plain number there, or set one of these:\n"
-            f"  OwnData.csv_options={ {'na_values': [cell]} } if it stands for a missing value\n"
-            "  OwnData.csv_options={'decimal': ',', 'thousands': '.'} for numbers such as 1.234,5, "
-            "or {'thousands': ','} for 1,234.5\n"
-            f"  OwnData.text_columns={[name]} if the column holds categories\n"
-            f"  OwnData.ignore_columns={[name]} if it is not an input"
-        )
     if len(values) >= 10 and (np.diff(values) == 1).all():
         warnings.warn(
             f"{file.path}: the column '{name}' counts the rows, and is used as an input. If it is "

@@ -47,7 +47,7 @@ def read(files: Mapping[str, Path], form: TableFormat, columns: Sequence[Column]
     columns = columns or _first_columns(where, whole, form)
     columns = tuple(_with_values(where, column, whole[column.name]) for column in columns)
     measured = [column.name for column in columns if column.values is None]
-    values = numbers.read(tables, measured, form.csv_options)
+    values = numbers.read(tables, measured, form)
     classes, codes = _labels(where, tables)
     splits, digest = {}, hashlib.sha256()
     for split, table in tables.items():
