@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 
-from gpm_tf.benchmarks import DataError, OwnData
+from gpm_tf.benchmarks import DataError, OwnData, TaskSequence
 from tests.benchmarks import fakes
 from tests.benchmarks.reading import everything
 
@@ -144,6 +144,19 @@ def test_labels_are_names(data, labels, classes):
     warnings.filterwarnings("ignore", ".*look alike")
     read(data, "x,label\n" + "".join(f"0,{label}\n" for label in labels.split() * 2))
     assert OwnData(data).class_names(0) == classes.split()
+
+
+def test_a_quantity_is_not_taken_for_classes(data):
+    counts = 22 + 7 * (np.arange(731) % 696)
+    message = "696 values in 731 examples.*look like a quantity"
+    with pytest.raises(DataError, match=message):
+        read(data, "x,label\n" + "".join(f"{i % 9},{count}\n" for i, count in enumerate(counts)))
+    x = np.zeros((731, 1))
+    for task in (x, counts / 10), {"train": (x, counts), "test": (x, counts + 1)}:
+        with pytest.raises(DataError, match=message):
+            TaskSequence([task]).specs()
+    one_shot = {"train": (x, counts), "test": (x[:9], counts[:9])}
+    assert TaskSequence([one_shot]).specs()[0].classes == 696
 
 
 @pytest.mark.parametrize("gap", ["", "NA", "nan", "#N/A"])

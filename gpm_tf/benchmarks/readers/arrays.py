@@ -12,6 +12,8 @@ from gpm_tf.benchmarks.base import DataError
 from gpm_tf.benchmarks.readers import listing
 
 _CHUNK_VALUES = 2**22
+# Above this many values, a column that differs in most rows does not hold categories.
+FEW_VALUES = 20
 
 
 def chunk_rows(shape: tuple[int, ...]) -> int:
@@ -87,6 +89,11 @@ def flat_labels(where: str, y: np.ndarray) -> np.ndarray:
     return y
 
 
+def mostly_unique(values: int, rows: int) -> bool:
+    """Whether so many different values in so many rows are too many to be categories."""
+    return values > max(FEW_VALUES, rows / 2)
+
+
 def encode_labels(
     where: str, labels: Mapping[str, np.ndarray], order: Callable[[str], Any] = listing.natural_key
 ) -> tuple[list[str], dict[str, np.ndarray]]:
@@ -99,7 +106,17 @@ def encode_labels(
         if split == "train":
             ranked = sorted(names, key=order) if values.dtype.kind == "U" else names
             codes = {name: code for code, name in enumerate(dict.fromkeys(ranked))}
-        if unknown := [name for name in names if name not in codes]:
+        unknown = [name for name in names if name not in codes]
+        # One example of each class is fine if the user's own test set has the same classes.
+        if (unknown or len(labels) == 1) and mostly_unique(len(codes), len(labels["train"])):
+            raise DataError(
+                f"{where}: the labels have {len(codes)} values in {len(labels['train'])} examples, "
+                f"such as {listing.some(codes, 3)}, so they look like a quantity or an id, and not "
+                "like classes. Choose other labels (in a CSV file, with OwnData.label_column), or "
+                "cut them into a few bands. To predict a quantity, train a model of your own with "
+                "gpm_tf.GPMOptimizer."
+            )
+        if unknown:
             raise DataError(
                 f"{where}: these {split} classes are missing from training: "
                 f"{listing.some(unknown)}. Add training examples for them, or remove them."

@@ -25,8 +25,6 @@ SUFFIXES = (".csv", ".tsv")
 # again as the first task has, and these.
 _SPARE_INPUTS = 8
 _MOST_INPUTS = 500
-# Above this many values, text that differs in most rows is a name or a remark.
-_FEW_VALUES = 20
 _DATE_OR_TIME = r"(?:\d{4}[-/.]\d\d?[-/.]|\d\d?[-/.]\d\d?[-/.]|\d\d?:)\d\d"
 
 
@@ -94,7 +92,7 @@ def _first_columns(where: str, table: pd.DataFrame, form: TableFormat) -> list[C
             columns.append(_left_out(where, filled, "dates or times"))
         elif numbers.are_numbers(column):
             columns.append(Column(name))
-        elif count > max(_FEW_VALUES, len(filled) / 2):
+        elif arrays.mostly_unique(count, len(filled)):
             columns.append(_left_out(where, filled, "another text in most rows"))
         else:
             columns.append(text)
