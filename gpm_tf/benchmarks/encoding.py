@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import unicodedata
+import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+# How these words count in a column of numbers, whatever their case.
+TRUTH = {"true": "1", "false": "0"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +63,56 @@ class Column:
             )
         }
 
+    def stored(self, cells: ArrayLike) -> np.ndarray:
+        """Returns a user's cells in the form that `Encoding.from_stored` takes."""
+        import pandas as pd
+
+        codes, distinct = pd.factorize(np.asarray(cells, object))
+        found = [cell.strip() if isinstance(cell, str) else cell for cell in distinct]
+        if (codes < 0).any():
+            found.append(None)  # A missing cell has the code -1, so it finds this.
+        if self.values is None:
+            return np.array([self._number(cell) for cell in found], float)[codes]
+        known: dict[Any, int] = {**self.spellings()}
+        if converted := {cell for cell in found if not isinstance(cell, str)}:
+            known |= self._places_of_converted(converted)
+        return np.array([known.get(cell, -1) for cell in found], int)[codes]
+
+    def _number(self, cell: Any) -> float:
+        if cell is None or cell in ("", *self.gaps):
+            return np.nan
+        try:
+            return float(TRUTH.get(cell.lower(), cell) if isinstance(cell, str) else cell)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"The column '{self.name}' takes numbers, but holds {cell!r}. Give "
+                "`pandas.read_csv` the file's `decimal`, `thousands` and `na_values`."
+            ) from None
+
+    def _places_of_converted(self, cells: set[Any]) -> dict[Any, int]:
+        """Finds the texts behind what pandas made of them: 1234 of `01234`, or a gap of `None`."""
+        import pandas as pd
+
+        known = self.spellings()
+        texts = [text for text in self.values or () if text in known]
+        # In a table of one row each text has its own column, and so gets its own type.
+        row = pd.read_csv(io.StringIO(pd.DataFrame([texts]).to_csv()), index_col=0)
+        origins: dict[Any, list[str]] = {}
+        for text, cell in zip(texts, row.astype(object).iloc[0], strict=True):
+            origins.setdefault(None if pd.isna(cell) else cell, []).append(text)
+        places = {}
+        for cell in cells & origins.keys():
+            text = min(origins[cell], key=len)
+            places[cell] = known[text]
+            if len(origins[cell]) > 1:
+                warnings.warn(
+                    f"In the column '{self.name}', pandas reads {origins[cell]} alike, so all such "
+                    f"cells count as {text!r}. To tell them apart, read the file with "
+                    f"`pandas.read_csv(path, converters={{{self.name!r}: str}})`.",
+                    stacklevel=2,
+                )
+        return places
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
@@ -83,14 +139,10 @@ class Encoding:
 
     def __call__(self, table: Mapping[str, ArrayLike]) -> np.ndarray:
         """Returns the inputs for a DataFrame, or for a dict from column names to cells."""
-        stored = []
-        for column in self.columns:
-            cells = np.asarray(table[column.name], float if column.values is None else object)
-            if column.values is not None:
-                known = column.spellings()
-                texts = (cell.strip() if isinstance(cell, str) else "" for cell in cells)
-                cells = np.array([known.get(text, -1) for text in texts])
-            stored.append(cells)
+        from gpm_tf.benchmarks.readers.listing import loose_key  # The readers import this module.
+
+        names = {loose_key(str(name)): name for name in table}
+        stored = [c.stored(table[names.get(loose_key(c.name), c.name)]) for c in self.columns]
         return self.from_stored(np.stack(stored, axis=1))
 
     def from_stored(self, rows: np.ndarray) -> np.ndarray:

@@ -74,6 +74,45 @@ def test_the_export_does_to_a_raw_row_what_training_did(data, tmp_path):
     assert np.unique(found, axis=0, return_counts=True)[1].tolist() == [2, 2, 2]
 
 
+def cycled(**columns):
+    """Returns a table of 60 distinct rows, in which each column goes round its cells."""
+    columns = {"x": np.arange(60) / 8, **columns, "label": "ab"}
+    table = {name: np.resize(list(cells), 60) for name, cells in columns.items()}
+    return pd.DataFrame(table).to_csv(index=False)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dtype_backend": "numpy_nullable"}, {"dtype": str, "keep_default_na": False}],
+)
+def test_a_frame_from_pandas_is_encoded_as_its_file_was(data, options):
+    text = cycled(
+        zip=["01234", "90210", "00501"],
+        area=["07", "", "1.50", "NA"],
+        pool=["None", "small", "large"],
+        sold=["TRUE", "FALSE"],
+        let=["TRUE", "", "FALSE"],
+        age=["1", "?", "3", "4"],
+    )
+    settings = {"text_columns": ["zip", "area", "sold"], "csv_options": {"na_values": ["?"]}}
+    benchmark = own(data, text, **settings)
+    frame = pd.read_csv(data / "0.csv", **options).rename(columns={"zip": " ZIP"})
+    assert sorted(benchmark.specs()[0].encoding(frame).tolist()) == inputs(benchmark, 0)
+
+
+@pytest.mark.parametrize("cells", [["None", "", "small"], ["01", "1", "2"]])
+def test_values_that_pandas_has_merged_are_pointed_at_with_a_way_to_keep_them(data, cells):
+    benchmark = own(data, cycled(pool=cells), text_columns=["pool"])
+    encoding = benchmark.specs()[0].encoding
+    with pytest.warns(UserWarning, match="pandas reads .* alike.*converters={'pool': str}"):
+        encoding(pd.read_csv(data / "0.csv"))
+    frame = pd.read_csv(data / "0.csv", converters={"pool": str})
+    assert sorted(encoding(frame).tolist()) == inputs(benchmark, 0)
+    with pytest.raises(ValueError, match="'x' takes numbers, but holds '1,5'"):
+        encoding({"x": ["1,5"], "pool": ["2"]})
+
+
 def test_the_export_of_numbers_takes_an_array_or_names(data, tmp_path):
     text = "größe,1st,label\n1,5,a\n,6,a\n3,7,a\n4,9,b\n5,8,b\n6,3,b\n"
     spec = own(data, text).specs()[0]

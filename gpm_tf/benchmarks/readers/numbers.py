@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.encoding import TRUTH
 from gpm_tf.benchmarks.readers.cells import Cells, TableFormat
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ _POINT_IN_DOUBT = r"[-+]?[1-9]\d{0,2}\.\d{3}"
 _MEANT_AS_NUMBER = r"[-+\u2212('$€£¥\s]*[.,]?\d[\d.,'\u2019\s]*(?:[eE][-+]?\d+)?[-)%$€£¥\s]*"
 # A few values such as "36 months" are categories. More are measurements.
 _UNIT, _FEW_WITH_UNITS = r"[^\d]{0,8}[23]?", 10
-_TRUTH = {"true": "1", "false": "0"}
 _SHOWN_CELLS = 3
 
 
@@ -30,7 +30,7 @@ def are_numbers(column: pd.Series) -> bool:
     """Whether a column is meant as numbers. Then a stray text in it is an error, not a category."""
     values = column[column != ""].drop_duplicates()
     pattern = _MEANT_AS_NUMBER + (_UNIT if len(values) > _FEW_WITH_UNITS else "")
-    meant, truth = values.str.fullmatch(pattern), values.str.lower().isin(list(_TRUTH))
+    meant, truth = values.str.fullmatch(pattern), values.str.lower().isin(list(TRUTH))
     return bool((meant | truth).all() or meant.mean() >= 0.5)
 
 
@@ -108,7 +108,7 @@ def _refuse_doubtful_points(file: Cells, names: Sequence[str]) -> None:
 def _column(file: Cells, name: str, marks: dict[str, str]) -> np.ndarray:
     import pandas as pd
 
-    text = file.inputs[name].str.translate(str.maketrans(marks)).str.lower().replace(_TRUTH)
+    text = file.inputs[name].str.translate(str.maketrans(marks)).str.lower().replace(TRUTH)
     values = pd.to_numeric(text, errors="coerce").astype(np.float64)
     if len(values) >= 10 and (np.diff(values) == 1).all():
         warnings.warn(

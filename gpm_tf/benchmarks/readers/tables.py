@@ -91,7 +91,7 @@ def _first_columns(where: str, table: pd.DataFrame, form: TableFormat) -> list[C
         elif len(filled) and filled.str.match(_DATE_OR_TIME).all():
             columns.append(_left_out(where, filled, "dates or times"))
         elif numbers.are_numbers(column):
-            columns.append(Column(name))
+            columns.append(Column(name, gaps=form.gaps))
         elif arrays.mostly_unique(count, len(filled)):
             columns.append(_left_out(where, filled, "another text in most rows"))
         else:
