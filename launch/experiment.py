@@ -37,6 +37,7 @@ _LATER_SETTINGS: list[tuple[str, Any]] = [
     ("benchmark.csv_options", None),
     ("benchmark.ignore_columns", []),
     ("benchmark.label_column", "label"),
+    ("benchmark.min_category_rows", 5),
     ("benchmark.standardise", None),
     ("method.rehearse", False),
     ("benchmark.text_columns", []),

@@ -42,22 +42,31 @@ class Column:
     """An input column of a table.
 
     Attributes:
-        values: `None` for numbers. For text, the values that have an input each, in the order in
-            which the tasks brought them. A gap is the value `""`.
+        values: `None` for numbers. For text, the values that have a place among the inputs, in the
+            order in which the tasks brought them. A gap is the value `""`.
         width: How many inputs the text takes. Those beyond `values` wait for later tasks.
         gaps: The cells that stand for a missing value.
+        rare: The values that too few rows have had so far. They keep their places, but set no
+            input, and no export may name them.
     """
 
     name: str
     values: tuple[str, ...] | None = None
     width: int = 0
     gaps: tuple[str, ...] = ()
+    rare: frozenset[str] = frozenset()
+
+    @property
+    def public_values(self) -> list[str | None]:
+        """The `values`, with `None` in place of each rare one."""
+        return [None if value in self.rare else value for value in self.values or ()]
 
     def spellings(self) -> dict[str, int]:
         """Returns the input that each known text sets, however its accents are stored."""
         return {
             spelling: place
-            for place, value in enumerate(self.values or ())
+            for place, value in enumerate(self.public_values)
+            if value is not None
             for spelling in (
                 (value, unicodedata.normalize("NFD", value)) if value else ("", *self.gaps)
             )
@@ -94,7 +103,7 @@ class Column:
         import pandas as pd
 
         known = self.spellings()
-        texts = [text for text in self.values or () if text in known]
+        texts = [text for text in self.public_values if text is not None]
         # In a table of one row each text has its own column, and so gets its own type.
         row = pd.read_csv(io.StringIO(pd.DataFrame([texts]).to_csv()), index_col=0)
         origins: dict[Any, list[str]] = {}
@@ -118,7 +127,7 @@ class Column:
 class Encoding:
     """Turns a table into inputs: the scaled numbers, a flag for their gaps, and one-hot text.
 
-    A gap among numbers becomes 0, the mean. Text that no task had sets no input.
+    A gap among numbers becomes 0, the mean. Text that is rare, or that no task had, sets no input.
 
     Attributes:
         flagged: The columns of numbers, counted among those, whose gaps also set an input.

@@ -65,6 +65,8 @@ class OwnData(UserTasks):
             does not come with its task. Classes of one name are one class.
         text_columns: The columns of a CSV file that hold categories although they look like
             numbers, such as a postcode.
+        min_category_rows: A category sets an input, and is named in the export, from the first task
+            in which this many distinct rows have it. 1 keeps all categories.
     """
 
     name = "own_data"
@@ -88,6 +90,7 @@ class OwnData(UserTasks):
         bit_depth: int = 16,
         class_incremental: bool = False,
         text_columns: Sequence[str] = (),
+        min_category_rows: int = scaling.FEWEST_ROWS,
     ) -> None:
         super().__init__(
             data_dir,
@@ -101,8 +104,9 @@ class OwnData(UserTasks):
         )
         self.label_column, self.ignore_columns = label_column, ignore_columns
         self.text_columns, self.csv_options = text_columns, csv_options
+        self.min_category_rows = whole_number("min_category_rows", min_category_rows, 1)
         self._table_format = cells.TableFormat(
-            label_column, ignore_columns, text_columns, csv_options or {}
+            label_column, ignore_columns, text_columns, csv_options or {}, self.min_category_rows
         )
         self.bit_depth = whole_number("bit_depth", bit_depth, 1, 16)
         self.image_size = whole_number("image_size", image_size, 1, images.MAX_IMAGE_SIZE)
@@ -125,6 +129,19 @@ class OwnData(UserTasks):
                 f"got {value!r}."
             )
         return values
+
+    def prepare(self) -> None:
+        super().prepare()
+        for name, data in self._tasks:
+            counts = np.bincount(data.splits["train"].y)
+            few = [data.classes[at] for at in np.flatnonzero(counts < self.min_category_rows)]
+            if data.columns and few:
+                warnings.warn(
+                    f"In task {name}, these classes have fewer than {self.min_category_rows} rows: "
+                    f"{listing.some(few)}. The export names them, and may give their rows away. "
+                    "Merge or remove them. If the labels are a quantity, cut it into a few bands.",
+                    stacklevel=2,
+                )
 
     def _pixels(self, data: cache.Dataset) -> Pixels | None:
         x = data.splits["train"].x

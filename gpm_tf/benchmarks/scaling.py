@@ -15,6 +15,8 @@ USABLE_SIZES = (0.01, 100.0)
 DOMINANCE = 10.0
 # Few of the first task's values lie further from their mean than this many deviations.
 LIMIT = 5.0
+# What fewer distinct rows have could give them away, so an export does not keep it.
+FEWEST_ROWS = 5
 
 
 def sample(x: np.ndarray) -> np.ndarray:

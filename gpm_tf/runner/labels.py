@@ -22,7 +22,7 @@ def write(export: pathlib.Path, specs: Sequence[TaskSpec], class_names: list[lis
         "heads": [spec.head for spec in specs],
         "class_names": class_names,
         "columns": specs[0].columns,
-        "text_values": {c.name: c.values for c in columns if c.values is not None},
+        "text_values": {c.name: c.public_values for c in columns if c.values is not None},
         "scaling": None if scaling is None else dataclasses.asdict(scaling),
     }
     (export / FILE).parent.mkdir(exist_ok=True)

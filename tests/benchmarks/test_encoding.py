@@ -1,5 +1,7 @@
 """How a table's text, gaps and numbers become inputs, in training and in the export."""
 
+import json
+
 import keras
 import numpy as np
 import pandas as pd
@@ -8,6 +10,7 @@ import tensorflow as tf
 
 from gpm_tf.benchmarks import DataError, OwnData, TaskSequence
 from gpm_tf.methods.parts import serving
+from gpm_tf.runner import labels
 from gpm_tf.training import Trainer
 from tests.benchmarks.reading import everything, rows, task_rows
 
@@ -43,7 +46,9 @@ def exported(spec, path):
 
 
 def test_text_is_one_hot_and_a_gap_sets_a_flag(data):
-    benchmark = own(data, FIRST, standardise=False, ignore_columns=["meter", "ripe"])
+    benchmark = own(
+        data, FIRST, standardise=False, ignore_columns=["meter", "ripe"], min_category_rows=1
+    )
     north, gap, cafe = np.eye(14)[:3].tolist()
     expected = [[0, 1, *cafe], [1, 0, *north], [2, 0, *north], [4, 0, *gap]]
     assert inputs(benchmark, 0)[:4] == expected
@@ -59,7 +64,7 @@ def test_a_later_task_brings_values_and_leaves_the_first_as_it_was(data):
 
 
 def test_the_export_does_to_a_raw_row_what_training_did(data, tmp_path):
-    benchmark = own(data, FIRST, LATER)
+    benchmark = own(data, FIRST, LATER, min_category_rows=1)
     spec = benchmark.specs()[0]
     served = exported(spec, tmp_path / "export")
     for index in range(2):
@@ -111,6 +116,45 @@ def test_values_that_pandas_has_merged_are_pointed_at_with_a_way_to_keep_them(da
     assert sorted(encoding(frame).tolist()) == inputs(benchmark, 0)
     with pytest.raises(ValueError, match="'x' takes numbers, but holds '1,5'"):
         encoding({"x": ["1,5"], "pool": ["2"]})
+
+
+def test_no_file_of_an_export_names_a_category_of_few_distinct_rows(data, tmp_path):
+    towns = ["Onlyville"] + ["Fourbury"] * 4 + ["Fiveham"] * 5 + ["Manyton"] * 50
+    text = cycled(town=towns, code=[f"secret{i}" for i in range(20)])
+    text += "9.5,Copyford,secret0,a\n" * 50
+    benchmark = own(data, text)
+    with pytest.warns(UserWarning, match="fewer than 5 distinct rows have 'Copyford' in 'town'"):
+        (spec,) = benchmark.specs()
+    served = exported(spec, export := tmp_path / "export")
+    labels.write(export, [spec], [["a", "b"]])
+    stored = b"".join(path.read_bytes() for path in export.rglob("*") if path.is_file())
+    names = "Onlyville", "Fourbury", "Copyford", "secret", "Fiveham", "Manyton"
+    assert [name for name in names if name.encode() in stored] == ["Fiveham", "Manyton"]
+    about = json.loads((export / labels.FILE).read_text())
+    assert about["text_values"]["town"] == [None, "Manyton", "Fiveham", None, None]
+    frame = pd.read_csv(data / "0.csv").drop(columns="label")
+    assert sorted(spec.encoding(frame).tolist()) == inputs(benchmark, 0)
+    np.testing.assert_allclose(served.serve(frame.to_dict("list")), spec.encoding(frame), atol=1e-6)
+    assert spec.encoding(frame)[:, 1:].sum(axis=1).tolist() == [0] * 5 + [1] * 55 + [0] * 50
+
+
+def test_a_rare_category_gains_its_input_from_the_task_in_which_it_is_common(data):
+    first, later = cycled(town=["new"] + ["old"] * 59), cycled(town=["new"])
+    alone, both = own(data, first, later, tasks=1), OwnData(data)
+    assert both.specs()[0].encoding.columns[1].public_values == ["old", "new"]
+    assert task_rows(alone, 0) == task_rows(both, 0)
+    assert [np.sum(inputs(both, index), axis=0)[2] for index in (0, 1)] == [0, 60]
+
+
+@pytest.mark.filterwarnings("error")
+def test_equal_rows_all_count_in_a_table_that_has_few_possible_rows(data):
+    text = "deck,label\n" + "upper,a\nlower,b\n" * 5
+    assert own(data, text).specs()[0].encoding.columns[0].public_values == ["lower", "upper"]
+
+
+def test_a_class_of_few_rows_is_pointed_at(data):
+    with pytest.warns(UserWarning, match="fewer than 5 rows: c. The export names them"):
+        own(data, cycled() + "1,c\n").prepare()
 
 
 def test_the_export_of_numbers_takes_an_array_or_names(data, tmp_path):

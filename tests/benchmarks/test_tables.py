@@ -195,7 +195,7 @@ def test_a_class_that_another_task_spells_differently_is_pointed_at(data, first,
     for name, label in (("1", first), ("2", later)):
         text = CLEAN.replace("oak", label).replace("thé", "7")
         (data / f"{name}.csv").write_text(text)
-    benchmark = OwnData(data, class_incremental=True)
+    benchmark = OwnData(data, class_incremental=True, min_category_rows=1)
     with pytest.warns(UserWarning, match=f"'{first}', '{later}' look alike"):
         benchmark.prepare()
     assert benchmark.class_names(1) == [later]

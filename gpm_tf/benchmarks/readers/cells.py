@@ -38,6 +38,7 @@ class TableFormat:
     ignore_columns: Sequence[str]
     text_columns: Sequence[str]
     csv_options: Mapping[str, Any]
+    min_category_rows: int
 
     def __post_init__(self) -> None:
         if not isinstance(self.label_column, str):

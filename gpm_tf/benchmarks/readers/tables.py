@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -44,6 +45,7 @@ def read(files: Mapping[str, Path], form: TableFormat, columns: Sequence[Column]
     where, whole = str(files["train"]), pd.concat([table.inputs for table in tables.values()])
     columns = columns or _first_columns(where, whole, form)
     columns = tuple(_with_values(where, column, whole[column.name]) for column in columns)
+    columns = _with_rare_counted(tables["train"], columns, form.min_category_rows)
     measured = [column.name for column in columns if column.values is None]
     values = numbers.read(tables, measured, form)
     classes, codes = _labels(where, tables)
@@ -56,8 +58,12 @@ def read(files: Mapping[str, Path], form: TableFormat, columns: Sequence[Column]
         x = np.stack([values[split][name] for name in names], axis=1, dtype=np.float64)
         splits[split] = cache.Split(x, codes[split])
         digest.update(split.encode() + x.astype(np.float32).tobytes() + codes[split].tobytes())
-    for column in columns:
+    for at, column in enumerate(columns):
         digest.update(ascii(column.values).encode() if column.values else b"")
+        # Stored runs hold digests of rows in which the rare values still have their places.
+        rare = [place for place, value in enumerate(column.public_values) if value is None]
+        for part in splits.values():
+            part.x[np.isin(part.x[:, at], rare), at] = -1
     return cache.Dataset(splits, classes, digest.hexdigest(), columns)
 
 
@@ -112,7 +118,7 @@ def _left_out(where: str, texts: pd.Series, reason: str) -> Column:
 
 
 def _with_values(where: str, column: Column, texts: pd.Series) -> Column:
-    """Gives the column's free inputs to the values that are new, the commonest first."""
+    """Gives the column's free inputs to new values, the commonest first. They begin as rare."""
     if column.values is None or not column.width:
         return column
     counts = texts[~texts.isin(column.values)].value_counts().to_dict()
@@ -125,7 +131,34 @@ def _with_values(where: str, column: Column, texts: pd.Series) -> Column:
             f"first table decides. These are not told apart: {listing.some(map(repr, beyond))}.",
             stacklevel=2,
         )
-    return dataclasses.replace(column, values=values[: column.width])
+    rare = column.rare.union(values[len(column.values) : column.width])
+    return dataclasses.replace(column, values=values[: column.width], rare=rare)
+
+
+def _with_rare_counted(train: Cells, columns: Sequence[Column], fewest: int) -> tuple[Column, ...]:
+    """Returns the columns, in which a value that `fewest` of these rows have is no longer rare."""
+    if not any(column.rare for column in columns):
+        return tuple(columns)
+    rows = train.inputs.join(train.labels)
+    distinct, sizes = rows.drop_duplicates(), rows.nunique()
+    found, dropped = [], []
+    for column in columns:
+        if column.rare:
+            # Equal rows are copies of one record, unless the other columns leave little choice.
+            copies = math.prod(sizes.drop(column.name).tolist()) > arrays.FEW_VALUES
+            counts = (distinct if copies else rows)[column.name].value_counts()
+            rare = column.rare.difference(counts.index[counts >= fewest])
+            dropped += [f"{value!r} in '{column.name}'" for value in counts.index if value in rare]
+            column = dataclasses.replace(column, rare=rare)
+        found.append(column)
+    if dropped:
+        warnings.warn(
+            f"{train.path}: fewer than {fewest} distinct rows have {listing.some(dropped)}. These "
+            "set no input, so that the export does not give those rows away. To learn from them "
+            "all the same, set OwnData.min_category_rows=1.",
+            stacklevel=2,
+        )
+    return tuple(found)
 
 
 def _labels(where: str, tables: Mapping[str, Cells]) -> tuple[list[str], dict[str, np.ndarray]]:

@@ -107,19 +107,23 @@ class _Columns(keras.Layer):
     def __init__(self, table: Encoding) -> None:
         super().__init__(autocast=False, dtype="float32")
         self.table, self.numbers = table, _Numbers(table.scaling, table.flagged)
-        self.lookups = [
-            keras.layers.StringLookup(vocabulary=list(column.spellings()), oov_token="\0unknown")
-            for column in table.columns
-            if column.width
-        ]
+        self.lookups = {
+            str(place): keras.layers.StringLookup(vocabulary=list(known), oov_token="\0unknown")
+            for place, column in enumerate(table.columns)
+            if (known := column.spellings())
+        }
         self.built = True
 
     def call(self, rows: dict[str, tf.Tensor]) -> tf.Tensor:
         columns, parts = self.table.columns, []
         if numbers := [rows[columns[place].name] for place in self.table.numbers]:
             parts.append(self.numbers(tf.stack(numbers, axis=1)))
-        for column, lookup in zip((c for c in columns if c.width), self.lookups, strict=True):
-            found = lookup(tf.strings.regex_replace(rows[column.name], _SPACE, ""))
-            places = tf.gather([-1, *column.spellings().values()], found)
-            parts.append(tf.one_hot(places, column.width))
+        for place, column in enumerate(columns):
+            texts = rows[column.name]
+            if lookup := self.lookups.get(str(place)):
+                found = lookup(tf.strings.regex_replace(texts, _SPACE, ""))
+                places = tf.gather([-1, *column.spellings().values()], found)
+                parts.append(tf.one_hot(places, column.width))
+            elif column.width:  # All of its values are rare.
+                parts.append(tf.zeros([tf.shape(texts)[0], column.width]))
         return tf.concat(parts, axis=1)
