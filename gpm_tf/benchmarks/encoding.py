@@ -83,8 +83,8 @@ class Column:
         if self.values is None:
             return np.array([self._number(cell) for cell in found], float)[codes]
         known: dict[Any, int] = {**self.spellings()}
-        if converted := {cell for cell in found if not isinstance(cell, str)}:
-            known |= self._places_of_converted(converted)
+        if not all(isinstance(cell, str) for cell in found):
+            known |= self._places_of_converted(set(found))
         return np.array([known.get(cell, -1) for cell in found], int)[codes]
 
     def _number(self, cell: Any) -> float:
@@ -103,7 +103,8 @@ class Column:
         import pandas as pd
 
         known = self.spellings()
-        texts = [text for text in self.public_values if text is not None]
+        # A text that is among the cells has been left as it was.
+        texts = [text for text in self.public_values if text is not None and text not in cells]
         # In a table of one row each text has its own column, and so gets its own type.
         row = pd.read_csv(io.StringIO(pd.DataFrame([texts]).to_csv()), index_col=0)
         origins: dict[Any, list[str]] = {}
@@ -117,7 +118,7 @@ class Column:
                 warnings.warn(
                     f"In the column '{self.name}', pandas reads {origins[cell]} alike, so all such "
                     f"cells count as {text!r}. To tell them apart, read the file with "
-                    f"`pandas.read_csv(path, converters={{{self.name!r}: str}})`.",
+                    f"`read_csv(path, dtype={{{self.name!r}: str}}, keep_default_na=False)`.",
                     stacklevel=2,
                 )
         return places
