@@ -36,13 +36,16 @@ def fit(x: np.ndarray, rows: np.ndarray, version: int) -> Scaling:
     """Returns the scaling that gives each column of `x[rows]` mean 0 and deviation 1. NaN is a gap.
 
     Args:
-        version: 2, or 1 for a stored run whose scaling was fitted in float32 and has no limit.
+        version: 3, which leaves out values that few rows have, since the export would give them
+            away. Stored runs may have 2, which reads all values, or 1, which is also fitted in
+            float32 and has no limit.
     """
     dtype, noise, limit = (np.float32, 1e-7, None) if version == 1 else (np.float64, 1e-14, LIMIT)
-    step = arrays.chunk_rows(x.shape)
+    low, high = _usual_range(x, rows) if version > 2 else (-np.inf, np.inf)
 
     def chunks() -> Iterator[np.ndarray]:
-        return (x[rows[at : at + step]].astype(dtype) for at in range(0, len(rows), step))
+        for chunk in _chunks(x, rows, dtype):
+            yield np.where((low <= chunk) & (chunk <= high), chunk, np.nan)
 
     count = np.maximum(sum((~np.isnan(chunk)).sum(0) for chunk in chunks()), 1)
     mean = sum(np.nansum(chunk, 0, np.float64) for chunk in chunks()) / count
@@ -51,7 +54,35 @@ def fit(x: np.ndarray, rows: np.ndarray, version: int) -> Scaling:
     std = np.sqrt(sum(np.nansum(np.square(chunk - mean), 0) for chunk in chunks()) / count)
     # A constant column may vary in a later task, likely by about its own size.
     std = np.where(std > noise * np.abs(mean), std, np.maximum(np.abs(mean), 1))
+    if version > 2:  # Of a column that is nearly all gaps, only the order of magnitude is kept.
+        few, size = count < FEWEST_ROWS, 10 ** np.round(np.log10(np.maximum(np.abs(mean), std)))
+        mean, std = np.where(few, 0, mean), np.where(few, size, std)
     return Scaling(tuple(mean.tolist()), tuple(std.tolist()), limit)
+
+
+def _chunks(x: np.ndarray, rows: np.ndarray, dtype: type = np.float64) -> Iterator[np.ndarray]:
+    step = arrays.chunk_rows(x.shape)
+    return (x[rows[at : at + step]].astype(dtype) for at in range(0, len(rows), step))
+
+
+def _usual_range(x: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns bounds for each column, beyond which at most four distinct rows lie on each side.
+
+    They are its fifth smallest and fifth largest values, moved outwards by their distance. A short
+    column has its quartiles in place of those.
+    """
+    keys = [hash(row.tobytes()) for chunk in _chunks(x, rows) for row in chunk]
+    distinct = rows[np.sort(np.unique(keys, return_index=True)[1])]
+    # Equal rows are copies of one record, unless the columns leave little choice.
+    rows = distinct if len(distinct) > arrays.FEW_VALUES else rows
+    ends = np.full((2, FEWEST_ROWS, x.shape[1]), np.nan)
+    count = np.zeros(x.shape[1], int)
+    for chunk in _chunks(x, rows):
+        count += (~np.isnan(chunk)).sum(0)
+        for end, sign in zip(ends, (1, -1), strict=True):  # NaN sorts last.
+            end[:] = sign * np.sort(np.vstack([sign * end, sign * chunk]), axis=0)[:FEWEST_ROWS]
+    low, high = ends[:, np.minimum(count // 4, FEWEST_ROWS - 1), np.arange(x.shape[1])]
+    return low - (high - low), high + (high - low)
 
 
 def flattened(scaling: Scaling, x: np.ndarray) -> list[int]:

@@ -25,8 +25,8 @@ from gpm_tf.benchmarks.examples import Pixels, RowExamples
 from gpm_tf.benchmarks.readers import arrays, listing, spelling
 from gpm_tf.benchmarks.readers.cache import Dataset
 
-# What a fingerprint says of each version of the scaling; 0 is none. Stored runs hold all three.
-_SCALING_MARKS = {0: [], 1: ["standardised"], 2: ["standardised", "limited"]}
+# What a fingerprint says of each version of the scaling; 0 is none. Stored runs hold them all.
+_SCALING_MARKS = {0: [], 1: ["standardised"], 2: ["standardised", "limited"], 3: ["trimmed"]}
 
 
 class UserTasks(Benchmark):
@@ -140,7 +140,7 @@ class UserTasks(Benchmark):
 
     def follow(self, fingerprint: str) -> None:
         # A stored run goes on with the scaling that its network has learned.
-        for version in (0, 1) if self.standardise is None else (1,):
+        for version in (0, 1, 2) if self.standardise is None else (1, 2):
             if self._scaling_version > version and fingerprint == self._fingerprint(0, version):
                 self._scaling_version = version
                 vars(self).pop("_scaling", None)

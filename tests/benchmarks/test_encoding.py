@@ -106,13 +106,22 @@ def test_a_frame_from_pandas_is_encoded_as_its_file_was(data, options):
     assert sorted(benchmark.specs()[0].encoding(frame).tolist()) == inputs(benchmark, 0)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_gap_beside_the_text_none_is_a_gap(data):
+    encoding = own(data, cycled(pool=["None", "small"])).specs()[0].encoding
+    found = encoding({"x": [1, 1], "pool": ["None", np.nan]})
+    assert found[:, 1:].sum(axis=1).tolist() == [1, 0]
+
+
 @pytest.mark.parametrize("cells", [["None", "", "small"], ["01", "1", "2"]])
 def test_values_that_pandas_has_merged_are_pointed_at_with_a_way_to_keep_them(data, cells):
     benchmark = own(data, cycled(pool=cells), text_columns=["pool"])
     encoding = benchmark.specs()[0].encoding
-    with pytest.warns(UserWarning, match="pandas reads .* alike.*converters={'pool': str}"):
+    with pytest.warns(
+        UserWarning, match="pandas reads .* alike.*dtype={'pool': str}, keep_default_na=False"
+    ):
         encoding(pd.read_csv(data / "0.csv"))
-    frame = pd.read_csv(data / "0.csv", converters={"pool": str})
+    frame = pd.read_csv(data / "0.csv", dtype={"pool": str}, keep_default_na=False)
     assert sorted(encoding(frame).tolist()) == inputs(benchmark, 0)
     with pytest.raises(ValueError, match="'x' takes numbers, but holds '1,5'"):
         encoding({"x": ["1,5"], "pool": ["2"]})
@@ -123,7 +132,7 @@ def test_no_file_of_an_export_names_a_category_of_few_distinct_rows(data, tmp_pa
     text = cycled(town=towns, code=[f"secret{i}" for i in range(20)])
     text += "9.5,Copyford,secret0,a\n" * 50
     benchmark = own(data, text)
-    with pytest.warns(UserWarning, match="fewer than 5 distinct rows have 'Copyford' in 'town'"):
+    with pytest.warns(UserWarning, match="fewer than 5 distinct rows have .*'Copyford' in 'town'"):
         (spec,) = benchmark.specs()
     served = exported(spec, export := tmp_path / "export")
     labels.write(export, [spec], [["a", "b"]])
@@ -136,6 +145,7 @@ def test_no_file_of_an_export_names_a_category_of_few_distinct_rows(data, tmp_pa
     assert sorted(spec.encoding(frame).tolist()) == inputs(benchmark, 0)
     np.testing.assert_allclose(served.serve(frame.to_dict("list")), spec.encoding(frame), atol=1e-6)
     assert spec.encoding(frame)[:, 1:].sum(axis=1).tolist() == [0] * 5 + [1] * 55 + [0] * 50
+    assert not spec.encoding({"x": [1], "town": [None], "code": [7]})[:, 1:].any()
 
 
 def test_a_rare_category_gains_its_input_from_the_task_in_which_it_is_common(data):
@@ -240,6 +250,32 @@ def test_a_column_that_moves_far_cannot_drown_the_others(rng):
         benchmark.prepare()
     moved = everything(benchmark.load(1).train)[0][:, 1]
     assert 5 < moved.min() < moved.max() < 12
+
+
+def test_the_scaling_does_not_hold_the_values_of_a_few_rows(data):
+    def fitted(secret):
+        frame = pd.DataFrame({"pay": np.arange(60) % 50, "debt": 0, "lone": np.nan, "label": "a"})
+        frame.loc[::2, "label"] = "b"
+        frame.loc[0, ["pay", "debt", "lone"]] = secret
+        (data / "0").mkdir(exist_ok=True)
+        frame.to_csv(data / "0/test.csv", index=False)
+        frame.loc[[*range(60), *[0] * 3]].to_csv(data / "0/train.csv", index=False)
+        return OwnData(data, validation_share=0).specs()[0].scaling
+
+    scaling, pay = fitted(81234), np.arange(1, 60) % 50
+    assert scaling == fitted(97531)
+    np.testing.assert_allclose(scaling.mean, [pay.mean(), 0, 0])
+    np.testing.assert_allclose(scaling.std, [pay.std(), 1, 1e5])
+
+
+def test_a_stored_run_with_a_rare_category_and_an_outlier_keeps_its_fingerprint_and_scaling(data):
+    stored = "eba877b07ea401eb"
+    benchmark = own(data, cycled(town=["Onlyville"] + ["old"] * 59, debt=[0] * 58 + [900] * 2))
+    assert benchmark.specs()[0].scaling.mean[1] == 0
+    benchmark.follow(stored)
+    (spec,) = benchmark.specs()
+    assert benchmark.fingerprint(0) == stored and spec.scaling.mean[1] == pytest.approx(1800 / 44)
+    assert spec.encoding.columns[1].public_values == ["old", None]
 
 
 @pytest.mark.parametrize("standardise", [None, True])
