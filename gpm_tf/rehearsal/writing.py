@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -14,30 +15,87 @@ from gpm_tf.backend import backend, internals
 
 # An update writes this many texts, of at most this many tokens, and this many at a time.
 TEXTS, LENGTH, BATCH_SIZE = 128, 64, 64
+Batch = dict[str, np.ndarray]
+_TEXT = {"token_ids", "padding_mask"}
+_PAIR = {f"{side}_{name}" for side in ("encoder", "decoder") for name in _TEXT}
 
 
 def own_samples(model: keras.Layer, seed: int) -> Any:
     """Returns a batch of the model's inputs, or `None` if it is no language model."""
-    rng, inputs = np.random.default_rng(seed), getattr(model, "input", None)
-    if isinstance(inputs, Mapping) and hasattr(model, "generate_step"):
-        wanted = set(inputs) == {"token_ids", "padding_mask"}
-        return _from_keras_hub(model, rng) if wanted else None
+    rng = np.random.default_rng(seed)
+    if names := _hub_inputs(model):
+        return _from_keras_hub(model, rng) if names - {"position_ids"} == _TEXT else None
     return _from_graph(model, rng) if _predicts_tokens(model) else None
 
 
-def _from_keras_hub(model: Any, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Each text starts with the tokenizer's first token, or without one, with any."""
+def own_pairs(model: Any, seed: int) -> Batch | None:
+    """Returns sources and their answers, or `None` if it is no KerasHub text-to-text model.
+
+    Such a model writes only in answer to a source. So its answers to random tokens become the
+    sources, and it answers those in turn.
+    """
+    if _hub_inputs(model) != _PAIR:
+        return None
+    rng = np.random.default_rng(seed)
+    prompts, given = _prompts(model, rng)
+    if model.preprocessor is not None:  # It knows how an answer starts: BART's takes two tokens.
+        empty = model.preprocessor.generate_preprocess([""], sequence_length=prompts.shape[1])
+        prompts[:] = backend.to_numpy(empty["decoder_token_ids"])
+        given[:] = backend.to_numpy(empty["decoder_padding_mask"])
+    whole = np.ones_like(prompts)
+    answers = rng.integers(model.output.shape[-1], size=prompts.shape, dtype=np.int32)
+    with _writer(model, rng, "decoder_token_ids") as write:
+        for _ in range(2):
+            sources = {"encoder_token_ids": answers, "encoder_padding_mask": whole}
+            answers = write(sources | {"decoder_token_ids": prompts, "decoder_padding_mask": given})
+    return sources | {"decoder_token_ids": answers, "decoder_padding_mask": whole}
+
+
+def _hub_inputs(model: keras.Layer) -> set[str]:
+    """Returns the names of the inputs of a KerasHub model that can write. Others have none."""
+    inputs = getattr(model, "input", None)
+    return set(inputs) if isinstance(inputs, Mapping) and hasattr(model, "generate_step") else set()
+
+
+def _prompts(model: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Returns texts that have only the tokenizer's first token, or else any, and their mask."""
     length = min(LENGTH, getattr(model.backbone, "max_sequence_length", LENGTH))
     first = getattr(getattr(model.preprocessor, "tokenizer", None), "start_token_id", None)
     prompts = np.zeros((TEXTS, length), np.int32)
     prompts[:, 0] = rng.integers(model.output.shape[-1], size=TEXTS) if first is None else first
-    given = ops.convert_to_tensor(np.tile(np.arange(length) == 0, (BATCH_SIZE, 1)))
+    return prompts, np.tile(np.arange(length) == 0, (TEXTS, 1))
+
+
+@contextlib.contextmanager
+def _writer(
+    model: Any, rng: np.random.Generator, output: str
+) -> Iterator[Callable[[Batch], np.ndarray]]:
+    """Yields a function that samples the rest of all prompts, a batch at a time."""
     sampler = sys.modules["keras_hub"].samplers.RandomSampler(seed=int(rng.integers(2**31)))
-    with internals.writer(model, sampler) as write, internals.one_prompt(model):
-        batches = map(ops.convert_to_tensor, np.split(prompts, TEXTS // BATCH_SIZE))
-        texts = [write({"token_ids": one, "padding_mask": given}) for one in batches]
-    tokens = np.concatenate([backend.to_numpy(one["token_ids"]) for one in texts])
-    return {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
+
+    def write(inputs: Batch) -> np.ndarray:
+        batches = (
+            {name: ops.convert_to_tensor(array[rows]) for name, array in inputs.items()}
+            for rows in np.split(np.arange(TEXTS), TEXTS // BATCH_SIZE)
+        )
+        return np.concatenate([backend.to_numpy(generate(one)[output]) for one in batches])
+
+    with internals.writer(model, sampler) as generate, internals.one_prompt(model):
+        yield write
+
+
+def _from_keras_hub(model: Any, rng: np.random.Generator) -> Batch:
+    prompts, given = _prompts(model, rng)
+    inputs = {"token_ids": prompts, "padding_mask": given}
+    if hasattr(model.backbone, "rwkv_layers"):
+        # RWKV reads a context, which here is one token of padding, and writes its text after that.
+        context = np.zeros((TEXTS, 1), np.int32)
+        inputs.update(token_ids=context, input_padding_mask=context, predict_token_ids=prompts)
+    with _writer(model, rng, "token_ids") as write:
+        tokens = write(inputs)[:, -prompts.shape[1] :]
+    places = np.indices(tokens.shape, np.int32)[1]
+    batch = {"token_ids": tokens, "padding_mask": np.ones_like(tokens), "position_ids": places}
+    return {name: array for name, array in batch.items() if name in model.input}
 
 
 def _predicts_tokens(model: keras.Layer) -> bool:

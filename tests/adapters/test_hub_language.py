@@ -10,11 +10,12 @@ import keras
 import numpy as np
 import pytest
 
+import gpm_tf
 from examples import two_styles
 from gpm_tf.backend import internals
 from gpm_tf.rehearsal import writing
 from perf import job
-from tests.adapters.hub_families import TINY, M
+from tests.adapters.hub_families import HEADS, SIZES, TINY, M, hub
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +44,40 @@ def test_writing_leaves_the_model_s_own_generation_alone():
         assert "generate_function" not in model._trackable_children()
     first, second = model.generate(prompt, stop_token_ids=None)["token_ids"]
     np.testing.assert_array_equal(first, second)
+
+
+def rwkv():
+    return M.RWKV7CausalLM(M.RWKV7Backbone(16, 8, 1, 50, 16, 4, 4, 4, 4))
+
+
+def gemma4():
+    return M.Gemma4CausalLM(None, M.Gemma4Backbone(**SIZES, **HEADS, head_dim=16, image_size=None))
+
+
+def bart():
+    words = ["<s>", "<pad>", "</s>", "<mask>", *string.ascii_lowercase, "ab"]
+    tokenizer = M.BartTokenizer({word: n for n, word in enumerate(words)}, ["a b"])
+    backbone = M.BartBackbone(**SIZES, num_heads=2, dropout=0, max_sequence_length=16)
+    return M.BartSeq2SeqLM(backbone, M.BartSeq2SeqLMPreprocessor(tokenizer))
+
+
+@pytest.mark.parametrize("make", [rwkv, gemma4, bart])
+def test_a_family_with_other_inputs_writes_what_it_would_predict(make, monkeypatch):
+    greedy, written = hub.samplers.GreedySampler(), []
+    monkeypatch.setattr(hub.samplers, "RandomSampler", lambda seed: greedy)
+    name = "own_pairs" if make is bart else "own_samples"
+    write = getattr(writing, name)
+    monkeypatch.setattr(writing, name, lambda *args: written.append(write(*args)) or written[0])
+    model, memory = make(), gpm_tf.ProjectionMemory(rule="anchored")
+    model.run_eagerly = True
+    told = pytest.warns(gpm_tf.ProtectionWarning, match="make the sources up")
+    with told if make is bart else contextlib.nullcontext():
+        assert "8 of the model's own samples" in memory.update(model, steps=1).rehearsal
+    (batch,), given = written, 2 if make is bart else 1
+    tokens = batch["decoder_token_ids" if make is bart else "token_ids"]
+    predicted = np.argmax(model(batch), axis=-1)
+    np.testing.assert_array_equal(tokens[:, given:], predicted[:, given - 1 : -1])
+    assert make is not bart or (tokens[:, :2] == [2, 0]).all()
 
 
 def tiny_preset():
