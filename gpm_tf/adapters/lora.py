@@ -40,6 +40,24 @@ def factors_of(layer: Any) -> tuple[keras.Variable, keras.Variable, keras.Variab
     return internals.base_weight(layer, name), down, up
 
 
+def mergeable_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Returns the layers with LoRA factors, and refuses a model in which any is quantized."""
+    layers = [one for one in internals.all_layers(model) if getattr(one, "lora_enabled", False)]
+    if quantized := next((layer.name for layer in layers if layer.quantization_mode), None):
+        raise ValueError(
+            f"Merging would round away what the factors of quantized layers such as '{quantized}' "
+            "have learned. Keep the factors, and train on with them: the memory protects their "
+            "product."
+        )
+    return layers
+
+
+def merged(layer: keras.Layer) -> np.ndarray:
+    """Returns the layer's weight with the product of its factors added."""
+    weight, down, up = map(backend.to_numpy, factors_of(layer))
+    return weight + layer.lora_alpha / layer.lora_rank * (down @ up).reshape(weight.shape)
+
+
 def restart(layer: keras.Layer) -> None:
     """Starts fresh factors. The weight seeds A, so that it is new, and the same on all workers."""
     weight, down, up = factors_of(layer)

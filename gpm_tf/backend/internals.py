@@ -102,6 +102,12 @@ def lora_rank_of(backbone: keras.Layer) -> int | None:
     return getattr(backbone, "_lora_rank", None)
 
 
+def adapted_layers(backbone: keras.Layer) -> list[keras.Layer]:
+    """Returns the layers whose LoRA factors a KerasHub backbone's `save_lora_weights` writes."""
+    layers = [layer for layer in backbone._flatten_layers(include_self=False) if layer.weights]
+    return [layers[index] for index in getattr(backbone, "_lora_enabled_layers", ())]
+
+
 @contextlib.contextmanager
 def writer(model: Any, sampler: Any) -> Iterator[Any]:
     """Yields a KerasHub model's compiled generation under `sampler`, and leaves no trace of it."""
@@ -262,6 +268,11 @@ def compiled_losses(model: keras.Layer) -> tuple[Any, Any]:
     """Returns `compile`'s `loss` and `loss_weights`."""
     loss = loss_function(model)
     return (None, None) if loss is None else (loss._user_loss, loss._user_loss_weights)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """Returns the very objects that a model was compiled with, by the name of their argument."""
+    return dict(model._compile_config.config)
 
 
 def built_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
