@@ -11,6 +11,7 @@ from gpm_tf.adapters.base import adapter_for, sites_of
 from gpm_tf.adapters.layers import layer_paths, start_with, weighted_layers
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory import placing
+from gpm_tf.memory.compiling import compile_like
 from gpm_tf.memory.matching import WIDENING_AXES
 from gpm_tf.memory.slots import Slot
 from gpm_tf.messages import listed
@@ -53,8 +54,7 @@ def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Mode
         wide = hub.with_vocabulary(model, int(size))
         if binding is not None:
             binding.attach(wide)
-        if model.compiled:
-            wide.compile_from_config(model.get_compile_config())
+        compile_like(wide, model)
         return wide
     new = _wider(old, {setting: int(size)})
     wide = _replaced(model, old, new)
@@ -132,12 +132,17 @@ def _replaced(model: keras.Layer, old: keras.Layer, new: keras.Layer) -> keras.L
                     "weights, and call `memory.attach(model)`."
                 )
             try:
-                rebuilt[id(layer)] = keras.models.clone_model(layer, clone_function=replace)
+                with internals.shadowed(layer, "compiled", False):  # Keras would use a config.
+                    clone = keras.models.clone_model(layer, clone_function=replace)
             except ValueError as error:
                 raise ValueError(
                     f"The layers after '{old.name}' need its old size, so it cannot be widened: "
                     f"{error}"
                 ) from error
+            compile_like(clone, layer)
+            if clone.compiled and clone.optimizer is not None:
+                clone.optimizer.build(clone.trainable_variables)
+            rebuilt[id(layer)] = clone
         return rebuilt.get(id(layer), layer)
 
     return replace(model)
@@ -166,20 +171,11 @@ def merge_lora(model: keras.Layer) -> None:
     >>> np.allclose(model(np.eye(8)), before, atol=1e-6), np.any(model.layers[0].lora_kernel_b)
     (True, np.False_)
     """
-    layers = [one for one in internals.all_layers(model) if getattr(one, "lora_enabled", False)]
+    layers = lora.mergeable_layers(model)
     if not layers:
         raise ValueError(f"Model '{model.name}' has no LoRA factors. Call `enable_lora` first.")
-    if quantized := [layer.name for layer in layers if layer.quantization_mode]:
-        raise ValueError(
-            f"Merging would round away what the factors of the quantized {listed(quantized)} have "
-            "learned. Train on with the same factors: the memory protects their product."
-        )
     for layer in layers:
-        weight, down, up = lora.factors_of(layer)
-        product = (
-            layer.lora_alpha / layer.lora_rank * (backend.to_numpy(down) @ backend.to_numpy(up))
-        )
-        weight.assign(backend.to_numpy(weight) + product.reshape(weight.shape))
+        lora.factors_of(layer)[0].assign(lora.merged(layer))
         lora.restart(layer)
     for one in internals.all_layers(model):
         Slot.of(one).folded = True

@@ -60,6 +60,31 @@ def test_the_next_update_protects_the_new_outputs_too_and_both_survive_a_file(tm
         wide.optimizer.update_memory(wide, OLD, 1.0)
 
 
+@pytest.mark.parametrize("make", [sequential, functional])
+def test_a_wider_model_is_compiled_with_what_keras_could_not_load(make):
+    class Flat(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.05
+
+        def get_config(self):
+            return {}
+
+    def loss(y, found):
+        return keras.ops.mean(keras.ops.square(y - found), axis=-1)
+
+    metrics = [loss, keras.metrics.MeanMetricWrapper(loss, "same"), keras.metrics.R2Score()]
+    optimizer = gpm_tf.GPMOptimizer(keras.optimizers.SGD(Flat()))
+    (model := make()).compile(optimizer, loss, metrics=metrics, run_eagerly=True)
+    model.train_on_batch(OLD, OLD[:, :3])
+    optimizer.update_memory(model, OLD, 1.0, outputs="regression")
+    old, wide = outputs(model, OLD), gpm_tf.widen(model, "head", 5)
+    assert int(wide.optimizer.iterations) == 0 and wide.optimizer.memory.tasks == 1
+    expected = np.square(outputs(wide, NEW) - NEW[:, :5]).mean()
+    found = wide.fit(NEW, NEW[:, :5], verbose=0).history
+    assert [*found["loss"], *found["same"]] == pytest.approx([expected] * 2, rel=1e-5)
+    np.testing.assert_allclose(outputs(wide, OLD)[:, :3], old, atol=2e-5)
+
+
 def test_a_longer_embedding_keeps_its_old_rows():
     layers = [L.Embedding(5, 4, name="words"), L.Flatten(), L.Dense(2)]
     model, old = keras.Sequential([keras.Input((2,), dtype="int32"), *layers]), np.array([[0, 3]])
