@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import keras
 
+from gpm_tf.adapters import lora
 from gpm_tf.backend import backend, internals
+from gpm_tf.memory import hub_files
 from gpm_tf.memory.records import BoundLayer
-from gpm_tf.messages import warn
 
 if TYPE_CHECKING:
     from gpm_tf.memory.binding import Binding
@@ -43,8 +44,7 @@ class Slot:
         self.model: keras.Layer | None = None
         self.protects = self.held = self.copied = self.folded = self._shadowed = False
         Slot._all.add(self)
-        if hasattr(type(layer), "save_lora_weights"):  # A KerasHub backbone.
-            vars(layer)["save_lora_weights"] = self._save_lora_weights
+        hub_files.watch(self)
 
     @classmethod
     def of(cls, layer: keras.Layer) -> Slot:
@@ -77,26 +77,19 @@ class Slot:
         self.protects = bound is not None and bound.memory.protects
         self.held = bound is not None and bound.stays_in_inference
         self.copied = self.copied and bound is None
+        if self.binding is None:
+            self.revive()
         if self.held and not self._shadowed:
             self._shadow()
         if self.binding is not binding or before != (self.protects, self.held):
             self.binding, Slot.changes = binding, Slot.changes + 1
         return self.protects > before[0] or self.held != before[1]
 
-    def _save_lora_weights(self, filepath: Any) -> None:
-        slots = Slot.within(self.layer)
-        type(self.layer).save_lora_weights(self.layer, filepath)
-        if any(slot.folded for slot in slots):
-            warn(
-                "This adapter lacks what earlier LoRA factors learned: `merge_lora`, or saving and "
-                "loading the model, has folded them into its weights. So it will not fit the "
-                "preset. Ship the whole model, or go from task to task with `load_lora_weights`."
-            )
-        if any(slot.protects and slot.binding and not slot.binding.saved for slot in slots):
-            warn(
-                "An adapter's file cannot hold the memory, so training on from it would forget the "
-                "recorded tasks. Call `optimizer.memory.save` first, and keep both files."
-            )
+    def revive(self) -> None:
+        """Starts fresh LoRA factors, if loading has left the layer with two that cannot learn."""
+        if lora.is_dead(self.layer):
+            lora.restart(self.layer)
+            self.folded = True
 
     def _shadow(self) -> None:
         layer, original = self.layer, self.layer.call

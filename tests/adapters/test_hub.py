@@ -56,7 +56,9 @@ def test_a_backbone_keeps_old_outputs_and_learns(name, lora, rule):
     if lora:
         model.enable_lora(4)
     old, new = tokens(model, OLD), tokens(model, NEW)
-    memory = assert_keeps_and_learns(model, rule, old, new, include="trainable")
+    # A firm pull holds a fresh B back until A has turned away from the old inputs.
+    rate = 0.1 if lora and rule != "gpm" else 0.01
+    memory = assert_keeps_and_learns(model, rule, old, new, rate, include="trainable")
     if lora:
         before = keras.tree.flatten(model(new))[0]
         gpm_tf.merge_lora(model)
