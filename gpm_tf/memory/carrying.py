@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from gpm_tf import presets
 from gpm_tf.adapters import lora
 from gpm_tf.backend import internals
 from gpm_tf.backend.internals import around, saving_lib
@@ -43,12 +44,24 @@ def _save(
     wanted = weights_store is not None and isinstance(saveable, keras.Layer)
     if wanted and id(saveable) not in visited_saveables:
         _passed(weights_store)[inner_path] = saveable
-    original(saveable, weights_store, assets_store, inner_path, visited_saveables)
-    if wanted and not inner_path and (bindings := bindings_of(Slot.within(saveable))):
+    slots = Slot.within(saveable) if wanted and not inner_path else []
+    binding = next(iter(bindings_of(slots)), None)
+    copies = {id(slot.layer) for slot in slots if slot.copied}
+    if binding is None and not copies:
+        return original(saveable, weights_store, assets_store, inner_path, visited_saveables)
+    with stores.writing(weights_store, binding.tasks if binding else 0):
+        original(saveable, weights_store, assets_store, inner_path, visited_saveables)
         layers = _passed(weights_store)
-        snapshot = bindings[0].snapshot([saveable], {id(v): k for k, v in layers.items()})
-        setups = {path: found for path, one in layers.items() if (found := lora.setup_of(one))}
-        stores.put(weights_store, storage.encode(dataclasses.replace(snapshot, lora=setups)))
+        stores.put_copies(weights_store, [path for path in layers if id(layers[path]) in copies])
+        if binding is not None:
+            stores.put(weights_store, _encoded(binding, saveable, layers))
+
+
+def _encoded(binding: Binding, root: keras.Layer, layers: dict[str, keras.Layer]) -> bytes:
+    snapshot = binding.snapshot([root], {id(layer): path for path, layer in layers.items()})
+    setups = {path: found for path, one in layers.items() if (found := lora.setup_of(one))}
+    snapshot = dataclasses.replace(snapshot, lora=setups)
+    return storage.encode(snapshot.published() if presets.is_being_written() else snapshot)
 
 
 @around(saving_lib, "_model_from_config")
@@ -74,11 +87,21 @@ def _load(
         return
     if id(saveable) not in failed:
         _passed(weights_store)[inner_path] = saveable
-        if lora.is_dead(saveable):
-            lora.restart(saveable)
-            Slot.of(saveable).folded = True
+        # Without a memory the layer stays as Keras has loaded it, until one is put in force.
+        if (slot := Slot.peek(saveable)) and slot.binding:
+            slot.revive()
     if not inner_path and (not failed or options.get("skip_mismatch")):
         _load_memory(saveable, weights_store)
+        copies = stores.get_copies(weights_store)
+        for path, layer in _passed(weights_store).items():
+            _mark(layer, copied=path in copies)
+
+
+def _mark(layer: keras.Layer, copied: bool) -> None:
+    """Notes whether the weights that a layer was just given are copies of protected ones."""
+    slot = Slot.of(layer) if copied else Slot.peek(layer)
+    if slot and (copied or slot.copied):
+        slot.copied, Slot.changes = copied and not slot.protects, Slot.changes + 1
 
 
 def _load_memory(root: keras.Layer, store: Any) -> None:
@@ -90,6 +113,7 @@ def _load_memory(root: keras.Layer, store: Any) -> None:
     model, snapshot = layers.get(found[0], root), storage.decode(found[1], "The saved memory")
     for path, setup in snapshot.lora.items() if made else ():
         lora.set_up(layers[path], setup)
+        Slot.of(layers[path]).folded = True  # Saving has merged the factors that it had.
     if all(one.path is not None for one in snapshot.identities):
         pairs = [(one, layers.get(one.path or "")) for one in snapshot.identities]
         live = [b if b is not None and a.fits(Identity.of(b)) else None for a, b in pairs]
@@ -129,7 +153,8 @@ def _state_tree(original: Original, model: keras.Model, *args: Any, **kwargs: An
 @around(keras.Layer, "get_weights")
 def _get_weights(original: Original, model: keras.Layer) -> Any:
     arrays = original(model)
-    own = {id(w) for slot in _protected(model) for w in internals.own_weights(slot.layer).values()}
+    slots = [slot for slot in Slot.within(model) if slot.protects or slot.copied]
+    own = {id(weight) for slot in slots for weight in internals.own_weights(slot.layer).values()}
     for array, weight in zip(arrays, model.weights, strict=True) if own else ():
         if id(weight) in own and array.ndim:
             _HANDED_OUT[id(array)] = weakref.ref(weight)
@@ -144,7 +169,7 @@ def _set_weights(original: Original, model: keras.Layer, weights: Any) -> None:
     copies = {id(w) for a, w in pairs if id(a) in _HANDED_OUT and _HANDED_OUT[id(a)]() is not w}
     for layer in internals.all_layers(model) if copies else ():
         if copies.intersection(map(id, internals.own_weights(layer).values())):
-            Slot.of(layer).copied, Slot.changes = not Slot.of(layer).protects, Slot.changes + 1
+            _mark(layer, copied=True)
 
 
 def _adapt(original: Original, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 import pathlib
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
@@ -18,31 +19,62 @@ from gpm_tf.backend import internals, require_tensorflow
 from gpm_tf.memory.storage import Snapshot, damaged, decode
 
 KEY = "gpm_memory"
+_BEGUN, _ENDED, _COPIES = (f"{KEY}/{name}" for name in ("begun", "ended", "copies"))
 EXPORT_FILE = "assets.extra/gpm_memory.npz"
 # Up to format version 4 the optimizer held the memory. Mixed precision puts it within another.
 _OPTIMIZERS = "optimizer", "optimizer/inner_optimizer"
 
 
-def put(store: Any, blob: bytes) -> None:
-    """Adds the memory to one of Keras' stores of weights, in pieces that fit its shards."""
+@contextlib.contextmanager
+def writing(store: Any, tasks: int) -> Iterator[None]:
+    """Marks one of Keras' stores of weights before and after all else is written to it.
+
+    Keras writes in place, so an interruption could leave whole weights without their memory. The
+    marks hold the number of tasks, so that the last shard of an earlier save cannot end this one.
+    """
+    put(store, str(tasks).encode(), _BEGUN)
+    yield
+    put(store, str(tasks).encode(), _ENDED)
+
+
+def put(store: Any, blob: bytes, path: str = KEY) -> None:
+    """Adds bytes, by default the memory's, to such a store, in pieces that fit its shards."""
     size = int(min(2**30, getattr(store, "max_shard_size", None) or 2**30))
     for number, start in enumerate(range(0, len(blob), size)):
-        store.make(f"{KEY}/{number}")[KEY] = np.frombuffer(blob, np.uint8)[start : start + size]
+        store.make(f"{path}/{number}")[KEY] = np.frombuffer(blob, np.uint8)[start : start + size]
+
+
+def _piece(store: Any, path: str) -> bytes:
+    entry = store.get(path)
+    return np.asarray(entry[KEY]).tobytes() if KEY in entry.keys() else b""  # noqa: SIM118
+
+
+def _pieces(store: Any, path: str) -> bytes:
+    pieces = (_piece(store, f"{path}/{number}") for number in itertools.count())
+    return b"".join(itertools.takewhile(bool, pieces))
+
+
+def put_copies(store: Any, paths: list[str]) -> None:
+    """Notes which of the saved layers hold copies of protected weights without their memory."""
+    if paths:
+        put(store, json.dumps(paths).encode(), _COPIES)
+
+
+def get_copies(store: Any) -> list[str]:
+    return list(json.loads(_pieces(store, _COPIES) or b"[]"))
 
 
 def get(store: Any, models: tuple[str, ...] = ("",)) -> tuple[str, bytes] | None:
     """Returns the memory in such a store, after the path, among `models`, of its model."""
-
-    def piece(path: str) -> bytes:
-        entry = store.get(path)
-        return np.asarray(entry[KEY]).tobytes() if KEY in entry.keys() else b""  # noqa: SIM118
-
-    if blob := b"".join(
-        itertools.takewhile(bool, (piece(f"{KEY}/{n}") for n in itertools.count()))
-    ):
+    if _pieces(store, _BEGUN) != _pieces(store, _ENDED):  # Older files have neither mark.
+        raise ValueError(
+            "The saving of this file was interrupted, so it lacks all or part of its memory. "
+            "Save the model again, or restore the file from a copy."
+        )
+    if blob := _pieces(store, KEY):
         return "", blob
     places = ((model, f"{model}/{one}".lstrip("/")) for model in models for one in _OPTIMIZERS)
-    return next(((model, blob) for model, path in places if (blob := piece(path))), None)
+    return next(((model, blob) for model, path in places if (blob := _piece(store, path))), None)
 
 
 def write(path: str | os.PathLike[str], blob: bytes) -> None:

@@ -13,6 +13,7 @@ from keras import layers as L
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, ProtectionWarning, UpdateMemory
 from gpm_tf.backend import internals
+from gpm_tf.memory import storage
 from tests.helpers import BACKEND, compiled, mlp, normal, outputs, python, train
 
 pytestmark = pytest.mark.filterwarnings(
@@ -172,6 +173,69 @@ def test_a_copy_by_set_weights_is_told_of_once_the_original_is_gone_and_the_fix_
     fit(careless)
     compiled(fixed, memory=ProjectionMemory.load(tmp_path / "m.gpm", fixed))
     assert_protects_and_learns(fixed)
+
+
+@pytest.mark.parametrize("route", ["compile=False", "shards", "deepcopy"])
+def test_a_copy_is_still_told_of_after_it_is_copied_again_and_saved(tmp_path, route):
+    model, first = recorded(), network()
+    first.set_weights(model.get_weights())
+    second = keras.models.clone_model(model if route == "deepcopy" else first)  # Compiled, or not.
+    second.set_weights(first.get_weights())
+    compiled(loaded := ROUTES[route](second, tmp_path))
+    with pytest.warns(ProtectionWarning, match="copies of protected weights"):
+        fit(loaded, epochs=1)
+
+
+def test_a_copy_that_loads_other_weights_is_none_any_more(tmp_path):
+    (model := mlp()).save_weights(tmp_path / "m.weights.h5")
+    model.set_weights(recorded(mlp).get_weights())
+    model.load_weights(tmp_path / "m.weights.h5")
+    train(model, compiled(model), NEW, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shard", "step"),
+    [
+        ("m.weights.h5", None, "encoding"),
+        ("m.weights.h5", None, "gpm_memory/0"),
+        ("m.weights.json", 2e-6, "encoding"),
+        ("m.weights.json", 2e-6, "gpm_memory/2"),
+    ],
+)
+def test_a_save_that_is_interrupted_in_the_memory_does_not_load(
+    tmp_path, monkeypatch, name, shard, step
+):
+    model, make = recorded(), internals.saving_lib.H5IOStore.make
+    model.save_weights(tmp_path / name, max_shard_size=shard)  # Its shards will be left over.
+    model.optimizer.update_memory(model, NEW[:1], 1.0)
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    def make_or_interrupt(store, path, *args, **kwargs):
+        return interrupt() if path == step else make(store, path, *args, **kwargs)
+
+    monkeypatch.setattr(internals.saving_lib.H5IOStore, "make", make_or_interrupt)
+    if step == "encoding":
+        monkeypatch.setattr(storage, "encode", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.save_weights(tmp_path / name, max_shard_size=shard)
+    with pytest.raises(ValueError, match="was interrupted"):
+        network().load_weights(tmp_path / name)
+    if not shard:
+        with pytest.raises(ValueError, match="was interrupted"):
+            ProjectionMemory.load(tmp_path / name, model)
+
+
+def test_loaded_lora_is_as_keras_leaves_it_until_the_model_has_a_memory(tmp_path):
+    (model := mlp(lora_rank=4, use_bias=False)).save_weights(tmp_path / "m.weights.h5")
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert not any(np.any(layer.get_weights()[1]) for layer in model.layers)
+    for _ in range(2):  # The second loading finds a memory in force.
+        compiled(model)
+        assert moves(model, lambda model: train(model, model.optimizer, NEW))[1] > 1e-3
+        model.compile("sgd", "mse")
+        model.load_weights(tmp_path / "m.weights.h5")
 
 
 def test_a_memory_that_is_passed_to_a_copy_protects_it_once_attached():
