@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import gc
+import re
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -133,9 +134,13 @@ class Growing(base.Growing):
         self._value.assign(array)
 
     def read(self, if_empty: str | None = None) -> Tensor:
-        if if_empty and not tf.executing_eagerly():
-            tf.debugging.Assert(tf.size(self._value) > 0, [if_empty])
-        return tf.convert_to_tensor(self._value)
+        value = tf.convert_to_tensor(self._value)
+        if not if_empty or tf.executing_eagerly():
+            return value
+        # XLA drops assertions. It does refuse this reshape if the array is empty, and names it.
+        with tf.control_dependencies([tf.debugging.Assert(tf.size(value) > 0, [if_empty])]):
+            shape = [*value.shape[:-1], tf.maximum(tf.shape(value)[-1], 1)]
+            return tf.reshape(value, shape, name="_".join(re.findall(r"\w+", if_empty)))
 
 
 class TensorFlow(base.Backend):

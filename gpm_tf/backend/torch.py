@@ -57,7 +57,25 @@ def _product(outputs: Any, kernel: Tensor) -> Any:
     return None
 
 
+class Growing(base.Growing):
+    """The array moves to the device that reads it, and stays there for the next call."""
+
+    def read(self, if_empty: str | None = None) -> Tensor:
+        if torch.compiler.is_compiling():
+            return super().read()
+        with torch.inference_mode(False):  # A copy made in that mode could not be trained through.
+            value = super().read()
+        if not value.is_meta:
+            self._value = value
+        return value
+
+    def is_being_exported(self) -> bool:
+        return bool(torch.compiler.is_exporting())
+
+
 class Torch(base.Backend):
+    Growing = Growing
+
     def snapshot(self, variable: Any) -> Tensor:
         return self.read(variable).detach().clone()
 

@@ -442,6 +442,7 @@ class IncrementalHead(keras.layers.Layer):
         """A direct call only warns, as it may be part of a training loop or of a recording."""
         model = self._holder.model and self._holder.model()
         real = backend.is_eager(features) and not internals.is_symbolic()
+        real = real and not self._holder.kernel.is_being_exported()
         if model is not None and self.state is not None and real:
             with internals.stateless_scope(None):
                 if problem := backbone.glance(model, self.state.backbone):

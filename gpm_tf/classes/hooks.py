@@ -2,7 +2,7 @@
 
 A layer cannot see the layers before it, a table's column names or the labels. So `predict`,
 `evaluate` and `fit` check those here, and saving and loading tie the head to its model. A model
-that has no head with classes passes through untouched.
+that has no head passes through untouched.
 """
 
 from __future__ import annotations
@@ -30,9 +30,11 @@ def _learned_heads(model: Any) -> list[IncrementalHead]:
 
 def _guarded(trains: bool) -> Callable[..., Any]:
     def run(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        heads = _learned_heads(model)
+        heads = heads_in(model)
         if not heads:
             return original(model, *args, **kwargs)
+        for head in heads:
+            head.learned()  # This refuses an empty head, which would answer with no columns.
         # Within `fit` the backbone moves on purpose, also for its validation and its callbacks.
         if not trains and (unchecked := [head for head in heads if not head.vouched]):
             now = backbone.imprint(model, copy=False)

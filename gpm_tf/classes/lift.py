@@ -87,7 +87,8 @@ class Lift(NamedTuple):
         if self.waves:
             # No matrix product: its rounding would depend on the batch's size and on the device.
             places, rates, phases = map(ops.convert_to_tensor, self.frequencies())
-            a, b, c = (ops.take(features, places[i], axis=1) * rates[i] for i in range(3))
+            rows = ops.transpose(features)  # From PyTorch, ONNX can take along the first axis only.
+            a, b, c = (ops.transpose(ops.take(rows, places[i], 0)) * rates[i] for i in range(3))
             parts.append(ops.cos(a + b + c + phases))
         return ops.concatenate([features, *parts], -1) if self.direct else parts[0]
 

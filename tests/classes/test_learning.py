@@ -200,9 +200,14 @@ def test_a_model_must_end_in_the_head(layers, message):
         gpm_tf.learn_classes(keras.Sequential(layers(gpm_tf.IncrementalHead(8))), X, Y)
 
 
-def test_a_head_with_no_classes_does_not_predict():
-    with pytest.raises(tf.errors.InvalidArgumentError, match="no classes yet"):
-        classifier()[0].predict(X, verbose=0)
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_head_with_no_classes_does_not_answer_in_a_compiled_function(xla):
+    model = classifier()[0]
+    compiled = tf.function(model, jit_compile=xla, autograph=False)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"no.classes.yet"):
+        compiled(X)
+    gpm_tf.learn_classes(model, X, Y)
+    np.testing.assert_allclose(compiled(X), model(X), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["width", "penalty", "seed", "priors"])

@@ -1,5 +1,7 @@
 """The incremental head's changes and guards, which every backend has."""
 
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import gpm_tf
 from tests.classes.blobs import blobs, classifier
 
 X, Y = blobs()
+on_torch = pytest.mark.skipif(keras.config.backend() != "torch", reason="It is PyTorch's path.")
 
 
 def test_a_corrected_head_equals_the_one_that_learned_the_right_labels():
@@ -41,3 +44,59 @@ def test_a_head_of_several_labels_gives_no_answer_after_its_backbone_has_trained
         model(X)
     gpm_tf.learn_classes(model, X, correct_only=True, verbose=False)
     assert np.mean((model.predict(X, batch_size=120, verbose=0) > 0.5) == head.indices(y)) > 0.95
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_head_with_no_classes_does_not_predict(compiled):
+    model = classifier()[0]
+    model.compile(jit_compile=compiled)
+    with pytest.raises(ValueError, match="no classes yet"):
+        model.predict(X, verbose=0)
+
+
+@on_torch
+def test_the_matrices_move_to_an_emulated_device_once(monkeypatch):
+    """No GPU takes part: a conversion that clones what it did not make stands in for the move."""
+    import torch
+
+    moved = []
+
+    def move(value):
+        if not any(value is one for one in moved):
+            moved.append(value := value.clone())
+        return value
+
+    model = classifier()[0]
+    gpm_tf.learn_classes(model, X, Y)
+    monkeypatch.setattr("gpm_tf.backend.base.ops", types.SimpleNamespace(convert_to_tensor=move))
+    with torch.inference_mode():
+        model(X)
+    model(X).sum().backward()
+    assert len(moved) == 4  # The random projections, the centre, the kernel and the bias.
+
+
+@on_torch
+def test_pytorch_exports_a_head(tmp_path):
+    import torch
+
+    model = classifier()[0]
+    gpm_tf.learn_classes(model, X, Y)
+    expected = model.predict_on_batch(X[:1])
+    model.export(tmp_path / "model.pt2", format="torch", verbose=False)
+    found = torch.export.load(tmp_path / "model.pt2").module()(torch.tensor(X[:1]))
+    np.testing.assert_allclose(found.detach(), expected, atol=1e-6)
+    np.testing.assert_array_equal(model.predict_on_batch(X[:1]), expected)
+
+
+@on_torch
+@pytest.mark.filterwarnings("ignore")  # Those of PyTorch's tracer.
+def test_pytorch_exports_a_head_on_few_features_to_onnx(tmp_path):
+    pytest.importorskip("onnx")
+    runtime = pytest.importorskip("onnxruntime")
+    model = classifier()[0]
+    gpm_tf.learn_classes(model, 30 * X, Y)
+    expected = model.predict_on_batch(30 * X)
+    model.export(path := str(tmp_path / "model.onnx"), format="onnx", verbose=False)
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (found,) = session.run(None, {session.get_inputs()[0].name: 30 * X})
+    np.testing.assert_allclose(found, expected, atol=1e-4)
