@@ -25,8 +25,9 @@ TRIAL_WIDTH = 1024
 PENALTIES = np.logspace(-3, 3, 25)
 # Where the fit leaves a smaller share of the examples' freedom, the estimate is mostly noise.
 LEAST_FREEDOM = 0.05
-# An input is far from the origin if its deviation is under this share of its mean, or of 1. A wave
-# of such an input is kept if the deviation of its angle, in radians, is within these bounds.
+# Random features bend within about 1 of the origin. An input is mostly far from there if its
+# deviation is under this share of its mean or of 1, or if 1 is under this share of its variance. A
+# wave of such an input is kept if the deviation of its angle, in radians, is within these bounds.
 FAR, ANGLES = 0.05, (0.3, 6.0)
 
 
@@ -112,7 +113,8 @@ def scales(sums: Sums, lift: Lift, width: int | None = None) -> np.ndarray:
     scale[varies] = np.sqrt(width / max(1, len(varies)) / variances[varies])
     if sums.columns > lift.random.stop:
         places, rates, _ = lift.frequencies()
-        far = (variances < FAR**2 * np.maximum(mean**2, 1)) & (scale > 0)
+        far = (variances < FAR**2 * np.maximum(mean**2, 1)) | (FAR * variances > 1)
+        far &= scale > 0
         angles = np.sqrt(np.sum(rates**2 * variances[places], axis=0))
         suits = (far[places] & (rates != 0)).any(0) & (ANGLES[0] < angles) & (angles < ANGLES[1])
         waves = lift.random.stop + np.flatnonzero(suits)

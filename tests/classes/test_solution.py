@@ -114,9 +114,10 @@ def test_examples_that_cannot_be_told_apart_get_even_odds():
     np.testing.assert_allclose(head(np.ones((1, 3))), [[0.5, 0.5]], atol=1e-3)
 
 
-def test_places_in_one_town_are_told_apart_as_if_they_were_centred(rng):
+@pytest.mark.parametrize(("unit", "origin"), [(0.02, [52.2, 21.0]), (30, 0), (1000, 0)])
+def test_places_are_told_apart_as_if_they_were_centred_and_scaled(unit, origin, rng):
     x = rng.uniform(-1, 1, (1200, 2))
-    y, town = np.where(np.hypot(*x.T) < 0.5, 2, x.prod(1) > 0), 0.02 * x + [52.2, 21.0]
+    y, town = np.where(np.hypot(*x.T) < 0.5, 2, x.prod(1) > 0), unit * x + origin
     far, near = (
         accuracy(head := learned(one[:700], y[:700], width=384), head, one[700:], y[700:])
         for one in (town, x)
