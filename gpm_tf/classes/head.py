@@ -129,6 +129,7 @@ class IncrementalHead(keras.layers.Layer):
     def indices(self, y: Any) -> np.ndarray:
         """Returns each label's place in `classes`, which is what Keras' losses take.
 
+        It is for a loop of your own: `fit` and `evaluate` take the labels themselves.
         A `multi_label` head returns a row of 0 and 1 for each example.
 
         Raises:
@@ -141,15 +142,9 @@ class IncrementalHead(keras.layers.Layer):
         >>> head.indices(["dog", "dog", "cat"]).tolist()
         [1, 1, 0]
         """
-        y = labels.as_lists(y) if self.multi_label else labels.as_labels(y)
-        classes, members = labels.membership(y) if self.multi_label else (y, None)
-        places = labels.places(self.classes, classes, "Add it with `learn_classes` first.")
-        if members is None:
-            self._holder.given[id(places)] = places
-            return places
-        rows = np.zeros((len(y), len(self.classes)), np.float32)
-        rows[:, places] = members
-        return rows
+        places = labels.for_loss(self.classes, y, self.multi_label)
+        self._holder.given[id(places)], self._holder.gave_any = places, True
+        return places
 
     def rename(self, names: Mapping[Any, Any]) -> None:
         """Gives classes new labels. Those that end up with the same label become one class.
@@ -362,9 +357,9 @@ class IncrementalHead(keras.layers.Layer):
     def check_not_a_clone(self) -> None:
         if self._holder.clone:
             raise ValueError(
-                "This IncrementalHead was made from one that had classes, but `clone_model` and "
-                "`set_weights` do not carry them. Take them over with `head.merge(original_head)`, "
-                "or start afresh with a new head."
+                "This IncrementalHead was made from one that had classes, but `clone_model`, "
+                "`set_weights` and .h5 files do not carry them. Take them over with "
+                "`head.merge(original_head)`, or start afresh with a new head."
             )
 
     @property
@@ -378,6 +373,10 @@ class IncrementalHead(keras.layers.Layer):
     def gave(self, y: Any) -> bool:
         given = self._holder.given
         return id(y) in given or id(getattr(y, "base", None)) in given
+
+    @property
+    def gave_any(self) -> bool:
+        return self._holder.gave_any
 
     @property
     def vouched(self) -> bool:
@@ -456,11 +455,19 @@ class IncrementalHead(keras.layers.Layer):
             store[name] = array
 
     def load_own_variables(self, store: Any) -> None:
-        self.state = decode(store)
+        if (state := decode(store)) is not None or not self._holder.clone:  # A clone stays one.
+            self.state = state
 
     def get_config(self) -> dict[str, Any]:
+        had_classes = self.state is not None or self._holder.clone
+        # Keras sets this attribute while it writes its old format, which holds weights alone.
+        if self.state and internals.global_state.get_global_attribute("use_legacy_config"):
+            raise ValueError(
+                "Keras' old .h5 format cannot hold an IncrementalHead's classes. Save the model as "
+                "a .keras or .weights.h5 file."
+            )
         names = "width", "penalty", "follow_drift", "seed", "multi_label"
-        more = {"priors": prior.stored(self.priors), "had_classes": self.state is not None}
+        more = {"priors": prior.stored(self.priors), "had_classes": had_classes}
         return super().get_config() | {name: getattr(self, name) for name in names} | more
 
     @classmethod

@@ -30,6 +30,7 @@ class Holder(backend.Checkpointed):  # type: ignore[name-defined]
         vouched: Whether the backbone needs no look: it has just had one, or is being trained.
         saved_within: The model that is being saved, if any.
         given: The arrays that `indices` has returned, by their id.
+        gave_any: Whether `indices` has been called at all.
     """
 
     def __init__(self, chosen: priors.Priors) -> None:
@@ -39,6 +40,7 @@ class Holder(backend.Checkpointed):  # type: ignore[name-defined]
         self.calls: list[tuple[Tensor, Tensor]] | None = None
         self.saved_within: keras.Layer | None = None
         self.given: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self.gave_any = False
 
     def build(self, lift: Lift) -> None:
         if self.lift.features:

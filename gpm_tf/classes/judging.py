@@ -12,7 +12,7 @@ import numpy as np
 
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.classes import calibration
+from gpm_tf.classes import calibration, labels
 from gpm_tf.classes.novelty import Novelty
 from gpm_tf.classes.reading import Reading
 from gpm_tf.recording.batches import Data
@@ -39,7 +39,7 @@ def calibrated(
         scores += some.tolist()
         if len(tags):
             logits.append(backend.to_numpy(head.logits(lifted)))
-            truth.append(head.indices(tags))
+            truth.append(labels.for_loss(head.classes, tags, head.multi_label))
     # A new example is as likely to take any rank among these, so this one keeps `keep` of them.
     rank = math.ceil(keep * (len(scores) + 1) - 1e-9)
     if rank > len(scores):

@@ -143,3 +143,14 @@ def places(classes: np.ndarray, y: np.ndarray, advice: str) -> np.ndarray:
     if len(unknown := y[~np.isin(y, classes)]):
         raise ValueError(f"The head has no class {unknown[0].item()!r}. {advice}")
     return np.searchsorted(classes, y)
+
+
+def for_loss(classes: np.ndarray, y: Any, multi_label: bool) -> np.ndarray:
+    """Returns each label's place, or with `multi_label` a row of 0 and 1 for each example."""
+    advice = "Add it with `learn_classes` first."
+    if not multi_label:
+        return places(classes, as_labels(y), advice)
+    found, members = membership(as_lists(y))
+    rows = np.zeros((len(members), len(classes)), np.float32)
+    rows[:, places(classes, found, advice)] = members
+    return rows

@@ -76,10 +76,18 @@ def test_a_layer_that_is_adapted_again_is_refused(make, old, new, tmp_path):
             ask(new)
 
 
-def test_a_clone_does_not_start_afresh():
+def test_the_old_h5_format_is_refused_once_there_are_classes_to_lose(tmp_path):
+    classifier()[0].save(tmp_path / "empty.h5")
+    with pytest.raises(ValueError, match="cannot hold an IncrementalHead's classes"):
+        compiled(Y)[0].save(tmp_path / "model.h5")
+
+
+def test_a_clone_does_not_start_afresh(tmp_path):
     model, head = compiled(Y)
     clone = keras.models.clone_model(model)
     clone.set_weights(model.get_weights())
+    clone.save(tmp_path / "clone.keras")
+    clone = keras.saving.load_model(tmp_path / "clone.keras")
     with pytest.raises(ValueError, match=r"head\.merge"):
         gpm_tf.learn_classes(clone, X[:1], [6])
     clone.layers[-1].merge(head)
@@ -106,14 +114,35 @@ def test_evaluate_takes_the_users_own_labels_or_says_why_not():
         assert model.evaluate(X, y, batch_size=120, verbose=0)[1] > 0.95
     places = head.indices(Y[Y > 0] + 1)
     assert model.evaluate(X[Y > 0], places, batch_size=120, verbose=0)[1] > 0.95
-    with pytest.warns(UserWarning, match="read as places"):
-        model.evaluate(X[Y < 5], Y[Y < 5] + 1, batch_size=120, verbose=0)
+    with pytest.warns(UserWarning, match="read as classes"):
+        assert model.evaluate(X[Y < 5], Y[Y < 5] + 1, batch_size=120, verbose=0)[1] > 0.95
     with pytest.raises(ValueError, match="no class 7"):
         model.evaluate(X, Y + 2)
-    with pytest.raises(ValueError, match=r"head\.indices"):
-        model.evaluate(tf.data.Dataset.from_tensors((X, Y + 1)))
+    with pytest.raises(ValueError, match="no class 7"):
+        model.evaluate(tf.data.Dataset.from_tensors((X, Y + 2)))
+    last = np.argsort(-Y)  # Only the last of 20 batches show these to be places.
+    data = tf.data.Dataset.from_tensor_slices((X[last], head.indices(Y[last] + 1))).batch(6)
+    assert model.evaluate(data, verbose=0)[1] > 0.95
     head.rename(dict(zip(range(1, 7), "fedcba", strict=True)))
     assert model.evaluate(X, np.array(list("fedcba"))[Y], batch_size=120, verbose=0)[1] > 0.95
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_the_heads_labels_are_found_among_those_of_several_outputs(named):
+    inputs, head = keras.Input((8,)), gpm_tf.IncrementalHead(32)
+
+    def both(size, kind):
+        return {"size": size, "kind": kind} if named else (size, kind)
+
+    model = keras.Model(inputs, both(keras.layers.Dense(1)(inputs), head(inputs)))
+    gpm_tf.learn_classes(model, X, Y + 1)
+    model.compile(loss=both("mse", "sparse_categorical_crossentropy"), run_eagerly=True)
+    x, y = X[Y < 3], both(X[Y < 3, :1], Y[Y < 3] + 1)
+    expected = -np.log(np.array(head(x))[np.arange(60), Y[Y < 3]]).mean()
+    for data in (x, y), (tf.data.Dataset.from_tensors((x, y)),):
+        found = model.evaluate(*data, batch_size=60, verbose=0, return_dict=True)
+        loss = next(value for name, value in found.items() if name.startswith(("kind", head.name)))
+        assert loss == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("mode", ["int", "binary", "categorical"])

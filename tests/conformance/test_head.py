@@ -46,6 +46,45 @@ def test_a_head_of_several_labels_gives_no_answer_after_its_backbone_has_trained
     assert np.mean((model.predict(X, batch_size=120, verbose=0) > 0.5) == head.indices(y)) > 0.95
 
 
+class Sheets(keras.utils.PyDataset):
+    def __init__(self, x, y):
+        super().__init__()
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x) // 20
+
+    def __getitem__(self, index):
+        return self.x[20 * index :][:20], self.y[20 * index :][:20]
+
+
+def forms(x, y):
+    """Yields the arguments of `evaluate`, in each form that the backend has."""
+    sheets = Sheets(x, y)
+    yield from [(x, y), (sheets,), ((sheets[i] for i in range(len(sheets))),)]
+    if keras.config.backend() == "tensorflow":
+        import tensorflow as tf
+
+        yield (tf.data.Dataset.from_tensor_slices((x, y)).batch(20),)
+    if keras.config.backend() == "torch":
+        import torch
+
+        yield (torch.utils.data.DataLoader(list(zip(x, y, strict=True)), batch_size=20),)
+
+
+@pytest.mark.filterwarnings("error:These labels")
+@pytest.mark.parametrize("names", [np.arange(1, 7), np.array(list("fedcba"))])
+def test_evaluate_reads_some_of_the_classes_as_themselves_in_every_form_of_data(names):
+    model, head = classifier()
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    gpm_tf.learn_classes(model, X, names[Y])
+    x, y = X[Y < 3], names[Y[Y < 3]]
+    expected = np.mean(head.classes[model.predict(x, batch_size=20, verbose=0).argmax(1)] == y)
+    for data in forms(x, y):
+        assert model.evaluate(*data, batch_size=20, verbose=0)[1] == pytest.approx(expected)
+    assert expected > 0.95
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_head_with_no_classes_does_not_predict(compiled):
     model = classifier()[0]
