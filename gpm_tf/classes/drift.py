@@ -25,16 +25,19 @@ PENALTIES = np.logspace(-2, 2, 9)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Correction:
-    """The corrected sums, and two sizes as shares of the lifted features' spread.
+    """The corrected sums, and three sizes as shares of the lifted features' spread.
 
     Attributes:
         moved: How far the features have moved.
         unexplained: The part of that move which the map misses, on examples that it has not seen.
+        misplaced: How far the map puts the mean of a whole kind of example that it has not seen
+            from its true place. The old classes are such kinds.
     """
 
     sums: Sums
     moved: float
     unexplained: float
+    misplaced: float
 
 
 class Sample:
@@ -53,7 +56,13 @@ class Sample:
         self.after = np.concatenate([self.after, after])[kept]
 
 
-def correct(sums: Sums, before: np.ndarray, after: np.ndarray, scale: np.ndarray) -> Correction:
+def correct(
+    sums: Sums,
+    before: np.ndarray,
+    after: np.ndarray,
+    scale: np.ndarray,
+    random: slice = slice(None),
+) -> Correction:
     """Estimates what `sums` would be, had today's backbone made them.
 
     D - I is the product of two matrices with a row for each example, and is never formed.
@@ -63,6 +72,7 @@ def correct(sums: Sums, before: np.ndarray, after: np.ndarray, scale: np.ndarray
         before: Lifted features of some examples under that backbone, `[examples, columns]`.
         after: Those of the same examples under today's.
         scale: A factor for each column that gives them comparable variances, of about 1.
+        random: The columns of the random features. They are bounded, so means are compared on them.
     """
     change, scaled, old, used = after - before, before * scale, sums.examples, scale > 0
     inverse = _regularised_inverse(scaled[:, used], (change * scale)[:, used])
@@ -71,17 +81,34 @@ def correct(sums: Sums, before: np.ndarray, after: np.ndarray, scale: np.ndarray
 
     products = sums.upper()
     seen = blas.dsymm(1.0, products, reach)
-    # What the map misses is taken for noise, which the old examples have too.
-    inner = reach.T @ seen + left_out.T @ left_out * (old / len(before))
+    # What the map misses is taken for noise, which the old examples have too. Theirs need not lie
+    # in the same directions, so half of it is taken as independent from column to column. Without
+    # that, the head tells old classes from new ones by the very errors of this estimate.
+    errors = left_out @ change
+    inner = reach.T @ seen + left_out.T @ left_out * (old / len(before) / 2)
     seen += change.T @ inner / 2
     products = blas.dsyr2k(1.0, seen, change.T, beta=1.0, c=products, overwrite_c=True)
+    products[np.diag_indices_from(products)] += np.mean(errors**2, axis=0) * old / 2
     totals = sums.totals + sums.totals @ reach @ change
     overall = None if sums.overall is None else sums.overall + sums.overall @ reach @ change
     carried = dataclasses.replace(sums, totals=totals, overall=overall, products=packed(products))
 
-    change = (change * scale)[:, used]
-    moved, missed = (float(np.sqrt(np.mean(part**2))) for part in (change, left_out @ change))
-    return Correction(carried, moved, missed)
+    misplaced = _misplaced(inverse, after[:, random], (change * scale)[:, random])
+    sizes = (change * scale)[:, used], (errors * scale)[:, used], misplaced
+    return Correction(carried, *(float(np.sqrt(np.mean(part**2))) for part in sizes))
+
+
+def _misplaced(inverse: np.ndarray, rows: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Returns the mean error on each half of the examples, of a map fitted on the other half.
+
+    The halves are parted along the main axis of `rows`, so they differ as classes do, and no labels
+    are needed.
+    """
+    rows, last = rows - rows.mean(axis=0), len(rows) - 1
+    side = scipy.linalg.eigh(rows @ rows.T, subset_by_index=[last, last])[1][:, 0] > 0
+    halves = [half for half in (side, ~side) if half.any()]
+    means = [np.linalg.solve(inverse[np.ix_(h, h)], h[h] / h.sum()) @ inverse[h] for h in halves]
+    return np.array(means) @ change
 
 
 def _regularised_inverse(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ from gpm_tf.classes.sums import RunningSums, Sums
 from gpm_tf.recording.batches import Data
 
 # A correction for drift warns if it has fewer examples, or misses more of the features' spread.
+# It is refused if it misplaces an unseen class by more than the whole spread.
 FEWEST_DRIFT_EXAMPLES, MOST_UNEXPLAINED = 20, 0.5
 
 
@@ -31,6 +32,7 @@ def learn_classes(
     y: Any = None,
     *,
     correct_only: bool = False,
+    force: bool = False,
     batch_size: int | None = None,
     steps: int | None = None,
     verbose: bool = True,
@@ -53,6 +55,8 @@ def learn_classes(
         correct_only: True corrects the head for a changed backbone, and adds no examples, so it
             needs no labels. Use it after `fit` on examples that the head has already. By default
             False.
+        force: True corrects for a changed backbone even where old classes are likely to be lost,
+            and only warns. By default False.
         batch_size: For arrays. By default chosen from the size of an example.
         steps: The most batches to read. By default all, but a stream of unknown length is refused
             once it passes 10,000.
@@ -100,7 +104,9 @@ def learn_classes(
     # The weights that moved may feed other outputs only.
     drifted = not np.array_equal(sample.before, sample.after)
     if old is not None:
-        parts.insert(0, _corrected(head, old.sums, sample, verbose) if drifted else old.sums)
+        carried = _corrected(head, old.sums, sample, force, verbose) if drifted else old.sums
+        parts.insert(0, carried)
+        del carried
     sums = functools.reduce(Sums.plus, parts)
     del parts
     if not len(sums.classes):
@@ -172,17 +178,29 @@ def _lifted(head: IncrementalHead, found: np.ndarray) -> np.ndarray:
     return backend.to_numpy(head.lifted(found)).astype(np.float64)
 
 
-def _corrected(head: IncrementalHead, sums: Sums, sample: drift.Sample, verbose: bool) -> Sums:
+def _corrected(
+    head: IncrementalHead, sums: Sums, sample: drift.Sample, force: bool, verbose: bool
+) -> Sums:
     """Carries the sums over to today's backbone, and says so."""
     before, after = (_lifted(head, one)[:, : sums.columns] for one in (sample.before, sample.after))
-    found = drift.correct(sums, before, after, scales(sums, head.lift_settings))
+    lift = head.lift_settings
+    found = drift.correct(sums, before, after, scales(sums, lift), lift.random)
     news = f"The backbone has changed: its features moved by {found.moved:.0%} of their spread"
     count = len(sample.after)
-    if found.unexplained > MOST_UNEXPLAINED or count < FEWEST_DRIFT_EXAMPLES:
+    advice = (
+        "Pass all the inputs that `fit` trained on. To move the features less, lower the learning "
+        "rate, or protect the backbone with a GPMOptimizer."
+    )
+    if found.misplaced > 1 and not force:
+        raise ValueError(
+            f"{news}. A correction would miss old classes by about {found.misplaced:.0%} of it, "
+            f"and is likely to lose them. {advice} The head is unchanged, so it fits the earlier "
+            "weights. To correct it all the same, pass `force=True`."
+        )
+    if max(found.unexplained, found.misplaced) > MOST_UNEXPLAINED or count < FEWEST_DRIFT_EXAMPLES:
         warnings.warn(
             f"{news}. A correction from {count:,} examples cannot be trusted to follow that, so "
-            "old classes may suffer. Pass all the inputs that `fit` trained on. To move the "
-            "features less, lower the learning rate, or protect the backbone with a GPMOptimizer.",
+            f"old classes may suffer. {advice}",
             stacklevel=3,
         )
     elif verbose:

@@ -56,8 +56,9 @@ class ClosedForm(ReadOut):
         self.model = keras.Model(self.features.input, self.head(self.features.output))
 
     def add(self, batches: Stream, classes: int) -> None:
-        # The stream ends by itself, so its batches need no limit.
-        gpm_tf.learn_classes(self.model, batches, steps=2**31, verbose=False)
+        # The stream ends by itself, so its batches need no limit. A run goes on where old classes
+        # may be lost, since it has their test sets and is there to measure that loss.
+        gpm_tf.learn_classes(self.model, batches, force=True, steps=2**31, verbose=False)
         if len(missing := np.setdiff1d(np.arange(classes), self.head.classes)):
             raise ValueError(
                 f"The class with the output {missing[0]} has no training examples. Give it some, "

@@ -91,3 +91,22 @@ def test_drift_that_cannot_be_followed_is_refused():
     with pytest.raises(ValueError, match="other layers"):
         gpm_tf.learn_classes(deeper, X, Y)
     assert len(head.classes) == 4
+
+
+def test_a_narrow_backbone_that_would_lose_the_first_classes_is_refused():
+    (x, y), dense = blobs(6, 40, 20), keras.layers.Dense(16, "relu")
+    model = keras.Sequential([keras.Input((20,)), dense, head := gpm_tf.IncrementalHead(128)])
+    gpm_tf.learn_classes(model, x[y < 4], y[y < 4])
+    state, weights = head.state, dense.get_weights()
+    trainer = keras.Sequential([dense, keras.layers.Dense(2, "softmax")])
+    trainer.compile(keras.optimizers.Adam(0.1), "sparse_categorical_crossentropy")
+    trainer.fit(x[y >= 4], y[y >= 4] - 4, batch_size=8, epochs=3, verbose=0)
+    with pytest.raises(ValueError, match="likely to lose them"):
+        gpm_tf.learn_classes(model, x[y >= 4], y[y >= 4])
+    assert head.state is state
+    with pytest.warns(UserWarning, match="cannot be trusted"):
+        gpm_tf.learn_classes(model, x[y >= 4], y[y >= 4], force=True)
+    assert accuracy(model, head, x[y < 4], y[y < 4]) < 0.7  # So the refusal was right.
+    head.state = state
+    dense.set_weights(weights)
+    assert accuracy(model, head, x[y < 4], y[y < 4]) > 0.95

@@ -105,13 +105,13 @@ def test_a_learning_body_resumes_within_a_task(tmp_path):
         if path.name == "task-0002-fit-000-epoch-0001.npz":
             raise KeyboardInterrupt
 
-    whole, broken, resumed = (methods.ClosedForm(32, 1.0, learning_tasks=2) for _ in range(3))
+    whole, broken, resumed = (methods.ClosedForm(32, learning_tasks=2) for _ in range(3))
     results = run(whole, tmp_path / "whole")
-    assert results.final_accuracy > 60 and results.epochs == [3, 3, 0]
+    assert results.final_accuracy > 70 and results.epochs == [3, 3, 0]
     with mock.patch.object(checkpoints, "write", write), pytest.raises(KeyboardInterrupt):
         run(broken, tmp_path / "broken")
     run(resumed, tmp_path / "broken")
-    np.testing.assert_allclose(resumed.model(X), whole.model(X), atol=1e-5)
+    np.testing.assert_array_equal(resumed.model(X), whole.model(X))
 
 
 @pytest.mark.parametrize(

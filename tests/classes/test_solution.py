@@ -213,10 +213,14 @@ def test_the_correction_equals_its_formula_written_out(rng, monkeypatch):
     missed = np.array([change[i] - before[i] @ shift(np.arange(9) != i) for i in range(9)])
     moved = old + old @ shift(slice(None))
     found = drift.correct(sums_of(old, y), before, before + change, scale)
-    expected = moved.T @ moved + 50 / 9 * missed.T @ missed
+    noise = 50 / 9 * missed.T @ missed
+    expected = moved.T @ moved + (noise + np.diag(noise.diagonal())) / 2
     np.testing.assert_allclose(found.sums.upper(), np.triu(expected), atol=1e-9)
     np.testing.assert_allclose(found.sums.totals, np.eye(3)[y].T @ moved, atol=1e-9)
     assert found.unexplained == pytest.approx(np.sqrt(np.mean((missed * scale) ** 2)))
+    side = np.linalg.svd(before + change - np.mean(before + change, axis=0))[0][:, 0] > 0
+    means = [np.mean(change[h] - before[h] @ shift(~h), axis=0) for h in (side, ~side)]
+    assert found.misplaced == pytest.approx(np.sqrt(np.mean((means * scale) ** 2)))
 
 
 def test_the_drift_sample_is_bounded_paired_and_from_the_whole_stream():
