@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from gpm_tf.classes import labels, ridge
+from gpm_tf.classes import copies, labels, ridge
 from gpm_tf.classes.lift import Lift
 from gpm_tf.classes.state import HeadState
 from gpm_tf.classes.sums import Sums
@@ -46,8 +46,9 @@ def without(sums: Sums, classes: Any) -> Sums:
     return sums if kept.all() else sums.only(kept)
 
 
-def taken_back(sums: Sums, some: Sums, lift: Lift) -> Sums:
-    """Returns the sums without some of their examples."""
+def taken_back(state: HeadState, some: Sums) -> Sums:
+    """Returns the state's sums without some of their examples."""
+    sums, lift = state.sums, state.lift
     rows = labels.places(sums.classes, some.classes, _SEE)
     for at in np.flatnonzero(some.counts > sums.counts[rows]):
         raise ValueError(
@@ -58,11 +59,15 @@ def taken_back(sums: Sums, some: Sums, lift: Lift) -> Sums:
     emptied = left.counts == 0
     rest = np.mean((left.totals[emptied, lift.random] * scale) ** 2, axis=1)
     left = left.only(~emptied)
-    if (rest > ROUNDING).any() or not _possible(left, lift, scale[0]):
+    # A correction for drift leaves the sketches as the earlier backbone made them.
+    missing = not state.corrected and copies.lacks(
+        sums.sketches[rows], some.sketches, ROUNDING / scale[0] ** 2
+    )
+    if missing or (rest > ROUNDING).any() or not _possible(left, lift, scale[0]):
         raise ValueError(
-            "The head cannot have learned these examples with these labels. Pass the very inputs "
-            "and labels that `learn_classes` got, with no random augmentation. The head is "
-            "unchanged."
+            "The head cannot have learned these examples with these labels, or has taken them back "
+            "already. Pass the very inputs and labels that `learn_classes` got, with no random "
+            "augmentation. The head is unchanged."
         )
     return left
 
@@ -78,8 +83,8 @@ def _possible(sums: Sums, lift: Lift, scale: float) -> bool:
     return not lapack.dpotrf(within, overwrite_a=True, clean=False)[1]
 
 
-def merged(ours: HeadState | None, theirs: HeadState, copies: bool) -> HeadState:
-    """Returns a state with the sums of both, still to be solved. `copies` are of the backbone."""
+def merged(ours: HeadState | None, theirs: HeadState, keep: bool) -> HeadState:
+    """Returns a state with the sums of both, still to be solved. `keep` copies the backbone."""
     if ours is not None:
         _check_same_features(ours, theirs)
         theirs = dataclasses.replace(
@@ -89,7 +94,7 @@ def merged(ours: HeadState | None, theirs: HeadState, copies: bool) -> HeadState
             columns=ours.columns or theirs.columns,
             corrected=ours.corrected or theirs.corrected,
         )
-    kept = dataclasses.replace(theirs.backbone, values=theirs.backbone.values if copies else {})
+    kept = dataclasses.replace(theirs.backbone, values=theirs.backbone.values if keep else {})
     return dataclasses.replace(theirs, backbone=kept)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import math
 import numbers
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -34,8 +36,9 @@ class IncrementalHead(keras.layers.Layer):
 
     The sums take 4 width² bytes of RAM, and in the file of a wide head 1.5 width²: 57 MB at a width
     of 6,144. They are not Keras weights, so no optimizer changes them. `model.save`,
-    `model.save_weights` and `tf.train.Checkpoint` keep them, and `get_weights` does not. Each
-    method that changes the head does so wholly, or raises and leaves it as it was.
+    `model.save_weights` and `tf.train.Checkpoint` keep them, and `get_weights`, exports and
+    KerasHub's presets do not. Each method that changes the head does so wholly, or raises and
+    leaves it as it was.
 
     Args:
         width: The number of random features. By default 16 for each input feature, but at least
@@ -172,7 +175,7 @@ class IncrementalHead(keras.layers.Layer):
         chosen = prior.renamed(old.priors, old.sums.classes, new, self.multi_label)
         state, sums = dataclasses.replace(old, priors=chosen), old.sums.renamed(new)
         if len(sums.classes) < len(new):
-            self.state = state.with_sums(sums, self.penalty)
+            self.state = state.whole().with_sums(sums, self.penalty)
         else:
             solution = old.solution.reordered(np.argsort(new))
             self.state = dataclasses.replace(state, sums=sums, solution=solution)
@@ -198,7 +201,7 @@ class IncrementalHead(keras.layers.Layer):
         >>> head.classes.tolist()
         ['coat', 'hat']
         """
-        old = self.learned()
+        old = self.learned().whole()
         if (sums := edits.without(old.sums, classes)) is not old.sums:
             self.state = old.with_sums(sums, self.penalty)
 
@@ -234,7 +237,9 @@ class IncrementalHead(keras.layers.Layer):
             problem = "is this one" if other is self else "has no classes"
             raise ValueError(f"The other head {problem}. Pass one that has learned elsewhere.")
         self._check_fits(other.state)
-        joined = edits.merged(self.state, other.state, self.follow_drift)
+        joined = edits.merged(
+            self.state and self.state.whole(), other.state.whole(), self.follow_drift
+        )
         joined = dataclasses.replace(joined, priors=self.priors)
         self.state = joined.with_sums(joined.sums, self.penalty)
 
@@ -303,7 +308,9 @@ class IncrementalHead(keras.layers.Layer):
         """
         temperature, threshold = judging.calibrated(model, self, x, y, keep, batch_size)
         old = self.learned()
-        solution = dataclasses.replace(old.solution, temperature=temperature, threshold=threshold)
+        solution = dataclasses.replace(
+            old.solution, temperature=temperature, threshold=threshold, older_novelty=False
+        )
         self.state = dataclasses.replace(old, solution=solution)
         return threshold
 
@@ -369,6 +376,9 @@ class IncrementalHead(keras.layers.Layer):
     def bind(self, model: keras.Layer) -> None:
         if model is not self:
             self._holder.model = weakref.ref(model)
+        if hasattr(type(model), "has_task_weights"):
+            # A KerasHub task saves its own layers in a preset only if they have Keras weights.
+            vars(model)["has_task_weights"] = lambda: True
 
     def gave(self, y: Any) -> bool:
         given = self._holder.given
@@ -449,7 +459,14 @@ class IncrementalHead(keras.layers.Layer):
 
     def save_own_variables(self, store: Any) -> None:
         state, model = self.state, self._holder.saved_within
-        if state is not None and model is not None:
+        # The call stack tells of a preset even where its model was built around a head that had
+        # learned already, so that this package has never met that model.
+        callers = {
+            frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())
+        }
+        if state is not None and "save_to_preset" in callers:
+            state = state.published()
+        elif state is not None and model is not None:
             state = dataclasses.replace(state, backbone=state.backbone.without_copies_in(model))
         for name, array in ({} if state is None else encode(state)).items():
             store[name] = array

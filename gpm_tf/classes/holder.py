@@ -55,7 +55,7 @@ class Holder(backend.Checkpointed):  # type: ignore[name-defined]
     def install(self, state: HeadState | None) -> None:
         """Makes `state` the head's. Whatever can fail comes before the first change."""
         if state is not None:
-            found, missing = state.solution, (0, state.lift.columns - state.sums.columns)
+            found, missing = state.solution, (0, state.lift.columns - len(state.solution.centre))
             kernel, bias = priors.applied(state.priors, state.sums, found)
             kernel = np.pad(kernel, [missing, (0, 0)]).astype(np.float32)
             self.build(state.lift)

@@ -25,7 +25,9 @@ def novelty(
     model: keras.Layer, head: IncrementalHead, x: Data, batch_size: int | None
 ) -> np.ndarray:
     """See `IncrementalHead.novelty`."""
-    return np.concatenate([one for one, *_ in _scored(model, head, x, None, batch_size, False)])
+    older = head.learned().solution.older_novelty
+    scored = _scored(model, head, x, None, batch_size, False, older)
+    return np.concatenate([one for one, *_ in scored])
 
 
 def calibrated(
@@ -61,6 +63,7 @@ def _scored(
     y: Any,
     batch_size: int | None,
     labelled: bool | None,
+    older: bool = False,
 ) -> Iterator[tuple[np.ndarray, Tensor, np.ndarray]]:
     """Yields the novelty, the lifted features and the labels of a chunk at a time."""
     if not (isinstance(model, keras.Layer) and any(x is head for x in internals.all_layers(model))):
@@ -69,7 +72,7 @@ def _scored(
             f"{type(model).__name__}"
         )
     head.check_current(model)
-    score = Novelty(head.learned())
+    score = Novelty(head.learned(), older)
     for (found,), tags in Reading(model, head, x, y, batch_size).chunks(labelled=labelled):
         lifted = head.lifted(found)
         yield backend.to_numpy(score(lifted)), lifted, tags

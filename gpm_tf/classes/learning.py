@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from gpm_tf.backend import backend
-from gpm_tf.classes import backbone, drift, edits
+from gpm_tf.classes import backbone, drift, edits, exposure
 from gpm_tf.classes.head import NO_CLASSES, IncrementalHead, heads_in
 from gpm_tf.classes.reading import Reading
 from gpm_tf.classes.ridge import scales
@@ -43,6 +43,7 @@ def learn_classes(
     order give the head that one call with all the data would. If the backbone's weights have
     changed since the last call, the head's old sums are first corrected for that, by comparing the
     features of `x` under the old weights and the new. A call that fails leaves the head as it was.
+    It warns if an example can be read back from the sums, as when it is the only one of its class.
 
     Args:
         model: A model that ends in an `IncrementalHead`, built or not, or the head itself.
@@ -80,7 +81,7 @@ def learn_classes(
     (array([3, 7]), array([1, 2]))
     """
     head = _head_of(model)
-    old = head.state
+    old = head.state and head.state.whole()
     if correct_only and old is None:
         raise ValueError(NO_CLASSES)
     head.check_not_a_clone()
@@ -114,6 +115,8 @@ def learn_classes(
     solution, corrected = solve(sums, lift, head.penalty), drifted or bool(old and old.corrected)
     head.state = HeadState(lift, sums, solution, now, head.priors, data.columns, corrected)
     head.bind(model)
+    if exposed := exposure.single_examples(sums, lift, functools.partial(_lifted, head)):
+        warnings.warn(exposed, stacklevel=2)
 
 
 def unlearn_examples(
@@ -132,8 +135,10 @@ def unlearn_examples(
     `fit` has taught it. A call that fails leaves the head as it was.
 
     The head keeps no examples, so it cannot look these up. It refuses them if no data could have
-    the sums that they would leave. That catches most mistakes while it has fewer examples than its
-    `width`, and fewer from there on.
+    the sums that they would leave, or if its sketch of their class shows that they are not in it.
+    That catches most mistakes while it has fewer examples than its `width`. From there on, it
+    notices wrong examples, or ones taken back twice, from about a thirtieth of their class on,
+    unless the features are so few that every example has close neighbours.
 
     Args:
         model: A model that ends in an `IncrementalHead`, or the head itself.
@@ -157,8 +162,8 @@ def unlearn_examples(
     ['cat', 'dog']
     """
     head = _head_of(model)
+    old = head.learned().whole()
     head.check_current(model)
-    old = head.learned()
     data = Reading(model, head, x, y, batch_size, steps, "Taking back" if verbose else None)
     running = RunningSums(old.lift, head.multi_label)
     for found, tags in data.chunks():
@@ -171,7 +176,7 @@ def unlearn_examples(
             "that cannot be taken back exactly: to be rid of them, learn all classes again.",
             stacklevel=2,
         )
-    head.state = old.with_sums(edits.taken_back(old.sums, some, old.lift), head.penalty)
+    head.state = old.with_sums(edits.taken_back(old, some), head.penalty)
 
 
 def _lifted(head: IncrementalHead, found: np.ndarray) -> np.ndarray:

@@ -17,6 +17,9 @@ WIDTH = 1024
 DISTANCE = 1.5
 # The variance that a class is taken to have at least, as a share of that between all examples.
 LEAST_VARIANCE = 0.02
+# A direction is kept if it has as much variance as this many examples would give it. Gaussian
+# examples that are fewer than their dimensions reach at most 4 by chance.
+FEWEST_EXAMPLES = 5
 
 
 class Novelty:
@@ -25,17 +28,34 @@ class Novelty:
     The distance is Mahalanobis' squared, to the class's mean, and notices inputs that are unlike
     any seen. The score is the regression's, and notices those that lie between classes. Each is
     scaled to be about 1 for the examples that were learned.
+
+    The score goes into exports, and a whole covariance would give examples away as the sums do. So
+    it takes only the variance of each raw input, and those directions of the random features that
+    several examples share.
+
+    Args:
+        state: The head's.
+        older: Whether to take the whole covariance, for a threshold that was set in format 2.
     """
 
-    def __init__(self, state: HeadState) -> None:
-        sums, solution = state.sums, state.solution
+    def __init__(self, state: HeadState, older: bool = False) -> None:
+        sums, solution = state.whole().sums, state.solution
         scale = ridge.scales(sums, state.lift, min(WIDTH, state.lift.width))
         used = np.flatnonzero(scale)
         within = sums.within(used) * np.outer(scale[used], scale[used])
+        if not older:
+            random = (state.lift.random.start <= used) & (used < state.lift.random.stop)
+            within *= np.outer(random, random) | np.eye(len(used), dtype=bool)
         values, vectors = scipy.linalg.eigh(within, lower=False, driver="evd", check_finite=False)
+        if not older:
+            one = within.diagonal()[random].sum() / ridge.distinct_examples(sums, state.lift)
+            if (few := values < FEWEST_EXAMPLES * one).any():
+                values[few] = values[few].mean()
         values = np.maximum(values, 0) + LEAST_VARIANCE
         shrunk = values + values.mean()
-        whitening = vectors * scale[used, None] / np.sqrt(shrunk * np.sum(values / shrunk))
+        # Turning back hides the eigenvectors of the values that were made equal.
+        whitening = vectors / np.sqrt(shrunk * np.sum(values / shrunk)) @ vectors.T
+        whitening *= scale[used, None]
         means = (sums.groups()[1] - solution.centre)[:, used] @ whitening
         own = np.mean(np.sum((sums.means - solution.centre) * solution.kernel.T, axis=1))
         arrays = solution.centre, solution.kernel / max(own, 1e-6), whitening, means.T

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import keras
 
 from gpm_tf.backend import backend
 from gpm_tf.backend.base import Tensor
+from gpm_tf.classes import exposure
 from gpm_tf.classes.novelty import Novelty
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ def endpoints(
     import tensorflow as tf
 
     head.check_current(model)
-    score = Novelty(head.learned())
+    state = head.learned()
 
     def run(*args: Any) -> tuple[Tensor, Tensor]:
         # A `tf.function` of the model's own would hide the head's input in another graph.
@@ -36,9 +38,22 @@ def endpoints(
         # Keras' own argmax has a bitwise operation, which TensorFlow Lite lacks.
         return tf.gather(tf.constant(head.classes), tf.argmax(run(*args)[1], axis=-1))
 
+    if not state.sums.columns:  # The head came from a preset.
+        return {"labels": labels}, {"classes": head.classes}
+    score = Novelty(state)
+    constants: dict[str, Any] = {"classes": head.classes}
+
     def novelty(*args: Any) -> Tensor:
         return score(head.lifted(run(*args)[0]))
 
-    constants = {"classes": head.classes, "novelty_threshold": head.novelty_threshold}
-    present = {name: value for name, value in constants.items() if value is not None}
-    return {"labels": labels, "novelty": novelty}, present
+    if exposed := exposure.single_classes(state.sums, state.lift):
+        warnings.warn(exposed, stacklevel=5)
+    if state.solution.older_novelty:
+        warnings.warn(
+            "The export has no `novelty_threshold`. An earlier release set it, for a score that "
+            "would give examples away. Call `head.calibrate` again, and then export.",
+            stacklevel=5,
+        )
+    elif state.solution.threshold is not None:
+        constants["novelty_threshold"] = state.solution.threshold
+    return {"labels": labels, "novelty": novelty}, constants

@@ -21,6 +21,7 @@ class Solution:
         overlap: For each class, from 0 where it separates to 1 where its prior has a full say.
         temperature: Divides the logits, once the priors are added.
         threshold: For the novelty. Both come from held-out examples, if there were any.
+        older_novelty: Whether the threshold was set in format 2, and so is for the score of then.
     """
 
     centre: np.ndarray
@@ -31,6 +32,7 @@ class Solution:
     penalty: float
     temperature: float = 1.0
     threshold: float | None = None
+    older_novelty: bool = False
 
     def reordered(self, order: np.ndarray) -> Solution:
         """Returns it with the classes in another order."""

@@ -15,8 +15,9 @@ from gpm_tf.classes.solve import Solution, solve
 from gpm_tf.classes.sums import Sums, add_products, packed
 
 # Raise it when the arrays or the lift change, and go on reading the earlier versions. Version 2
-# added the waves, the sketches, several labels an example, and `_shortened` products.
-FORMAT_VERSION = 2
+# added the waves, the sketches, several labels an example, and `_shortened` products. Version 3
+# added the sketches' counts, a state without sums, and a novelty score that can be exported.
+FORMAT_VERSION = 3
 # With more columns than this, the products are stored in 3 bytes each and not in 8.
 EXACT_COLUMNS = 2560
 _UNIT = 2**23 - 1
@@ -39,6 +40,21 @@ class HeadState:
     columns: tuple[str, ...] | None = None
     corrected: bool = False
 
+    def published(self) -> HeadState:
+        """Returns what predicting takes, without the sums or any earlier weights."""
+        backbone = dataclasses.replace(self.backbone, values={})
+        return dataclasses.replace(self, sums=self.sums.counts_only(), backbone=backbone)
+
+    def whole(self) -> HeadState:
+        """Returns this state, or refuses if it is a `published` one."""
+        if not self.sums.columns:
+            raise ValueError(
+                "This IncrementalHead came from a preset, which leaves out the sums over its "
+                "examples. It predicts, but needs those to learn on, to be corrected or merged, "
+                "and for `novelty`. Load the .keras or .weights.h5 file of the model that learned."
+            )
+        return self
+
     def with_sums(self, sums: Sums, penalty: float | None) -> HeadState | None:
         """Returns the state solved anew from other sums, or `None` if these have no class."""
         if not len(sums.classes):
@@ -58,6 +74,7 @@ def encode(state: HeadState) -> dict[str, np.ndarray]:
         "penalty": solution.penalty,
         "temperature": solution.temperature,
         "threshold": solution.threshold,
+        "older_novelty": solution.older_novelty,
         "priors": priors.stored(state.priors),
         "columns": state.columns,
         "corrected": state.corrected,
@@ -98,11 +115,16 @@ def decode(store: Mapping[str, np.ndarray]) -> HeadState | None:
         )
     arrays = {name: np.asarray(store[name]) for name in names}
     counts = arrays["counts"]
+    sketches = arrays.get("sketches", np.zeros((len(counts), 0))).astype(np.float64)
+    if manifest["version"] < 3:  # Format 2 has zeros for a class that it took over from format 1.
+        sketches[~sketches.any(axis=1)] = np.nan
+        missing = (0, 0), (0, copies.SIZE - sketches.shape[1])
+        sketches = np.pad(sketches, missing, constant_values=np.nan)
     sums = Sums(
         np.array(manifest["classes"], manifest["class_type"]),
         counts,
         arrays["totals"],
-        arrays.get("sketches", np.zeros((len(counts), copies.SIZE))).astype(np.float64),
+        sketches,
         arrays.get("products", np.zeros(0)),
         manifest.get("examples", int(counts.sum())),
         arrays.get("overall"),
@@ -119,6 +141,7 @@ def decode(store: Mapping[str, np.ndarray]) -> HeadState | None:
         manifest["penalty"],
         manifest.get("temperature", 1.0),
         manifest.get("threshold"),
+        manifest.get("older_novelty", manifest.get("threshold") is not None),
     )
     values = {key: arrays[f"backbone_{index}"] for index, key in enumerate(manifest["copies"])}
     return HeadState(

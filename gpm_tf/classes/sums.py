@@ -21,7 +21,7 @@ class Sums:
         classes: The sorted labels.
         counts: The number of examples of each class.
         totals: The sum of φ over each class, `[classes, columns]`.
-        sketches: The sum of `copies.sketch` over each class.
+        sketches: The sum of `copies.sketch` over each class. NaN is what an older file lacked.
         products: The sum of φφᵀ over all examples: its upper triangle, column after column. The
             examples of a removed class are in it as their deviations from that class's mean.
         examples: The number of examples in `products`.
@@ -94,10 +94,22 @@ class Sums:
             together=None if self.together is None else self.together[np.ix_(kept, kept)],
         )
 
+    def counts_only(self) -> Sums:
+        """Returns the classes and their counts, with sums over no columns."""
+        none = self.totals[:, :0]
+        overall = None if self.overall is None else np.zeros(0)
+        return Sums(self.classes, self.counts, none, none, np.zeros(0), self.examples, overall)
+
     def upper(self, columns: int | None = None) -> np.ndarray:
         """Returns a new matrix with the upper triangle of the first columns' products."""
         n = columns or self.columns
         return lapack.dtpttr(n, self.products[: n * (n + 1) // 2])[0]
+
+    def rows(self, rows: np.ndarray) -> np.ndarray:
+        """Returns some whole rows of the products."""
+        pairs = rows[:, None], np.arange(self.columns)
+        low, high = np.minimum(*pairs), np.maximum(*pairs)
+        return self.products[high * (high + 1) // 2 + low]
 
     def squares(self) -> np.ndarray:
         """Returns the diagonal of the products."""

@@ -90,6 +90,17 @@ def test_taking_back_everything_leaves_an_empty_head():
     assert head.state is None
 
 
+@pytest.mark.parametrize("dim", [8, 80])
+def test_rows_cannot_be_taken_back_twice_from_far_more_examples_than_the_width(dim):
+    x, y = blobs(6, 300, dim, 0.4)
+    head = learned(np.r_[x, x[:200]], np.r_[y, y[:200]], width=32)
+    for _ in range(2):  # These were learned twice. Half precision may round them otherwise.
+        gpm_tf.unlearn_examples(head, x[:200].astype("f2"), y[:200])
+    with pytest.raises(ValueError, match="taken them back already"):
+        gpm_tf.unlearn_examples(head, x[:200], y[:200])
+    assert head.counts.sum() == 1600
+
+
 def back(x, y):
     return lambda head: gpm_tf.unlearn_examples(head, x, y)
 

@@ -61,6 +61,8 @@ def test_a_file_of_each_format_still_answers_and_learns_on(version, tmp_path):
     head, there = model.layers[-1], keras.Sequential([model.layers[0], gpm_tf.IncrementalHead(16)])
     assert accuracy(model, head, X[OLD], NAMES[OLD]) > 0.95
     assert np.median(head.novelty(model, X[~OLD])) > head.novelty(model, X[OLD]).max()
+    gpm_tf.unlearn_examples(model, X[OLD][:30], NAMES[OLD][:30])
+    gpm_tf.learn_classes(model, X[OLD][:30], NAMES[OLD][:30])
     gpm_tf.learn_classes(model, X[Y == 1], NAMES[Y == 1])
     gpm_tf.learn_classes(there, X[~OLD & (Y > 1)], NAMES[~OLD & (Y > 1)])
     head.merge(there.layers[-1])
@@ -68,6 +70,22 @@ def test_a_file_of_each_format_still_answers_and_learns_on(version, tmp_path):
     whole = keras.Sequential([model.layers[0], gpm_tf.IncrementalHead(16)])
     gpm_tf.learn_classes(whole, X, NAMES)
     np.testing.assert_allclose(model(X), whole(X), atol=1e-4)
+
+
+def test_a_threshold_of_format_2_keeps_its_score_and_is_not_exported(tmp_path):
+    """The file holds `learned(X, Y, width=16)`, calibrated on `blobs(draw=1)`."""
+    held_out = blobs(draw=1)[0]
+    model = keras.Sequential([keras.Input((8,)), head := gpm_tf.IncrementalHead(16)])
+    head.load_own_variables(np.load(pathlib.Path(__file__).with_name("format_2_calibrated.npz")))
+    head = (model := through_keras(model, tmp_path)).layers[-1]
+    assert np.sort(head.novelty(model, held_out))[114] == pytest.approx(
+        head.novelty_threshold, 1e-4
+    )
+    with pytest.warns(UserWarning, match="no `novelty_threshold`"):
+        assert "novelty_threshold" not in head.endpoints(model)[1]
+    threshold = head.calibrate(model, held_out)
+    assert np.sort(head.novelty(model, held_out))[114] == threshold
+    assert head.endpoints(model)[1]["novelty_threshold"] == threshold
 
 
 @pytest.mark.parametrize("offset", [0, 1e4])
@@ -101,7 +119,7 @@ def test_a_newer_format_and_another_heads_state_are_refused():
     for other in gpm_tf.IncrementalHead(8, seed=1), gpm_tf.IncrementalHead(9):
         with pytest.raises(ValueError, match="differ"):
             other.load_own_variables(store)
-    manifest = json.loads(store["manifest"].tobytes()) | {"version": 3}
+    manifest = json.loads(store["manifest"].tobytes()) | {"version": state.FORMAT_VERSION + 1}
     store["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     with pytest.raises(ValueError, match="Upgrade gpm_tf"):
         head.load_own_variables(store)

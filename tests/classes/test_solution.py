@@ -125,7 +125,7 @@ def test_places_are_told_apart_as_if_they_were_centred_and_scaled(unit, origin, 
     assert far > near - 0.03 > 0.9
 
 
-@pytest.mark.parametrize(("times", "noise"), [(2, 0), (10, 0.05), (10, 0.2)])
+@pytest.mark.parametrize(("times", "noise"), [(2, 0), (30, 0), (10, 0.05), (10, 0.2)])
 def test_copies_of_the_examples_are_counted_and_cost_no_accuracy(times, noise, rng):
     (x, y), new = blobs(20, 13, 80, 0.4), blobs(20, 150, 80, 0.4, draw=1)
     many = np.tile(x, (times, 1)) + noise * rng.normal(size=(times * 260, 80))
@@ -133,6 +133,12 @@ def test_copies_of_the_examples_are_counted_and_cost_no_accuracy(times, noise, r
     found = [ridge.distinct_examples(one.state.sums, one.state.lift) for one in (once, often)]
     assert found[0] == 260 and 150 < found[1] < 300
     assert accuracy(often, often, *new) > accuracy(once, once, *new) - 0.01
+
+
+def test_rows_that_coincide_by_chance_in_a_table_of_few_categories_are_all_learned(rng):
+    cells = rng.integers(4, size=(3000, 3))
+    x, y = np.eye(4)[cells].reshape(-1, 12), rng.integers(3, size=(4, 4, 4))[tuple(cells.T)]
+    assert accuracy(head := learned(x, y, width=128), head, x, y) == 1
 
 
 def test_examples_that_are_merely_alike_are_not_taken_for_copies():
@@ -143,7 +149,8 @@ def test_examples_that_are_merely_alike_are_not_taken_for_copies():
 
 def test_the_sketch_sums_a_gaussian_kernel_over_all_pairs(rng):
     rows = 0.1 * rng.normal(size=(400, 5, 16))  # 400 classes of 5.
-    sketches = copies.sketch(rows.reshape(-1, 16)).reshape(400, 5, len(copies.SCALES), -1).sum(1)
+    sketches = copies.sketch(rows.reshape(-1, 16))[:, : copies.WAVES]
+    sketches = sketches.reshape(400, 5, len(copies.SCALES), -1).sum(1)
     apart = np.mean((rows[:, None] - rows[:, :, None]) ** 2, axis=-1)
     expected = np.exp(-apart[..., None] * copies.SCALES**2 / 2).sum((1, 2)).mean(0)
     np.testing.assert_allclose((sketches**2).sum(2).mean(0) / copies.DRAWS, expected, rtol=0.06)
