@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-import contextvars
-from typing import Any
-
-import keras
-
-_WRITING = contextvars.ContextVar("writing_preset", default=False)
+import inspect
+import traceback
 
 
 def is_being_written() -> bool:
-    """Whether the weights that Keras is saving go into a preset, and so may hold no example."""
-    return _WRITING.get()
+    """Whether the weights that Keras is saving go into a preset, and so may hold no example.
 
-
-def watch(model: keras.Layer) -> None:
-    """Makes `is_being_written` true within the `save_to_preset` of a KerasHub backbone or task."""
-
-    def save_to_preset(*args: Any, **kwargs: Any) -> Any:
-        token = _WRITING.set(True)
-        try:
-            return type(model).save_to_preset(model, *args, **kwargs)
-        finally:
-            _WRITING.reset(token)
-
-    if hasattr(type(model), "save_to_preset"):
-        vars(model)["save_to_preset"] = save_to_preset
+    Only the call stack tells. A task may have been built around layers that had learned already,
+    so that this package has never met the object whose method is running.
+    """
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "save_to_preset" for frame, _ in frames)

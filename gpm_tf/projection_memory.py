@@ -134,7 +134,9 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
                 workers, each passes its own shard. A language model needs none: it writes its own.
             threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
                 outputs on `data` no longer move; lower values leave more room for new tasks.
-                By default 0.97 of the energy about the mean input. The anchored rule ignores it.
+                By default it is 0.97 of the energy about the mean input, and single examples are
+                concealed. One that you give records the data as it is, so that examples can be
+                read back from the memory. The anchored rule ignores it.
             include: `"trainable"` records only the layers that have a trainable weight now. Layers
                 or their names record only those. By default all are recorded.
             exclude: Layers, their names, or weights, for which nothing is recorded.
@@ -346,7 +348,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
     def _no_statistics(self, memory: LayerMemory, matrix: MatrixMemory) -> ValueError:
         if matrix.curvature:
             return ValueError(_NO_THRESHOLD)
-        cause = "it is quantized, or an earlier update kept none"
+        cause = "it is quantized, or was read from an export, or an earlier update kept none"
         if not self.binding.keep_statistics:
             cause = "record with ProjectionMemory(keep_statistics=True) to have them"
         return ValueError(f"The memory has no statistics for {memory.name!r}: {cause}.")

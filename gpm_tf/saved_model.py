@@ -58,8 +58,9 @@ def export(
         path: A folder. An earlier export there is replaced once the new one is complete.
         memory: By default the one that the model carries.
         include_memory: By default True. False leaves the memory out, for serving.
-        include_inputs: Whether the memory brings what the anchored rule rehearses on: moments of
-            the old inputs, and any that were kept. By default they stay out.
+        include_inputs: Whether the memory brings all that it knows of the old inputs: the
+            statistics of `drift`, the moments that the anchored rule rehearses on, and any inputs
+            that were kept. By default they stay out.
         input_signature: A list of `tf.TensorSpec`. By default the model's own.
 
     Raises:

@@ -91,6 +91,12 @@ class Backend(abc.ABC):
         array = ops.convert_to_numpy(self.concrete(tensor))
         return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
+    def is_dense(self, value: Any) -> bool:
+        """Whether `value` is an array or tensor with a batch axis, and is not sparse or ragged."""
+        uneven = any(kind in type(value).__name__ for kind in ("Sparse", "Ragged", "BCOO"))
+        array = isinstance(value, np.ndarray) or ops.is_tensor(value)
+        return bool(array and not uneven and len(value.shape))
+
     def to_tensor(self, array: np.ndarray) -> Tensor:
         """Returns a batch's array as a model takes it. Only TensorFlow has tensors of strings."""
         return array if array.dtype.kind in "OSUT" else ops.convert_to_tensor(array)
@@ -106,24 +112,22 @@ class Backend(abc.ABC):
                 value, dtype=value.dtype.name, trainable=False, autocast=False, name="gpm_basis"
             )
 
+    def constant(self, value: np.ndarray, beside: keras.Variable) -> Any:
+        """As `variable`, for an array that steps only `read`. Devices may each hold a part."""
+        return self.variable(value, beside)
+
     def key(self, variable: Any) -> int:
         """Identifies a variable, however it is wrapped. Paths and names are not unique."""
         return id(variable)
 
+    @abc.abstractmethod
     def matmul(
         self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
     ) -> Tensor:
         """Returns a @ b, with either transposed first. An `exact` one does not suffer `rounds`."""
-        if not (exact and self.rounds()):
-            return self._product(a, b, ta, tb)
-        wide = self._product(ops.cast(a, "float64"), ops.cast(b, "float64"), ta, tb)
-        return ops.cast(wide, b.dtype)
-
-    @abc.abstractmethod
-    def _product(self, a: Tensor, b: Tensor, ta: bool, tb: bool) -> Tensor: ...
 
     def rounds(self) -> bool:
-        """Whether float32 products may keep only 10 bits, as on NVIDIA GPUs from Ampere on.
+        """Whether float32 products may keep only 8 to 11 bits, as on TPUs and newer NVIDIA GPUs.
 
         That would leave about 1e-3 of each step inside the memory, a thousand times the usual.
         """
@@ -192,6 +196,14 @@ class Backend(abc.ABC):
     def over_replicas(self, tensor: Tensor) -> Tensor:
         """Sums a tensor over the replicas of a step."""
         return tensor
+
+    def over_processes(self, tensor: Tensor, model: keras.Model) -> Tensor:
+        """Sums a tensor over processes that share only `model`'s gradients with one another."""
+        return tensor
+
+    def renew_step(self, model: keras.Model) -> None:
+        """Lets `fit` go on after its optimizer's variables have changed in number or shape."""
+        return None
 
     def replica(self) -> Any:
         """Returns the number of the replica that runs this step."""

@@ -83,9 +83,20 @@ def is_symbolic() -> bool:
     return bool(symbolic_scope.in_symbolic_scope())
 
 
+def is_writing_h5() -> bool:
+    """Whether Keras is writing a model in its old format, which holds weights alone."""
+    return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
 def held_value(variable: keras.Variable) -> Any:
     """Returns the tensor in a variable, which is `None` while a `fit` under JAX has taken it."""
     return variable._value
+
+
+def lay_out(variable: keras.Variable, layout: keras.distribution.TensorLayout) -> None:
+    """Spreads a variable over devices in another way than the distribution would."""
+    variable._layout = layout
+    variable.assign(variable.value)
 
 
 def noted(tensor: Any, what: str) -> Any:
@@ -262,6 +273,12 @@ def keeping_losses(model: keras.Layer) -> Iterator[None]:
 def loss_function(model: keras.Layer) -> Any:
     """Returns the compiled loss of labels, outputs and sample weights, if there is one."""
     return getattr(model, "_compile_loss", None)
+
+
+def copy_of_loss(model: keras.Model) -> Any:
+    """Returns a new `loss_function`, whose calls leave the model's metrics alone."""
+    loss = loss_function(model)
+    return type(loss)(*compiled_losses(model), output_names=loss.output_names)
 
 
 def compiled_losses(model: keras.Layer) -> tuple[Any, Any]:

@@ -74,12 +74,32 @@ class Jax(base.Backend):
     Traces, Growing = Traces, Growing
 
     def read(self, variable: Any) -> Tensor:
-        return keras.ops.convert_to_tensor(variable, sparse=False)
+        value = keras.ops.convert_to_tensor(variable, sparse=False)
+        return value[:, : variable.unpadded_rows] if hasattr(variable, "unpadded_rows") else value
 
     def concrete(self, value: Any) -> Any:
         return value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
 
-    def _product(self, a: Tensor, b: Tensor, ta: bool, tb: bool) -> Tensor:
+    def constant(self, value: np.ndarray, beside: keras.Variable) -> Any:
+        """Under model parallelism, a stack of matrices is split by rows, padded to equal parts."""
+        spread = keras.distribution.distribution()
+        if not isinstance(spread, keras.distribution.ModelParallel) or value.ndim < 3:
+            return self.variable(value, beside)
+        mesh = spread.device_mesh
+        axes = dict(zip(mesh.axis_names, mesh.shape, strict=True)) | {spread.batch_dim_name: 0}
+        axis = max(axes, key=axes.__getitem__)
+        if axes[axis] < 2 or value.shape[1] < axes[axis] or not value.size:
+            return self.variable(value, beside)
+        padding = [(0, 0), (0, -value.shape[1] % axes[axis]), (0, 0)]
+        variable = self.variable(np.pad(value, padding), beside)
+        variable.unpadded_rows = value.shape[1]
+        with self.outside_trace():
+            internals.lay_out(variable, keras.distribution.TensorLayout([None, axis, None], mesh))
+        return variable
+
+    def matmul(
+        self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
+    ) -> Tensor:
         return jnp.matmul(a.mT if ta else a, b.mT if tb else b, precision="highest")
 
     def exact(self) -> Context:
@@ -120,6 +140,10 @@ class Jax(base.Backend):
         values = jax.lax.cond(condition, run, lambda: [variable.value for variable in changes])
         for variable, value in zip(changes, values, strict=True):
             variable.assign(value)
+
+    def renew_step(self, model: keras.Model) -> None:
+        if keras.distribution.distribution() is not None:  # Keras has fixed each one's sharding.
+            model.make_train_function(force=True)
 
     def workers(self, weight: keras.Variable) -> base.Workers:
         return base.one_process(jax.process_count())

@@ -57,6 +57,15 @@ def outer_factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
     return tf.ensure_shape(inputs, [None, gradient.shape[0]]), errors
 
 
+def _pieces(tensor: tf.Tensor) -> list[tf.Tensor]:
+    """Returns three float32 tensors of 8 significant bits each, whose sum is `tensor`."""
+    pieces = []
+    for _ in range(2):
+        pieces.append(tf.bitcast(tf.bitcast(tensor, tf.int32) & -(2**16), tf.float32))
+        tensor = tensor - pieces[-1]
+    return [*pieces, tensor]
+
+
 class Traces(base.Traces):
     """Each stamped trace captures a small resource, by which its `tf.function` is found.
 
@@ -178,10 +187,19 @@ class TensorFlow(base.Backend):
     def key(self, variable: Any) -> int:
         return id(_own(variable))
 
-    def _product(self, a: Tensor, b: Tensor, ta: bool, tb: bool) -> Tensor:
-        return tf.matmul(a, b, ta, tb)
+    def matmul(
+        self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
+    ) -> Tensor:
+        if not (exact and b.dtype == tf.float32 and self.rounds()):
+            return tf.matmul(a, b, ta, tb)
+        # No device rounds a piece of 8 bits. Products of two small pieces are too small to matter.
+        left, right = _pieces(a), _pieces(b)
+        pairs = [(i, order - i) for order in (2, 1, 0) for i in range(order + 1)]
+        return sum(tf.matmul(left[i], right[j], ta, tb) for i, j in pairs)
 
     def rounds(self) -> bool:
+        if tf.config.list_logical_devices("TPU"):
+            return True
         if not tf.config.experimental.tensor_float_32_execution_enabled():
             return False
         gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))

@@ -15,6 +15,13 @@ from gpm_tf.backend.base import Context, F, Tensor
 
 # A gradient counts as Xᵀ Δ if the two agree to this share along a random direction.
 ROUNDING = 1e-5
+# The precisions of float32 operations. Older settings, such as `allow_tf32`, change these too.
+_PRODUCTS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+_LAYERS = [getattr(torch.backends, one).conv for one in ("cudnn", "mkldnn")]
+
+
+def _rounds(setting: Any) -> bool:
+    return setting.fp32_precision not in ("ieee", "none")
 
 
 class _Factors:
@@ -82,22 +89,27 @@ class Torch(base.Backend):
     def concrete(self, value: Any) -> Any:
         return value.detach() if isinstance(value, torch.Tensor) else value
 
-    def _product(self, a: Tensor, b: Tensor, ta: bool, tb: bool) -> Tensor:
-        return (a.mT if ta else a).to(b.dtype) @ (b.mT if tb else b)
+    def matmul(
+        self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
+    ) -> Tensor:
+        with self.exact() if exact and self.rounds() else contextlib.nullcontext():
+            return (a.mT if ta else a).to(b.dtype) @ (b.mT if tb else b)
 
     def rounds(self) -> bool:
-        return bool(torch.get_float32_matmul_precision() != "highest")
+        return any(map(_rounds, _PRODUCTS))
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
-        before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-        torch.set_float32_matmul_precision("highest")
-        torch.backends.cudnn.allow_tf32 = False
+        before = [(one, one.fp32_precision) for one in _PRODUCTS + _LAYERS if _rounds(one)]
         try:
+            for setting, _ in before:
+                setting.fp32_precision = "ieee"
             yield
         finally:
-            torch.set_float32_matmul_precision(before[0])
-            torch.backends.cudnn.allow_tf32 = before[1]
+            for setting, precision in before:
+                setting.fp32_precision = "none"  # It may have followed a wider setting.
+                if setting.fp32_precision != precision:
+                    setting.fp32_precision = precision
 
     def factors(self, layer: keras.Layer, kernel: keras.Variable) -> base.Factors:
         return _Factors(layer, kernel)
@@ -126,6 +138,12 @@ class Torch(base.Backend):
 
     def in_step(self) -> Context:
         return torch.no_grad()
+
+    def over_processes(self, tensor: Tensor, model: keras.Model) -> Tensor:
+        if getattr(model, "ddp_model", None) is not None:
+            tensor = tensor.clone()
+            torch.distributed.all_reduce(tensor, group=model.ddp_model.process_group)
+        return tensor
 
     def workers(self, weight: keras.Variable) -> base.Workers:
         started = torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 import math
 import numbers
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from gpm_tf import presets
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.classes import backbone, edits, holder, judging, labels, lift, serving
@@ -459,12 +458,7 @@ class IncrementalHead(keras.layers.Layer):
 
     def save_own_variables(self, store: Any) -> None:
         state, model = self.state, self._holder.saved_within
-        # The call stack tells of a preset even where its model was built around a head that had
-        # learned already, so that this package has never met that model.
-        callers = {
-            frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())
-        }
-        if state is not None and "save_to_preset" in callers:
+        if state is not None and presets.is_being_written():
             state = state.published()
         elif state is not None and model is not None:
             state = dataclasses.replace(state, backbone=state.backbone.without_copies_in(model))
@@ -477,8 +471,7 @@ class IncrementalHead(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         had_classes = self.state is not None or self._holder.clone
-        # Keras sets this attribute while it writes its old format, which holds weights alone.
-        if self.state and internals.global_state.get_global_attribute("use_legacy_config"):
+        if self.state and internals.is_writing_h5():
             raise ValueError(
                 "Keras' old .h5 format cannot hold an IncrementalHead's classes. Save the model as "
                 "a .keras or .weights.h5 file."

@@ -37,6 +37,7 @@ class Binding:
         waiting: A memory that was restored without its model.
         learning: Whether a `fit` is teaching its model a task that is not recorded yet.
         unrecorded: Whether it was loaded from a file that was saved in such a `fit`.
+        unconcealed: See `Snapshot`.
         saved: Whether a file of its own has all of its tasks.
     """
 
@@ -46,7 +47,7 @@ class Binding:
         self.roots: list[keras.Layer] = []
         self.input_specs: dict[int, Any] = {}
         self.waiting: Snapshot | None = None
-        self.learning = self.unrecorded = self.saved = False
+        self.learning = self.unrecorded = self.unconcealed = self.saved = False
         self.devices, self.traces = Devices(), backend.Traces()
         self.rule = rules.Rule()
         self._layers: Layers = {}
@@ -125,6 +126,7 @@ class Binding:
         """Adds the layers on which `other` is in force, and that this memory lacks."""
         theirs = {k: b for k, b in other.layers.items() if Slot.of(b.layer).binding is other}
         if theirs.keys() - self.layers.keys():
+            self.unconcealed |= other.unconcealed
             self.commit(joined(self.layers, theirs), max(self.tasks, other.tasks), self.roots)
 
     def attach(self, *models: keras.Layer, restored: bool = False) -> None:
@@ -161,6 +163,7 @@ class Binding:
         else:
             self.commit(_replaced(self._layers, placed, models), snapshot.tasks, models)
         self.unrecorded, self.rule_chosen = snapshot.unrecorded, False
+        self.unconcealed = snapshot.unconcealed
 
     def snapshot(
         self, models: Sequence[keras.Layer] = (), paths: Mapping[int, str] | None = None
@@ -189,7 +192,8 @@ class Binding:
             for key, bound in layers.items()
         ]
         memories, unrecorded = [b.memory for b in layers.values()], self.learning or self.unrecorded
-        return Snapshot(self.settings, self.tasks, len(positions), identities, memories, unrecorded)
+        described = self.settings, self.tasks, len(positions), identities, memories, unrecorded
+        return Snapshot(*described, unconcealed=self.unconcealed)
 
 
 def _replaced(old: Layers, new: Layers, models: Sequence[keras.Layer]) -> Layers:

@@ -34,7 +34,7 @@ class Devices:
 
     def variable(self, beside: keras.Variable, array: np.ndarray) -> Any:
         if id(array) not in self._variables:
-            self._variables[id(array)] = array, backend.variable(array, beside)
+            self._variables[id(array)] = array, backend.constant(array, beside)
         return self._variables[id(array)][1]
 
     def hold(self, beside: keras.Variable) -> Callable[[np.ndarray], Any]:

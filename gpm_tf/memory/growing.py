@@ -15,6 +15,7 @@ from gpm_tf.memory import remembering
 from gpm_tf.memory.records import BoundLayer, LayerMemory, Layers, current, free_name
 from gpm_tf.memory.reports import SiteReport, UpdateReport, warn_of_limits
 from gpm_tf.messages import listed, warn
+from gpm_tf.privacy.columns import DROPPED_SHARE
 from gpm_tf.recording import selection
 from gpm_tf.recording.recording import Recording
 from gpm_tf.recording.selection import PerLayer
@@ -24,6 +25,8 @@ from gpm_tf.subspace import Factor, History, MatrixMemory, Rule, Statistics, Sub
 
 # A model's input columns count as unevenly scaled if the typical one has this much less energy.
 UNEVEN = 1e3
+# Concealing examples may leave this share of the energy outside a basis without a warning.
+MOST_LOST = 2 * DROPPED_SHARE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +55,14 @@ def grow(
     twins: dict[Hashable, tuple[MatrixMemory, MatrixMemory]] = {}
     grown: dict[Target, MatrixMemory] = {}
     rows: dict[Target, SiteReport] = {}
-    new_task = False
+    new_task, left_out = False, 0
     for recording in recordings:
         inputs = None
         for target, seen in recording.statistics:
             bound = layers[id(target.layer)]
             if _is_frozen(bound, target):
                 continue
+            left_out = max(left_out, seen.left_out)
             if seen.inputs is not inputs:  # Those that share inputs come one after another.
                 inputs, twins = seen.inputs, {}
             before = bound.memory.matrices.get(target.site.name) or _empty(target, seen)
@@ -76,6 +80,8 @@ def grow(
                 rows[target] = SiteReport.of(
                     name, before.directions, after.directions, inputs, *limits
                 )
+            if not after.curvature:
+                _warn_of_lost_energy(target, seen)
             if target is first:
                 _warn_of_uneven_columns(target, after.directions, seen)
 
@@ -99,7 +105,7 @@ def grow(
     if recording.rehearsed:
         layers = remembering.remembered(layers, recording.rehearsed, new_task)
         rehearsal = remembering.described(layers, recording.rehearsed)
-    report = UpdateReport(recording.examples, ordered, rehearsal)
+    report = UpdateReport(recording.examples, ordered, rehearsal, left_out)
     return Growth(layers, report, recording.input_spec)
 
 
@@ -217,6 +223,17 @@ def _report_frozen(frozen: dict[str, str], policy: str) -> None:
     unusual = [f"{name} ({reason})" for name, reason in frozen.items() if reason not in usual]
     if unusual:
         warn(f"These weights cannot be projected, so they stop learning: {listed(unusual)}.")
+
+
+def _warn_of_lost_energy(target: Target, seen: Statistics) -> None:
+    """Notices a matrix so wide that concealing its examples has left much of it unprotected."""
+    lost, energy = float(np.sum(seen.inputs.lost)), float(seen.inputs.energy().sum())
+    if lost > MOST_LOST * energy:
+        warn(
+            f"The inputs of '{target.path}' are too few or too sparse to protect without giving "
+            f"examples away, so {lost / energy:.0%} of their energy is left unprotected. Record "
+            'more examples, or use rule="anchored". A `threshold` protects them as they are.'
+        )
 
 
 def _warn_of_uneven_columns(target: Target, directions: Subspace, seen: Statistics) -> None:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from gpm_tf import presets
 from gpm_tf.adapters import lora
 from gpm_tf.backend import internals
 from gpm_tf.messages import named, warn
@@ -21,7 +20,6 @@ def watch(slot: Slot) -> None:
     model = slot.layer
     if not isinstance(model, keras.Model):
         return
-    presets.watch(model)
     if hasattr(type(model), "export_to_transformers"):
         vars(model)["export_to_transformers"] = functools.partial(_export, model)
     if hasattr(type(model), "save_lora_weights"):

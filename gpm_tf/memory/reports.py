@@ -70,6 +70,8 @@ class UpdateReport:
         matrices: A row for each matrix, with its `name`, `rank`, the directions `added` to it, its
             number of inputs `dim`, and the share of their energy that is `protected`.
         rehearsal: Under the anchored rule, what later training will rehearse, or why nothing.
+        left_out: The most inputs that a matrix left out, and so does not protect, because they are
+            so unlike the others that the memory would give them away.
 
     Example:
 
@@ -81,6 +83,7 @@ class UpdateReport:
     examples: int
     matrices: tuple[SiteReport, ...]
     rehearsal: str = ""
+    left_out: int = 0
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -93,7 +96,10 @@ class UpdateReport:
             for row in self.matrices
         ]
         header = "Matrix", "Rank", "Added", "Energy protected"
-        return f"{table(header, rows)}\n{self.rehearsal}".rstrip()
+        alone = f"Inputs that are left out, as no others are like them: {self.left_out}."
+        return "\n".join(
+            filter(None, [table(header, rows), self.rehearsal, alone * bool(self.left_out)])
+        )
 
 
 def warn_of_limits(rows: Sequence[SiteReport]) -> None:

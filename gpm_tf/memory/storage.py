@@ -16,6 +16,7 @@ import numpy as np
 
 from gpm_tf.memory.matching import Identity
 from gpm_tf.memory.records import LayerMemory
+from gpm_tf.messages import warn
 from gpm_tf.rehearsal.pools import Answer, Layout, Leaf, Pool
 from gpm_tf.subspace import Curvature, Factor, History, MatrixMemory, Moment, Subspace
 from gpm_tf.subspace.curvature import EVEN_TASKS
@@ -27,7 +28,9 @@ FORMAT = "gpm_tf.memory"
 # Version 4 added each curvature's number of tasks. One of version 3 pulls as it did.
 # Version 5 dropped the sampled weights of each layer, and added Keras' path to it, its pools and
 # answers, and each curvature's number of recordings. An older memory has nothing to rehearse.
-FORMAT_VERSION = 5
+# Version 6 added the energy that a history's moment has lost, a pool's missing values, and the
+# `unconcealed` flag, which is set for every older memory.
+FORMAT_VERSION = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Snapshot:
         layer_count: The layers with weights in the model that was saved.
         unrecorded: Whether the weights were saved while `fit` was teaching them a task.
         lora: By Keras' path, what restores a backbone's LoRA, which its config does not hold.
+        unconcealed: Whether it has a task from a release that did not conceal single examples.
     """
 
     settings: dict[str, Any]
@@ -47,10 +51,20 @@ class Snapshot:
     memories: list[LayerMemory]
     unrecorded: bool = False
     lora: dict[str, Any] = dataclasses.field(default_factory=dict)
+    unconcealed: bool = False
 
     def published(self) -> Snapshot:
-        """Returns what may be handed out with the weights: no input to rehearse on."""
-        memories = [dataclasses.replace(one, pools=()) for one in self.memories]
+        """Returns what may be handed out: the memory without statistics or inputs to rehearse."""
+        if self.unconcealed:
+            warn(
+                "This memory has tasks that gpm_tf 0.1 recorded, so single examples can be read "
+                "back from it. Record them again into a new ProjectionMemory, or hand the model "
+                "out without its memory."
+            )
+        memories = []
+        for one in self.memories:
+            matrices = {k: dataclasses.replace(m, history=None) for k, m in one.matrices.items()}
+            memories.append(dataclasses.replace(one, matrices=matrices, pools=()))
         return dataclasses.replace(self, memories=memories)
 
 
@@ -84,7 +98,7 @@ def _site(matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer)
     if history := matrix.history:
         out.put(prefix, moment=history.moment.values, anchor=history.anchor, cross=history.cross)
         site.update(form=history.moment.form, offset=history.offset, response=history.response)
-        site["sketched"] = history.sketched
+        site.update(sketched=history.sketched, lost=np.ravel(history.moment.lost).tolist())
     if curvature := matrix.curvature:
         out.put(f"{prefix}.curvature", anchor=curvature.anchor)
         for name, side in ("inputs", curvature.inputs), ("outputs", curvature.outputs):
@@ -130,6 +144,7 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
         "layer_count": snapshot.layer_count,
         "unrecorded": snapshot.unrecorded,
         "lora": snapshot.lora,
+        "unconcealed": snapshot.unconcealed,
         "aliases": out.aliases,
         "layers": layers,
     }
@@ -200,16 +215,19 @@ def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
         memories.append(LayerMemory(layer["name"], matrices, *weights, pools, answers))
     counts = int(manifest["tasks"]), int(manifest["layer_count"])
     more = bool(manifest.get("unrecorded")), dict(manifest.get("lora", {}))
-    return Snapshot(dict(manifest["settings"]), *counts, identities, memories, *more)
+    unconcealed = bool(manifest.get("unconcealed", counts[0] > 0))
+    return Snapshot(dict(manifest["settings"]), *counts, identities, memories, *more, unconcealed)
 
 
 def _pool(entry: Any, arrays: _Reader) -> Pool:
     leaves = tuple(Leaf(**{**leaf, "shape": tuple(leaf["shape"])}) for leaf in entry["leaves"])
     names = ["shares", "means"] + ["directions", "margins", "tables"] * (entry["kind"] == "drawn")
+    names += ["gaps"] * any(leaf.gaps for leaf in leaves)
     found = [arrays[f"{entry['arrays']}.{name}"] for name in names]
     pool = Pool(entry["kind"], Layout(leaves, entry["structure"]), *found)
+    checked = found if pool.kind == "drawn" else found[:1]  # A kept example may have gaps.
     fits = pool.means.shape == (len(pool.shares), pool.layout.width)
-    if not fits or not all(len(one) == len(found[0]) and np.isfinite(one).all() for one in found):
+    if not fits or not all(len(one) == len(found[0]) and np.isfinite(one).all() for one in checked):
         raise ValueError("its inputs to rehearse do not fit together")
     return pool
 
@@ -251,7 +269,7 @@ def _matrix(site: Any, arrays: _Reader) -> MatrixMemory:
         raise ValueError("its importances do not fit their basis")
     history = None
     if "form" in site:
-        moment = Moment(site["form"], arrays[f"{prefix}.moment"])
+        moment = Moment(site["form"], arrays[f"{prefix}.moment"], np.array(site.get("lost", 0.0)))
         sums = (
             arrays[f"{prefix}.anchor"],
             arrays[f"{prefix}.cross"],

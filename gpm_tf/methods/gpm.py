@@ -31,6 +31,7 @@ class GPM(Finetune):
 
     Args:
         threshold: The share of input energy to protect: one number, or one per projected layer.
+            `None` is the library's default, which conceals single examples and takes no step.
         threshold_step: What each further task adds to it.
         examples: How many random training examples a task is recorded from: one number, or one
             per projected layer.
@@ -54,7 +55,7 @@ class GPM(Finetune):
 
     def __init__(
         self,
-        threshold: float | Sequence[float] = 0.97,
+        threshold: float | Sequence[float] | None = 0.97,
         threshold_step: float = 0.0,
         examples: int | Sequence[int] = 300,
         max_rank: int | float | None = None,
@@ -123,6 +124,8 @@ class GPM(Finetune):
         return {"interference": self._study["found"]} if self._study else {}
 
     def threshold_for(self, index: int) -> Any:
+        if self.threshold is None:
+            return None
         first = np.asarray(self.threshold, np.float64)
         rising = np.minimum(first + self.threshold_step * index, MAX_RISING_THRESHOLD)
         return np.maximum(first, rising).tolist()

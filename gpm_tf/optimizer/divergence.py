@@ -64,6 +64,9 @@ class LossScale:
         def probe() -> None:
             mean, count = ops.unstack(before := backend.read(self.state))
             scale, valid = _probed(model, found, *batch)
+            own = ops.stack([ops.where(valid, scale, 0.0), ops.cast(valid, "float32")])
+            total, voters = ops.unstack(backend.over_processes(own, model))
+            scale, valid = total / ops.maximum(voters, 1.0), voters > 0
             mean = mean + (scale * backend.replicas() - mean) * ops.maximum(1 / (count + 1), 0.1)
             self.state.assign(ops.where(valid, ops.stack([mean, count + 1]), before))
 

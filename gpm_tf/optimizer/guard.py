@@ -16,9 +16,10 @@ from gpm_tf.memory import placing
 from gpm_tf.memory.binding import Binding
 from gpm_tf.memory.slots import Slot, bindings_of
 from gpm_tf.messages import listed
-from gpm_tf.optimizer import checks, room
+from gpm_tf.optimizer import checks
 from gpm_tf.optimizer.plan import Plan
 from gpm_tf.optimizer.rehearser import Rehearser
+from gpm_tf.optimizer.room import Room
 from gpm_tf.optimizer.step import scales_the_gradient
 
 # Whether the optimizer that is stepping is within a GPMOptimizer.
@@ -37,6 +38,7 @@ class Guard:
         self._plans: dict[frozenset[int], Plan] = {}
         self._copies: dict[int, _Copy] = {}
         self._state: list[Any] | None = None
+        self._fitted_state: list[Any] | None = None
         self._blocked = False
         # The state of the slots that it last looked at, and that of the memory it planned for.
         self._seen: int | None = None
@@ -55,11 +57,21 @@ class Guard:
         if backend.is_eager():
             self.enter(self._model())
 
-    def before_fit(self, model: keras.Model, data: Any) -> None:
-        """Warns, once, if the memory leaves a task no room."""
+    @contextlib.contextmanager
+    def fit(self, model: keras.Model, x: Any, y: Any) -> Iterator[None]:
+        """The context of a `fit`. Warns, once, if the memory has left a task no room."""
         binding = self.binding
-        if binding.tasks and not binding.waiting and not self._blocked:
-            self._blocked = room.check_room(model, binding.layers, data)
+        watch = binding.tasks and not binding.waiting and not self._blocked
+        room = Room(model, binding.layers, x, y) if watch else None
+        yield
+        if room is not None:
+            self._blocked = room.warn_if_blocked()
+
+    def before_epoch(self, model: keras.Model) -> None:
+        """Tells a stateless `fit` if the memory has changed the variables that its step takes."""
+        if backend.stateless and self._variables and self.state() is not self._fitted_state:
+            self._fitted_state = self._state
+            backend.renew_step(model)
 
     def before_update(self, model: keras.Layer) -> None:
         """Takes up the memory that `model` carries, or replaces it."""

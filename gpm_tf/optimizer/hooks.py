@@ -32,11 +32,13 @@ def _compile(original: Original, model: keras.Model, *args: Any, **kwargs: Any) 
         optimizer.guard.compiled(model)
 
 
-@around(keras.Model, "fit", "self", "x")
-def _fit(original: Original, model: keras.Model, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if (optimizer := optimizer_of(model)) is not None:
-        optimizer.guard.before_fit(model, x)
-    return original(model, x, *args, **kwargs)
+@around(keras.Model, "fit", "self", "x", "y")
+def _fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    if (optimizer := optimizer_of(model)) is None:
+        return original(model, *args, **kwargs)
+    given = dict(zip("xy", args, strict=False)) | kwargs
+    with optimizer.guard.fit(model, given.get("x"), given.get("y")):
+        return original(model, *args, **kwargs)
 
 
 @around(keras.callbacks.CallbackList, "on_train_begin")
@@ -45,7 +47,8 @@ def _begin(original: Original, callbacks: Any, logs: Any = None) -> None:
     model = callbacks.model
     if (optimizer := optimizer_of(model)) is None:
         original(callbacks, logs)
-        if (plain := getattr(model, "optimizer", None)) is not None:
+        # A step of the user's may never use the compiled optimizer, so there `_apply` decides.
+        if (plain := getattr(model, "optimizer", None)) is not None and _has_stock_step(model):
             _check_plain(getattr(plain, "inner_optimizer", plain), model.trainable_variables)
         return
     optimizer.guard.compiled(model)
@@ -62,11 +65,17 @@ def _begin_epoch(original: Original, callbacks: Any, *args: Any, **kwargs: Any) 
     """Builds the optimizer, since TensorFlow traces a step twice if that step makes variables."""
     original(callbacks, *args, **kwargs)
     model = callbacks.model
-    if optimizer_of(model) is None or model.optimizer.built or not internals.nodes_of(model):
+    if (optimizer := optimizer_of(model)) is None:
         return
-    if type(model).train_step is keras.Model.train_step and (weights := model.trainable_weights):
+    unbuilt = not model.optimizer.built and internals.nodes_of(model) and _has_stock_step(model)
+    if unbuilt and (weights := model.trainable_weights):
         with backend.scope_of(weights[0]):
             model.optimizer.build(weights)
+    optimizer.guard.before_epoch(model)
+
+
+def _has_stock_step(model: keras.Model) -> bool:
+    return type(model).train_step is keras.Model.train_step
 
 
 @around(keras.callbacks.CallbackList, "on_train_end")

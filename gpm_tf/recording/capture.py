@@ -22,14 +22,19 @@ from gpm_tf.recording.padding import NamedMasks
 
 # Pairs of a weight and the tensor to use for it.
 Values = Sequence[tuple[keras.Variable, Any]]
+# The values that passes have assigned to variables, by the variables' ids.
+States = dict[int, Any]
 _SQUASHING = keras.activations.softmax, keras.activations.sigmoid
 
 
 class _Reads(keras.StatelessScope):
     """Reports every read of a weight, and keeps the pass from changing any."""
 
-    def __init__(self, on_read: Callable[[keras.Variable], None], values: Values) -> None:
+    def __init__(
+        self, on_read: Callable[[keras.Variable], None], values: Values, states: States
+    ) -> None:
         super().__init__(values)
+        self.state_mapping.update(states)
         self._on_read = on_read
 
     def get_current_value(self, variable: keras.Variable) -> Any:
@@ -40,7 +45,8 @@ class _Reads(keras.StatelessScope):
 class Capture:
     """Eager inference passes with a hook on every layer. They change no weight.
 
-    Within `with capture.hooks():`, each batch takes `run` and then `calls`.
+    Within `with capture.hooks():`, each batch takes `run` and then `calls`. A stateful layer goes
+    on from one batch to the next, as in `predict`, while its variables stay as they are.
 
     Args:
         model: What to run.
@@ -61,6 +67,8 @@ class Capture:
         self._step_mask: Any = None
         self._named = NamedMasks()
         self._counts: collections.Counter[int] = collections.Counter()
+        self._states: States = {}  # At the start of the present batch.
+        self._next_states: States = {}
         self._muted = 0
         self._noise: np.random.Generator | None = None
         self._saw_padding = False
@@ -68,10 +76,14 @@ class Capture:
 
     def run(self, batch: Any, values: Values = ()) -> Any:
         """Returns the model's outputs, with `values` in place of some weights."""
+        self._states = self._next_states
         self._named.take(batch, self._quietly)
         self._calls = []
-        with _Reads(self._read, values):
-            return self._forward(batch)
+        with _Reads(self._read, values, self._states):
+            outputs, assigned = self._forward(batch), internals.scope_values()
+        given = {id(weight) for weight, _ in values}
+        self._next_states = {k: backend.concrete(v) for k, v in assigned.items() if k not in given}
+        return outputs
 
     def calls(self, batch: Any, outputs: Any) -> list[tuple[keras.Layer, Call]]:
         """Returns the calls that the last `run` made, in their order.
@@ -98,7 +110,7 @@ class Capture:
         return backend.to_numpy(mask).astype(bool)
 
     def _quietly(self, batch: Any) -> Any:
-        with self.muted(), keras.StatelessScope():
+        with self.muted(), internals.stateless_scope(dict(self._states)):
             return self._forward(batch)
 
     def _forward(self, batch: Any) -> Any:
@@ -130,6 +142,9 @@ class Capture:
                     stack.enter_context(self._hook(layer, adapter or _PLAIN))
                 if any(vars(layer).get("activation") is one for one in _SQUASHING):
                     stack.enter_context(_noting_logits(layer))
+                # cuDNN runs a bidirectional layer past the hooks, and allows one backward pass.
+                if hasattr(layer, "use_cudnn"):
+                    stack.enter_context(internals.shadowed(layer, "use_cudnn", False))
             yield
 
     def _hook(self, layer: keras.Layer, adapter: Adapter) -> Context:
@@ -209,8 +224,10 @@ _PLAIN = _Plain()
 
 
 def _concrete(value: Any) -> Any:
-    nested = isinstance(value, list | tuple | dict)
-    return tree.map_structure(backend.concrete, value) if nested else backend.concrete(value)
+    """Reads a variable now, since a layer's state has this value only within the pass."""
+    if isinstance(value, list | tuple | dict):
+        return tree.map_structure(_concrete, value)
+    return backend.concrete(value.value if isinstance(value, keras.Variable) else value)
 
 
 def _noting_logits(layer: Any) -> Context:

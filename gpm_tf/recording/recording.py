@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,11 +17,13 @@ from keras import ops, tree
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
+from gpm_tf.privacy.columns import concealed, rare_columns
+from gpm_tf.privacy.copies import Distinct
 from gpm_tf.recording import budget, outputs
-from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
+from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of, takes_any_batch
 from gpm_tf.recording.capture import Capture
 from gpm_tf.recording.sampling import Sample
-from gpm_tf.recording.sums import GradientSum, InputSums, rows_of, too_large
+from gpm_tf.recording.sums import GradientSum, InputSums, Summed, rows_of, too_large
 from gpm_tf.recording.survey import Survey, Target
 from gpm_tf.rehearsal import writing
 from gpm_tf.rehearsal.pools import Answer, Layout, Pool
@@ -93,11 +96,13 @@ def record(
         if data is None and (texts is None or request.keep):
             raise ValueError(
                 "Pass the inputs of the task that the model has learned. Only a language model can "
-                "do without, by writing its own, and then there is nothing to `keep`."
+                "do without, by writing its own, and only if it takes text alone. There is then "
+                "nothing to `keep`."
             )
         steps = request.steps
         if data is None and survey.rehearses and not any(t.site.quantized for t in survey.targets):
             steps = OWN_BATCHES if steps is None else steps
+        conceals = survey.conceals and data is not None  # A model's own texts are nobody's.
         data = texts if data is None else data
         batches = Batches(survey.model, data, request.batch_size, steps, largest)
     sample, rehearsed = None, None
@@ -110,7 +115,7 @@ def record(
         )
     for number, targets in enumerate(passes, 1):
         title = "Recording" + (f", pass {number} of {len(passes)}" if passes[1:] else "")
-        one = _Pass(survey, targets, workers, announces=number == 1)
+        one = _Pass(survey, targets, workers, conceals, announces=number == 1)
         with _telling_others(workers), backend.exact():
             one.read(batches.inputs(title if request.verbose else None), sample)
         if batches.cut_short and number == 1:
@@ -162,24 +167,31 @@ class _Pass:
     """One reading of the data, for some of the targets."""
 
     def __init__(
-        self, survey: Survey, targets: list[Target], workers: Workers, announces: bool
+        self,
+        survey: Survey,
+        targets: list[Target],
+        workers: Workers,
+        conceals: bool,
+        announces: bool,
     ) -> None:
         self._survey, self._targets, self._workers = survey, targets, workers
         self._rng, self._announces = np.random.default_rng(survey.request.seed), announces
-        self._inputs = InputSums(targets, survey.request, share=not workers.several)
+        self._inputs = InputSums(targets, survey.request, not workers.several, conceals)
+        self._drops_copies = conceals and takes_any_batch(survey.model)
         felt = [t for t in targets if survey.rule.needs_errors and not t.site.quantized]
         self._gradients = {target: GradientSum(target, self._rng) for target in felt}
         self._weights = {id(p.variable): p.variable for target in felt for p in target.site.parts}
         self._capture = Capture(survey.model, self._inputs.layers)
         self._outputs: list[outputs.Output] | None = None
-        self._examples = self._scored = 0
+        self._examples = self._copies = self._scored = 0
         self._input_spec: Any = None
         self._chain = Chain(survey.model)
         self.answers: list[Answer | None] = []
 
     def read(self, batches: Iterator[Any], sample: Sample | None) -> None:
+        distinct = Distinct(batches)
         with self._capture.hooks():
-            for batch in batches:
+            for batch in distinct if self._drops_copies else batches:
                 if not self._examples and all(map(ops.is_tensor, tree.flatten(batch))):
                     self._input_spec = tree.map_structure(
                         lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
@@ -189,6 +201,7 @@ class _Pass:
                     with self._capture.muted():
                         sample.add(batch)
                 self._examples += size_of(batch)
+        self._copies = distinct.copies
 
     def _read(self, batch: Any) -> None:
         weights, found = list(self._weights.values()), None
@@ -201,7 +214,7 @@ class _Pass:
             return [scores for scores, *_ in scored]
 
         pullback = backend.differentiate(run, weights)
-        rows = self._inputs.add(self._capture.calls(batch, found), self._examples)
+        rows = self._inputs.add(self._capture.calls(batch, found), self._examples, size_of(batch))
         if not scored:
             return
         positions = max(math.prod(scores.shape[:-1] or scores.shape) for scores, *_ in scored)
@@ -245,7 +258,7 @@ class _Pass:
             raise ValueError("The memory update failed on another worker. The memory is unchanged.")
         if not examples:
             raise ValueError("The data is empty. Pass examples of the task that was just learned.")
-        layers = self._survey.layers
+        layers, (copies,) = self._survey.layers, self._workers.sum([self._copies])
         weights = [w for layer in layers for w in internals.own_weights(layer).values()]
 
         def anywhere(seen: set[int], things: list[Any]) -> frozenset[int]:
@@ -255,7 +268,7 @@ class _Pass:
         called = anywhere(self._capture.called, layers)
         tied = anywhere(self._capture.outsiders, weights)
         statistics = self._statistics(int(examples), called, tied)
-        return Recording(int(examples), called, tied, self._input_spec, statistics)
+        return Recording(int(examples + copies), called, tied, self._input_spec, statistics)
 
     def _statistics(
         self, examples: int, called: frozenset[int], tied: frozenset[int]
@@ -264,18 +277,19 @@ class _Pass:
         known = [target for target in self._survey.targets if not target.loose]
         training = sum(any(v.trainable for v in target.site.variables) for target in known)
         matrices = training or max(1, len(known))
-        loose = (([target], None, 0.0, np.zeros(1)) for target in self._targets if target.loose)
-        for group, summed, rows, total in (
-            item for items in (self._inputs.take(), loose) for item in items
-        ):
+        loose = (([target], None) for target in self._targets if target.loose)
+        for group, summed in itertools.chain(self._inputs.take(), loose):
             group = [
                 t for t in group if id(t.layer) in called or id(t.site.kernel.variable) in tied
             ]
             if not group:
                 continue
-            inputs = None if summed is None else self._total(group[0], summed)
-            (rows,) = self._workers.sum([rows])
-            shared = float(np.square(self._workers.sum(total)).sum() / max(rows, 1))
+            inputs, rows, shared, left_out = None, 0.0, 0.0, 0
+            if summed is not None:
+                summed = self._of_all_workers(group[0], summed)
+                inputs, rows, left_out = _to_keep(group[0], summed), summed.rows, summed.left_out
+                shared = float(np.square(summed.total).sum() / max(rows, 1))
+            del summed
             felt = {target: self._felt(target, examples) for target in group}
             mass = np.asarray(sum(pair[0].energy() for pair in felt.values() if pair))
             for target in group:
@@ -289,7 +303,10 @@ class _Pass:
                     seen = Statistics(inputs, rows, examples, weights, errors, mass)
                 else:
                     continue
-                yield target, dataclasses.replace(seen, matrices=matrices, shared=shared)
+                yield (
+                    target,
+                    dataclasses.replace(seen, matrices=matrices, shared=shared, left_out=left_out),
+                )
 
     def _felt(self, target: Target, examples: int) -> tuple[Moment, Moment] | None:
         """Returns the mean of ∇ᵀ∇, and the energy in each row of ∇."""
@@ -300,6 +317,12 @@ class _Pass:
         errors, rows = (self._total(target, moment).scaled(1 / examples) for moment in moments)
         return errors, rows
 
+    def _of_all_workers(self, target: Target, own: Summed) -> Summed:
+        add = self._workers.sum
+        rows, left_out = add([own.rows, own.left_out])
+        powers = None if own.powers is None else add(own.powers)
+        return Summed(self._total(target, own.moment), rows, add(own.total), powers, int(left_out))
+
     def _total(self, target: Target, moment: Moment) -> Moment:
         if not self._workers.several:
             return moment
@@ -308,6 +331,16 @@ class _Pass:
         except TooLargeError as error:
             raise too_large(target, error) from None
         return Moment(moment.form, *map(self._workers.sum, (moment.values, moment.lost)))
+
+
+def _to_keep(target: Target, summed: Summed) -> Moment:
+    """Returns the moment that the rule may see."""
+    if summed.powers is None or not summed.rows:
+        return summed.moment
+    try:
+        return concealed(summed.moment, summed.total, summed.rows, rare_columns(summed.powers))
+    except TooLargeError as error:
+        raise too_large(target, error) from None
 
 
 def _matrix(target: Target, gradients: dict[int, Any]) -> np.ndarray | None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import tree
 
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Workers
+from gpm_tf.privacy import MIN_EXAMPLES
 from gpm_tf.recording.batches import size_of
 from gpm_tf.rehearsal import moments
 from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
@@ -25,10 +25,12 @@ MAX_EXAMPLES, MAX_NUMBERS = 2**14, 2**25
 class Sample:
     """A uniform sample of the examples in a stream of batches.
 
+    Examples of varying length are padded with zeros to the longest.
+
     Args:
         model: What the batches are for.
-        known: The layouts of earlier tasks' pools, by the id of their layer. Examples of varying
-            length are cut or padded to those, or else to the first batch's.
+        known: The layouts of earlier tasks' pools, by the id of their layer. A task whose examples
+            fit into one is padded to it, so that the tasks share a pool.
         keep: How many examples to keep as they are.
         texts: A language model's own samples, which it rehearses in place of drawn inputs.
 
@@ -42,10 +44,11 @@ class Sample:
     ) -> None:
         self.chain, self.obstacle = Chain(model), ""
         self.entry = self.chain.entry(past_frozen=texts is None)
-        self._start, self._known = self.chain.start(self.entry) or 0, known.get(id(self.entry))
+        self._start = self.chain.start(self.entry) or 0
+        self._known = known.get(id(self.entry)) if texts is None else None
         self._keep, self._texts, self._rng = keep, texts, np.random.default_rng(seed)
         self._layout: Layout | None = None
-        self._rows, self._seen = list[np.ndarray](), 0
+        self._examples, self._seen = list[list[np.ndarray]](), 0
 
     def add(self, batch: Any) -> None:
         """Each example replaces a random one of the sample, as often as it would be in one."""
@@ -53,52 +56,63 @@ class Sample:
             return
         numbers = self._seen + np.arange(size_of(batch))
         self._seen += len(numbers)
-        rows = None if self._layout else self._flat(batch)
-        if self._layout is None:
-            return
-        room = max(self._keep, min(MAX_EXAMPLES, MAX_NUMBERS // self._layout.width))
+        room = len(self._examples) if len(self._examples) < numbers[0] else self._room()
         places = np.where(numbers < room, numbers, self._rng.integers(numbers + 1))
-        for row in np.flatnonzero(places < room):
-            rows = self._flat(batch) if rows is None else rows
-            self._rows[places[row] : places[row] + 1] = [rows[row].copy()]
+        arrays = self._entering(batch) if (places < room).any() else []
+        for row in np.flatnonzero(places < room) if arrays else ():
+            self._examples[places[row] : places[row] + 1] = [[one[row].copy() for one in arrays]]
+        if len(self._examples) > self._room():  # Longer examples have come.
+            kept = self._rng.permutation(len(self._examples))[: self._room()]
+            self._examples = [self._examples[place] for place in kept]
 
-    def _flat(self, batch: Any) -> np.ndarray:
+    def _room(self) -> int:
+        width = self._layout.width if self._layout else 1
+        return max(self._keep, min(MAX_EXAMPLES, MAX_NUMBERS // width))
+
+    def _entering(self, batch: Any) -> list[np.ndarray]:
+        """Returns what enters the layers that train, and widens the layout to hold it."""
         with backend.in_step(), internals.stateless_scope({}):
             values = self.chain.entering(batch, self._start)
         flat = tree.flatten(values)
-        if not all(map(_is_dense, flat)):
-            self.obstacle = f"the inputs of '{self.entry.name}' are not all dense numbers"
-            return np.zeros((0, 0))
-        if self._layout is None:
-            leaves = [
-                Leaf(tuple(x.shape[1:]), keras.backend.standardize_dtype(x.dtype)) for x in flat
-            ]
-            numbered = tree.pack_sequence_as(values, list(range(len(flat))))
-            self._layout = Layout(tuple(leaves), json.loads(json.dumps(numbered)))
-            if self._known and self._texts is None and self._known.resembles(self._layout):
-                self._layout = self._known
-        if self._layout.width > moments.MAX_WIDTH:
-            self.obstacle = (
+        if not all(backend.is_dense(one) and _is_numeric(one) for one in flat):
+            return self._give_up(f"the inputs of '{self.entry.name}' are not all dense numbers")
+        leaves = (Leaf(tuple(x.shape[1:]), keras.backend.standardize_dtype(x.dtype)) for x in flat)
+        numbered = tree.pack_sequence_as(values, list(range(len(flat))))
+        layout = Layout(tuple(leaves), json.loads(json.dumps(numbered)))
+        earlier = self._layout or self._known
+        if earlier and earlier.resembles(layout):
+            layout = layout.holding(earlier)
+        if layout.width > moments.MAX_WIDTH:
+            return self._give_up(
                 f"an example has over {moments.MAX_WIDTH:,} numbers at '{self.entry.name}'"
             )
-            self._layout = None
-            return np.zeros((0, 0))
-        return np.hstack(list(map(_resized, flat, self._layout.leaves)), dtype=np.float32)
+        self._layout = layout
+        return list(map(backend.to_numpy, flat))
+
+    def _give_up(self, obstacle: str) -> list[np.ndarray]:
+        self.obstacle, self._layout, self._examples = obstacle, None, []
+        return []
 
     def pools(self, workers: Workers) -> list[Pool]:
         """Returns the pools of this task. With several workers, they are the first one's."""
-        found, rows = [], np.array(self._rows, np.float32)
-        if workers.several:
-            rows = workers.from_chief(rows.reshape(len(rows), -1 if len(rows) else 0))
-        if self._layout and self._keep:
-            found.append(_examples("kept", self._layout, self._rng.permutation(rows)[: self._keep]))
+        found, layout, rows = [], self._layout, np.zeros((0, 0), np.float32)
+        if layout:
+            rows = workers.from_chief(_rows(layout, self._examples))
+            shapes = (workers.from_chief(np.array(one.shape, np.int32)) for one in layout.leaves)
+            layout = layout.with_shapes([shape.tolist() for shape in shapes])
+        if layout and self._keep:
+            found.append(_examples("kept", layout, self._rng.permutation(rows)[: self._keep]))
         if self._texts is not None and not found:
-            rows = self._flat(self._texts)
-            found += [_examples("sampled", self._layout, rows)] if self._layout else []
-        elif self._texts is None and self._layout and len(rows) >= moments.MIN_EXAMPLES:
-            found.append(moments.fitted(self._layout, rows, np.random.default_rng(len(rows))))
-        elif not found and not self.obstacle:
-            self.obstacle = f"moments of under {moments.MIN_EXAMPLES} examples would give them away"
+            texts = list(map(list, zip(*self._entering(self._texts), strict=True)))
+            if self._layout:
+                found.append(_examples("sampled", self._layout, _rows(self._layout, texts)))
+        elif self._texts is None and layout:
+            drawn = moments.fitted(layout, rows, np.random.default_rng(len(rows)))
+            found += [drawn] if drawn else []
+        if not found and not self.obstacle:
+            self.obstacle = (
+                f"moments of under {MIN_EXAMPLES} distinct examples would give them away"
+            )
         return [
             pool.with_arrays(
                 {k: workers.from_chief(a) for k, a in pool.arrays.items()}
@@ -108,21 +122,18 @@ class Sample:
         ]
 
 
-def _is_dense(value: Any) -> bool:
-    plain = ops.is_tensor(value) and not any(kind in type(value).__name__ for kind in _UNEVEN)
-    return plain and "string" not in str(value.dtype) and len(value.shape) > 0
+def _is_numeric(value: Any) -> bool:
+    return keras.ops.is_tensor(value) and "string" not in str(value.dtype)
 
 
-_UNEVEN = "Sparse", "Ragged", "BCOO"
-
-
-def _resized(tensor: Any, leaf: Leaf) -> np.ndarray:
-    array = backend.to_numpy(tensor)[(slice(None), *map(slice, leaf.shape))]
-    missing = [(0, wanted - size) for wanted, size in zip(leaf.shape, array.shape[1:], strict=True)]
-    return np.pad(array, [(0, 0), *missing]).reshape(len(array), -1)
+def _rows(layout: Layout, examples: list[list[np.ndarray]]) -> np.ndarray:
+    """Pads each example's arrays to the layout, and joins them into one row."""
+    rows = np.zeros((len(examples), layout.width), np.float32)
+    for row, arrays in zip(rows, examples, strict=True):
+        for (leaf, span), array in zip(layout.spans(), arrays, strict=True):
+            row[span].reshape(leaf.shape)[tuple(map(slice, array.shape))] = array
+    return rows
 
 
 def _examples(kind: str, layout: Layout, rows: np.ndarray) -> Pool:
-    leaves = tuple(Leaf(leaf.shape, leaf.dtype) for leaf in layout.leaves)
-    shares = np.full(len(rows), 1 / len(rows), np.float32)
-    return Pool(kind, dataclasses.replace(layout, leaves=leaves), shares, rows)
+    return Pool(kind, layout, np.full(len(rows), 1 / len(rows), np.float32), rows)

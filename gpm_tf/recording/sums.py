@@ -13,6 +13,8 @@ import numpy as np
 
 from gpm_tf.adapters.base import Adapter, Call, adapter_for
 from gpm_tf.adapters.patches import Sampler
+from gpm_tf.privacy.columns import power_sums
+from gpm_tf.privacy.outliers import Screen
 from gpm_tf.recording.survey import Request, Target
 from gpm_tf.subspace import Accumulator, Moment, RoughAccumulator, TooLargeError
 
@@ -35,6 +37,70 @@ def rows_of(layer: keras.Layer, call: Call) -> Iterator[tuple[str, np.ndarray]]:
     return iter((adapter_for(layer) or Adapter()).rows(layer, call))
 
 
+@dataclasses.dataclass(frozen=True)
+class Summed:
+    """A finished `InputSum`.
+
+    Attributes:
+        moment: XᵀX.
+        rows: The number of X's rows.
+        total: Their sum.
+        powers: See `InputSum`.
+        left_out: The number of rows that are not in X, because they stood alone.
+    """
+
+    moment: Moment
+    rows: float
+    total: np.ndarray
+    powers: np.ndarray | None
+    left_out: int
+
+
+class InputSum:
+    """The sum of x xᵀ over one matrix's inputs, and what it takes to conceal the examples in it.
+
+    Attributes:
+        rows: How many rows it has been given.
+        powers: The `power_sums` of the rows in the sum, or `None` if it conceals nothing.
+    """
+
+    def __init__(self, target: Target, conceals: bool) -> None:
+        site = target.site
+        shape = site.kernel.groups, site.kernel.dim, site.bias is not None
+        if target.rule.needs_errors and target.cap and not (site.lookup or site.quantized):
+            self.accumulator: Accumulator = RoughAccumulator(*shape, target.cap)
+        else:
+            self.accumulator = Accumulator(*shape, site.lookup)
+        self.rows, self.screen, self._dim = 0.0, Screen(), site.kernel.dim
+        self.powers = np.zeros((5, *shape[:2])) if conceals and not site.lookup else None
+
+    def add(self, rows: np.ndarray, weight: float, examples: int) -> None:
+        """Adds the rows of a batch of `examples`. Those that are whole examples are screened."""
+        rows = np.asarray(rows)
+        whole = rows.shape[-1:] == (self._dim,) and 0 < rows.size <= examples * self._dim
+        if self.powers is not None and self.powers.shape[1] == weight == 1 and whole:
+            self.rows += rows.size // self._dim
+            blocks = self.screen.add(rows.reshape(-1, self._dim))
+            for block in blocks:
+                self._sum(block, 1.0)
+        else:
+            before = self.accumulator.count
+            self._sum(rows, weight)
+            self.rows += self.accumulator.count - before
+
+    def finished(self) -> Accumulator:
+        """Returns the accumulator, with the rows that were still waiting to be screened."""
+        for block in self.screen.finish():
+            self._sum(block, 1.0)
+        return self.accumulator
+
+    def _sum(self, rows: np.ndarray, weight: float) -> None:
+        self.accumulator.add(rows, weight)
+        if self.powers is not None:
+            rows = rows.astype(np.promote_types(rows.dtype, np.float32), copy=False)
+            self.powers += power_sums(rows[None] if rows.ndim == 2 else rows)
+
+
 class InputSums:
     """Sums x xᵀ for each target. Matrices share one sum for as long as their inputs are equal.
 
@@ -42,9 +108,12 @@ class InputSums:
         targets: The matrices; loose ones are ignored.
         request: Gives the sampling of patches.
         share: False keeps a sum for each matrix, as workers that see different data must.
+        conceals: See `Survey`.
     """
 
-    def __init__(self, targets: list[Target], request: Request, share: bool) -> None:
+    def __init__(
+        self, targets: list[Target], request: Request, share: bool, conceals: bool
+    ) -> None:
         self._patches, self._rng = request.patches_per_image, np.random.default_rng(request.seed)
         self._by_layer: dict[int, dict[str, Target]] = collections.defaultdict(dict)
         alike: dict[Hashable, list[Target]] = collections.defaultdict(list)
@@ -57,22 +126,22 @@ class InputSums:
                 (reading, shape, target.cap, target.first_examples) if reading else target
             ].append(target)
         self._groups = list(alike.values())
-        self._sums = {target: _accumulator(target) for target, *_ in self._groups}
+        self._sums = {target: InputSum(target, conceals) for target, *_ in self._groups}
 
     @property
     def layers(self) -> set[int]:
         return set(self._by_layer)
 
-    def add(self, calls: Calls, start: int) -> dict[Target, float]:
-        """Adds a batch whose first example is number `start`. Returns each target's new rows."""
+    def add(self, calls: Calls, start: int, size: int) -> dict[Target, float]:
+        """Adds `size` examples, from number `start` on. Returns each target's new rows."""
         self._part_groups(calls)
-        before = {target: total.count for target, total in self._sums.items()}
+        before = {target: total.rows for target, total in self._sums.items()}
         for layer, call in calls:
             targets = {n: t for n, t in self._by_layer[id(layer)].items() if t in self._sums}
             if targets:
-                self._add_call(targets, call, start)
+                self._add_call(targets, call, start, size)
         return {
-            target: self._sums[group[0]].count - before[group[0]]
+            target: self._sums[group[0]].rows - before[group[0]]
             for group in self._groups
             for target in group
         }
@@ -87,23 +156,30 @@ class InputSums:
         than x xᵀ tells. A gradient's columns are the mixtures that they feel.
         """
         for group in self._groups:
-            total, layer = self._sums[group[0]], group[0].layer
+            layer = group[0].layer
             dense = (adapter_for(layer) or Adapter()).reading(layer) is not None
-            if not (dense and group[0] in targets and isinstance(total, RoughAccumulator)):
+            if not (dense and group[0] in targets):
                 continue
-            if found := [one.mT for one in map(gradient, group) if one is not None]:
+            total = self._sums[group[0]].finished()
+            found = [one.mT for one in map(gradient, group) if one is not None]
+            if found and isinstance(total, RoughAccumulator):
                 total.match(_shortened(np.concatenate(found, axis=1), GRADIENT_ROWS[1], self._rng))
 
-    def take(self) -> Iterator[tuple[list[Target], Moment, float, np.ndarray]]:
-        """Yields each group of targets, its moment, and its rows' number and sum, only once."""
+    def take(self) -> Iterator[tuple[list[Target], Summed]]:
+        """Yields each group of targets with its sum, only once."""
         for group in self._groups:
             total = self._sums.pop(group[0])
             try:
-                moment, rows, summed = total.moment(), total.count, total.total
+                done = total.finished()
+                summed = Summed(
+                    done.moment(), done.count, done.total, total.powers, total.screen.left_out
+                )
             except FloatingPointError:
                 raise _not_finite(group[0]) from None
-            del total
-            yield group, moment, rows, summed
+            except TooLargeError as error:
+                raise too_large(group[0], error) from None
+            del total, done
+            yield group, summed
 
     def _part_groups(self, calls: Calls) -> None:
         """Gives a copy of the sum so far to those whose inputs differ in this batch."""
@@ -125,7 +201,7 @@ class InputSums:
             groups.extend(parts.values())
         self._groups = groups
 
-    def _add_call(self, targets: dict[str, Target], call: Call, start: int) -> None:
+    def _add_call(self, targets: dict[str, Target], call: Call, start: int, size: int) -> None:
         target = next(iter(targets.values()))
         if target.first_examples is not None:
             if start >= target.first_examples:
@@ -135,7 +211,7 @@ class InputSums:
         try:
             for name, rows in rows_of(target.layer, dataclasses.replace(call, sampler=sampler)):
                 if name in targets:
-                    self._sums[targets[name]].add(rows, sampler.weight if sampler else 1.0)
+                    self._sums[targets[name]].add(rows, sampler.weight if sampler else 1.0, size)
         except FloatingPointError:
             raise _not_finite(target) from None
         except TooLargeError as error:
@@ -144,18 +220,10 @@ class InputSums:
     def _sampler(self, targets: list[Target]) -> Sampler | None:
         """Hard protection at a threshold of 1 samples nothing: one patch could add a direction."""
         exact = targets[0].threshold == 1 and not targets[0].rule.soft
-        seen = min(self._sums[target].count for target in targets)
+        seen = min(self._sums[target].rows for target in targets)
         if self._patches is None or seen < UNSAMPLED_ROWS or exact:
             return None
         return Sampler(self._patches, self._rng)
-
-
-def _accumulator(target: Target) -> Accumulator:
-    site = target.site
-    shape = site.kernel.groups, site.kernel.dim, site.bias is not None
-    if target.rule.needs_errors and target.cap and not (site.lookup or site.quantized):
-        return RoughAccumulator(*shape, target.cap)
-    return Accumulator(*shape, site.lookup)
 
 
 def _not_finite(target: Target) -> ValueError:

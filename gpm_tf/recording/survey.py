@@ -77,6 +77,8 @@ class Survey:
         obstacles: Why a weight cannot be projected, by its id.
         shared: Ids of the weights that several layers own.
         rehearses: Whether the rule wants inputs to rehearse on.
+        conceals: Whether single examples are kept out of the memory. A threshold that is given
+            promises to protect every one of them, and so needs them as they are.
     """
 
     def __init__(self, model: keras.Layer, request: Request, rule: Rule) -> None:
@@ -93,6 +95,7 @@ class Survey:
         for argument in "patches_per_image", "steps", "keep":
             selection.check_count(getattr(request, argument), argument)
         self.rehearses = bool(getattr(rule, "rehearse", False))
+        self.conceals = request.threshold is None or rule.needs_errors
         if request.keep and not self.rehearses:
             raise ValueError('Only a rule that rehearses can use `keep`. Pass rule="anchored".')
         check_kinds(request.outputs)

@@ -62,6 +62,9 @@ class Drawer:
                 scores = ops.divide_no_nan(change[:, span], ops.sqrt(variances))
                 values = _looked_up(of("tables")[:, column : column + leaf.size], scores)
                 column += leaf.size
+            if leaf.gaps:
+                missing = random(keras.random.uniform, 3, count, self.pool.means.shape[1])
+                values = ops.where((missing < of("gaps"))[:, span], np.nan, values)
             if leaf.padded:
                 places = ops.cast(values == 0, "int32") * leaf.size + ops.arange(
                     leaf.size, dtype="int32"

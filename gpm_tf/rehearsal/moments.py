@@ -9,43 +9,58 @@ import numpy as np
 import scipy.cluster.vq
 import scipy.special
 
+from gpm_tf.privacy import MIN_EXAMPLES, MIN_HOLDERS
+from gpm_tf.privacy.outliers import column_units, screened
 from gpm_tf.rehearsal.pools import MOMENTS_BUDGET, Layout, Leaf, Pool
 
 # A task has a group for each so many examples, and at most so many groups, of at most this rank.
 # Larger groups cost accuracy on the validation set of ETTh1, and smaller ones hide examples less.
 GROUP_EXAMPLES, MAX_GROUPS, MAX_RANK = 128, 32, 32
-# No group has fewer examples, or fewer than this many for each direction.
-MIN_EXAMPLES, EXAMPLES_PER_DIRECTION = 40, 4
-# A category that fewer examples have is not kept.
-MIN_HOLDERS = 5
 # A row of more numbers leaves no room for a group within the budget.
 MAX_WIDTH = MOMENTS_BUDGET // 8
 
 
-def fitted(layout: Layout, rows: np.ndarray, rng: np.random.Generator) -> Pool:
-    """Returns the pool for `rows`, of which there are at least `MIN_EXAMPLES`."""
-    width = rows.shape[1]
-    leaves = tuple(_judged(leaf, rows[:, span]) for leaf, span in layout.spans())
+def fitted(layout: Layout, rows: np.ndarray, rng: np.random.Generator) -> Pool | None:
+    """Returns the pool for `rows`, or `None` if under `MIN_EXAMPLES` of them may be used."""
+    rows, gaps = _filled(rows)
+    usable = screened(rows)
+    if len(usable) < MIN_EXAMPLES:
+        return None
+    rows, gaps, width = rows[usable], gaps[usable], rows.shape[1]
+    leaves = tuple(_judged(leaf, rows[:, span], gaps[:, span]) for leaf, span in layout.spans())
     layout = dataclasses.replace(layout, leaves=leaves)
     parts = [rows[:, span] for leaf, span in layout.spans() if leaf.discrete]
     discrete = np.hstack([rows[:, :0], *(np.where(_common(one), one, np.nan) for one in parts)])
     columns = np.concatenate([np.full(leaf.size, leaf.discrete) for leaf in leaves])
     steps = int(np.clip(2**13 // max(1, discrete.shape[1]), 16, 256))
     rank = int(np.clip(MOMENTS_BUDGET // (16 * width) - 4, 1, min(MAX_RANK, width)))
-    unit = _unit(rows.var(axis=0))
+    unit = column_units(rows.var(axis=0))
     arrays = []
     for members in _groups((rows - rows.mean(axis=0)) / unit, rng):
+        share, members = len(members) / len(rows), members[screened(rows[members])]
         mean, directions, margins = _gaussian(rows[members], unit, rank, rng)
         table = _table(discrete[members], rows[members][:, columns], margins[1:, columns], steps)
-        arrays.append((len(members) / len(rows), mean, directions, margins, table))
+        missing = [gaps[members].mean(axis=0)] if any(leaf.gaps for leaf in leaves) else []
+        arrays.append((share, mean, directions, margins, table, *missing))
     return Pool("drawn", layout, *(np.array(one, np.float32) for one in zip(*arrays, strict=True)))
 
 
-def _judged(leaf: Leaf, values: np.ndarray) -> Leaf:
+def _filled(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Puts a column's median for what is not finite in it. Marks the NaNs of columns with many."""
+    finite = np.isfinite(rows)
+    if finite.all():
+        return rows, ~finite
+    with warnings.catch_warnings(action="ignore"):  # It warns of a column that has no number.
+        usual = np.nanquantile(np.where(finite, rows, np.nan), 0.5, axis=0, method="lower")
+    gaps = np.isnan(rows)
+    return np.where(finite, rows, np.nan_to_num(usual)), gaps & (gaps.sum(axis=0) >= MIN_HOLDERS)
+
+
+def _judged(leaf: Leaf, values: np.ndarray, gaps: np.ndarray) -> Leaf:
     discrete = len(leaf.shape) < 2 and bool((values == np.round(values)).all())
     zeros = values == 0
     padded = discrete and leaf.size > 1 and zeros.any() and (zeros[:, 1:] >= zeros[:, :-1]).all()
-    return dataclasses.replace(leaf, discrete=discrete, padded=bool(padded))
+    return dataclasses.replace(leaf, discrete=discrete, padded=bool(padded), gaps=bool(gaps.any()))
 
 
 def _common(values: np.ndarray) -> np.ndarray:
@@ -54,12 +69,6 @@ def _common(values: np.ndarray) -> np.ndarray:
     firsts = np.diff(ordered, axis=1, prepend=-np.inf) != 0
     found, holders = np.unique(ordered[firsts], return_counts=True)
     return np.isin(values, found[holders >= MIN_HOLDERS])
-
-
-def _unit(variances: np.ndarray) -> np.ndarray:
-    """Returns a unit for each column, so that a few large ones do not decide everything."""
-    typical = np.median(variances[variances > 0]) if variances.any() else 1.0
-    return np.sqrt(np.maximum(variances, typical)).astype(np.float32)
 
 
 def _leading(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
@@ -77,7 +86,9 @@ def _groups(rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
     points = rows @ (axes / np.maximum(np.linalg.norm(axes, axis=1, keepdims=True), 1e-30)).T
     count = int(np.clip(len(rows) // GROUP_EXAMPLES, 1, MAX_GROUPS))
     with warnings.catch_warnings(action="ignore"):  # It warns of an empty group.
-        centres, _ = scipy.cluster.vq.kmeans2(points, rng.choice(points, count, False), 20)
+        centres, _ = scipy.cluster.vq.kmeans2(
+            points, rng.choice(points, count, False), 20, minit="matrix"
+        )
     while True:
         labels, _ = scipy.cluster.vq.vq(points, centres)
         sizes = np.bincount(labels, minlength=len(centres))
@@ -89,7 +100,10 @@ def _groups(rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
 def _gaussian(
     rows: np.ndarray, unit: np.ndarray, rank: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An example that stands out would be a direction by itself, so such are first drawn in."""
+    """An example that stands out would be a direction by itself, so such are first drawn in.
+
+    There are at least `MIN_HOLDERS` examples for each direction.
+    """
     count, outer = len(rows), max(2, len(rows) // 200)
     low, high = np.partition(rows, (outer, -1 - outer), axis=0)[[outer, -1 - outer]]
     rows = np.clip(rows, low, high)
@@ -97,7 +111,7 @@ def _gaussian(
     rows = (rows - mean) / unit
     lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     rows *= np.minimum(1, np.quantile(lengths, 0.95) / lengths) / count**0.5
-    found = _leading(rows, min(rank, count // EXAMPLES_PER_DIRECTION), rng)
+    found = _leading(rows, min(rank, count // MIN_HOLDERS), rng)
     rest = np.sqrt(np.maximum(np.square(rows).sum(axis=0) - np.square(found).sum(axis=0), 0))
     directions = np.pad(found * unit, [(0, rank - len(found)), (0, 0)])
     return mean, directions, np.stack([rest * unit, low, high])
@@ -118,7 +132,7 @@ def merged(pool: Pool, rng: np.random.Generator) -> Pool:
         return pool
     assert pool.directions is not None and pool.margins is not None
     within = np.square(pool.directions).sum(axis=1) + np.square(pool.margins[:, 0])
-    unit = _unit(within.mean(axis=0) + pool.means.var(axis=0))
+    unit = column_units(within.mean(axis=0) + pool.means.var(axis=0))
     arrays, alive = {k: a.copy() for k, a in pool.arrays.items()}, np.arange(len(pool.shares))
     while len(alive) > max(1, MOMENTS_BUDGET // each):
         means, shares = (arrays["means"][alive] - pool.means[0]) / unit, arrays["shares"][alive]
@@ -148,7 +162,8 @@ def _joined(
     steps = pair["tables"].shape[2]
     counts = [first := round(steps * float(weights[0])), steps - first]
     picks = [((np.arange(count) + 0.5) * steps / max(1, count)).astype(int) for count in counts]
-    return {
+    gaps = {"gaps": weights @ pair["gaps"]} if "gaps" in pair else {}
+    return gaps | {
         "shares": pair["shares"].sum(),
         "means": weights @ pair["means"],
         "directions": directions,

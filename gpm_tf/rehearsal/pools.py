@@ -21,12 +21,14 @@ class Leaf:
         shape: That of one example.
         discrete: Whether it holds categories, so that only values that were seen may be drawn.
         padded: Whether its zeros always come last, as a sequence's padding does.
+        gaps: Whether some of its values are missing, as NaN.
     """
 
     shape: tuple[int, ...]
     dtype: str
     discrete: bool = False
     padded: bool = False
+    gaps: bool = False
 
     @property
     def size(self) -> int:
@@ -49,6 +51,15 @@ class Layout:
         kinds = ([(len(leaf.shape), leaf.dtype) for leaf in one.leaves] for one in (self, other))
         return self.structure == other.structure and next(kinds) == next(kinds)
 
+    def holding(self, other: Layout) -> Layout:
+        """Returns the least layout that holds both this one's examples and those of `other`."""
+        pairs = zip(self.leaves, other.leaves, strict=True)
+        return self.with_shapes([list(map(max, a.shape, b.shape)) for a, b in pairs])
+
+    def with_shapes(self, shapes: list[list[int]]) -> Layout:
+        pairs = zip(shapes, self.leaves, strict=True)
+        return Layout(tuple(Leaf(tuple(shape), one.dtype) for shape, one in pairs), self.structure)
+
     def spans(self) -> list[tuple[Leaf, slice]]:
         ends = np.cumsum([leaf.size for leaf in self.leaves]).tolist()
         return [
@@ -69,6 +80,7 @@ class Pool:
         margins: `[groups, 3, d]`: the deviation that the directions leave, and the least and the
             greatest value to draw.
         tables: `[groups, discrete columns, steps]`, evenly spaced quantiles.
+        gaps: `[groups, d]`, the share of each column's values that are missing, if a leaf has gaps.
     """
 
     kind: str
@@ -78,6 +90,7 @@ class Pool:
     directions: np.ndarray | None = None
     margins: np.ndarray | None = None
     tables: np.ndarray | None = None
+    gaps: np.ndarray | None = None
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:

@@ -62,11 +62,11 @@ class History:
         weights = _sketch(weights) if sketched else weights
         response = float(moment.along(weights).sum()) / rows
         if earlier is None:
-            pooled = pooled or moment.anonymous(1 / rows)
+            pooled = pooled or moment.compact(1 / rows)
             return cls(pooled, weights, np.zeros_like(weights), 0.0, response, sketched)
         cross = earlier.cross + earlier.moment.times(weights - earlier.anchor)
         return cls(
-            pooled or (earlier.moment + moment.scaled(1 / rows)).anonymous(),
+            pooled or (earlier.moment + moment.scaled(1 / rows)).compact(),
             weights,
             cross.astype(weights.dtype),
             earlier._squared_change(weights),
@@ -108,6 +108,9 @@ class History:
     def _squared_change(self, weights: np.ndarray) -> float:
         moved = weights.astype(np.float64) - self.anchor
         quadratic = self.moment.along(moved).sum() + 2 * (moved * self.cross).sum()
+        # What the moment has lost is taken to lie evenly in the directions that it lacks.
+        lacking = self.moment.dim - self.moment.values.shape[1] or self.moment.dim
+        quadratic += (self.moment.lost * np.square(moved).sum(axis=(1, 2))).sum() / lacking
         return max(0.0, float(quadratic) + self.offset)
 
 

@@ -27,6 +27,7 @@ class Statistics:
         mass: The trace of `errors`, summed over the matrices that share `inputs`.
         matrices: How many matrices that train the update records, with this one.
         shared: The part of the inputs' energy that is their mean's.
+        left_out: How many inputs are not in `inputs`, which would have given them away.
     """
 
     inputs: Moment
@@ -37,6 +38,7 @@ class Statistics:
     mass: np.ndarray | None = None
     matrices: int = 1
     shared: float = 0.0
+    left_out: int = 0
 
     def about_the_mean(self, threshold: float) -> float:
         """Turns a share of the variance into the share of all energy that leaves as much out."""

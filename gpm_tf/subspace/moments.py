@@ -84,12 +84,13 @@ class Moment:
         check_size(len(self.values), self.dim, self.dim)
         return Moment("gram", inner(self.values, self.values), self.lost)
 
-    def anonymous(self, factor: float = 1.0) -> Moment:
-        """Returns XᵀX times `factor` in a form to keep: small, and with no example in it."""
+    def compact(self, factor: float = 1.0) -> Moment:
+        """Returns XᵀX times `factor` in a small form to keep, whose rows are not X's."""
         if self.form == "rows":
             columns = self.values.mT
             _, rotation = np.linalg.eigh(inner(columns, columns))
-            return Moment("rows", mixed((columns, rotation * factor**0.5), dtype=columns.dtype).mT)
+            rows = mixed((columns, rotation * factor**0.5), dtype=columns.dtype).mT
+            return Moment("rows", rows, self.lost * factor)
         if self.form == "counts" or self.dim < ROOT_MIN_DIM or len(self.values) > 1:
             return self.scaled(factor)
         lengths = np.sqrt(self.diagonal()[0])
@@ -97,17 +98,18 @@ class Moment:
         root, order, rank, _ = scipy.linalg.lapack.dpstrf(self.values[0] / unit / unit[:, None])
         rows = np.zeros((1, rank, self.dim), np.float32)
         rows[0][:, order - 1] = np.triu(root[:rank]) * (lengths[order - 1] * factor**0.5)
-        return Moment("rows", rows)
+        return Moment("rows", rows, self.lost * factor)
 
     def __add__(self, other: Moment) -> Moment:
+        lost = self.lost + other.lost
         if self.form == other.form == "rows":
             groups, count, dim = self.values.shape
             count += other.values.shape[1]
             check_size(groups, count, dim)
             if count <= dim:
-                return Moment("rows", np.concatenate([self.values, other.values], axis=1))
+                return Moment("rows", np.concatenate([self.values, other.values], axis=1), lost)
         left, right = self.expanded(), other.expanded()
-        return Moment(left.form, left.values + right.values)
+        return Moment(left.form, left.values + right.values, lost)
 
 
 class Accumulator:

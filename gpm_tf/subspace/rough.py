@@ -48,6 +48,7 @@ class RoughAccumulator(Accumulator):
 
         They have their own entry for the bias, and do not raise `count`.
         """
+        self._fold_waiting()
         energy, own = self.moment().energy(), Moment("rows", rows).energy()
         wanted = np.maximum(energy - self._matched, 0) * (own > 0)
         scale = np.sqrt(wanted / np.where(own > 0, own, 1))
@@ -55,14 +56,21 @@ class RoughAccumulator(Accumulator):
         self._matched = energy + wanted
 
     def moment(self) -> Moment:
+        if not self._sum.size and self._waiting_rows < self._dim:  # Then the rows are smaller.
+            rows = self._take_waiting(self._bias)
+            self._waiting, self._waiting_rows = [rows[:, :, : self._dim]], rows.shape[1]
+            return Moment("rows", rows * self._row_weights())
         self._fold_waiting()
         return Moment("rows" if self._kept else "gram", self._sum, self._lost)
 
     def _fold_waiting(self) -> None:
         rows = self._take_waiting(self._bias)
-        rows *= np.concatenate([np.zeros(0, np.float32), *self._weights])[:, None]
+        rows *= self._row_weights()
         self._weights = []
         self._fold_in(rows)
+
+    def _row_weights(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.float32), *self._weights])[:, None]
 
     def _fold_in(self, rows: np.ndarray) -> None:
         if self._kept:

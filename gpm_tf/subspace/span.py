@@ -124,7 +124,9 @@ class Subspace:
         if self.lookup:
             outside = moment.values * (1 - self.basis)
             order = np.argsort(-outside[0], kind="stable")
-            (count,) = np.minimum(_needed(outside[:, order], total, threshold, 0.0), room)
+            (count,) = np.minimum(
+                _needed(outside[:, order], (1 - threshold) * total, 0 * total), room
+            )
             rows = self.basis.copy()
             rows[0, order[:count]] = 1
             return Subspace(rows)
@@ -134,18 +136,20 @@ class Subspace:
 
     def _with_leading(self, moment: Moment, threshold: float, room: np.ndarray) -> Subspace:
         total = moment.energy()
+        # No direction can cover what the moment has lost, so less of the rest may stay outside.
+        allowed = np.maximum((1 - threshold) * total - moment.lost, 0)
         if moment.form == "gram":
             outside = _outside(self.polished(), moment)
-            energies, directions = spectrum_until(outside, (1 - threshold) * total)
-            counts = np.minimum(_needed(energies, total, threshold, NOISE), room)
+            energies, directions = spectrum_until(outside, allowed)
+            counts = np.minimum(_needed(energies, allowed, NOISE * total), room)
             return self._with(directions[:, :, : counts.max()].astype(self.basis.dtype), counts)
         # With fewer rows than inputs, the directions are combinations of the rows.
         columns = moment.values.mT
         inside = inner(self.basis, columns)
         shares = 2 * inside - inner(self.basis, self.basis) @ inside  # (MᵀM)⁻¹ Mᵀ Xᵀ
         outside = Moment("gram", inner(columns, columns) - inside.mT @ shares)
-        energies, weights = spectrum_until(outside, (1 - threshold) * total)
-        counts = np.minimum(_needed(energies, total, threshold, NOISE), room)
+        energies, weights = spectrum_until(outside, allowed)
+        counts = np.minimum(_needed(energies, allowed, NOISE * total), room)
         lengths = np.sqrt(np.where(energies > 0, energies, 1))[:, None, : counts.max()]
         weights = weights[:, :, : counts.max()] / lengths
         new = mixed((columns, weights), (self.basis, -shares @ weights), dtype=self.basis.dtype)
@@ -164,7 +168,7 @@ class Subspace:
         even = Moment(moment.form, values)
         known = np.linalg.qr(self.basis / scale).Q * self._used[:, None, :]
         found, directions = spectrum(_outside(known, even))
-        counts = np.minimum(_needed(found, even.energy(), 1.0, 100 * NOISE), room)
+        counts = np.minimum(_needed(found, np.zeros(len(found)), 100 * NOISE * even.energy()), room)
         new, old = directions[:, :, : counts.max()] * scale, self.polished()
         for _ in range(2):
             new = np.linalg.qr(new - old @ (old.mT @ new)).Q
@@ -229,16 +233,14 @@ class Subspace:
 def _outside(basis: np.ndarray, moment: Moment) -> Moment:
     """Returns the moment of the inputs' part outside `basis`."""
     if not basis.shape[2]:
-        return moment
+        return Moment(moment.form, moment.values)
     values = moment.values - (moment.values @ basis) @ basis.mT
     if moment.form == "gram":
         values -= basis @ (basis.mT @ values)
     return Moment(moment.form, values)
 
 
-def _needed(energies: np.ndarray, total: np.ndarray, threshold: float, noise: float) -> np.ndarray:
-    """Counts, per group, the leading energies to take so that the rest is small enough."""
-    total = total[:, None]
+def _needed(energies: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Counts, per group, the leading energies above `noise` to take so that `allowed` is left."""
     rest = np.cumsum(energies[:, ::-1], axis=1)[:, ::-1]
-    allowed = (1.0 - threshold) * total * (1 + 1e-9)
-    return ((rest > allowed) & (energies > noise * total)).sum(axis=1)
+    return ((rest > allowed[:, None] * (1 + 1e-9)) & (energies > noise[:, None])).sum(axis=1)

@@ -87,13 +87,14 @@ def write():
     np.save(STORED / f"v{FORMAT_VERSION}/{BACKEND}.npy", outputs(model, OLD))
 
 
+@pytest.mark.parametrize("version", range(5, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("writer", [name for name in NAMES if name != BACKEND])
-def test_a_model_from_another_backend_trains_on_protected(rng, writer):
-    model = load_stored(STORED / f"v{FORMAT_VERSION}/{writer}.keras")
+def test_a_model_from_another_backend_trains_on_protected(rng, writer, version):
+    model = load_stored(STORED / f"v{version}/{writer}.keras")
     before = outputs(model, NEW)
     model.fit(NEW, normal(rng, 5, 2), epochs=5, verbose=0)
     assert np.abs(outputs(model, NEW) - before).max() > 0.05
-    kept = np.load(STORED / f"v{FORMAT_VERSION}/{writer}.npy")
+    kept = np.load(STORED / f"v{version}/{writer}.npy")
     np.testing.assert_allclose(outputs(model, OLD), kept, rtol=0, atol=1e-5)
 
 

@@ -43,3 +43,18 @@ def test_tf32_products_neither_raise_a_rank_nor_leak(rng, monkeypatch):
     before = matrix(dense)
     model.train_on_batch(normal(rng, 8, 40), normal(rng, 8, 64))
     assert leak(optimizer.memory.basis(dense.kernel), matrix(dense) - before) < 2e-6
+
+
+def test_a_projection_is_exact_where_products_have_eight_bits(rng, monkeypatch):
+    """Emulates a TPU, which multiplies float32 as bfloat16."""
+    matmul, a, b = tf.matmul, normal(rng, 50, 20), normal(rng, 50, 7)
+
+    def coarse(*arguments):
+        assert arguments[0].dtype == tf.float32
+        short = (tf.cast(tf.cast(one, tf.bfloat16), tf.float32) for one in arguments[:2])
+        return matmul(*short, *arguments[2:])
+
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: [kind] * (kind == "TPU"))
+    monkeypatch.setattr(tf, "matmul", coarse)
+    found = backend.matmul(tf.constant(a), tf.constant(b), ta=True)
+    np.testing.assert_allclose(found, a.T.astype("f8") @ b, atol=1e-5)

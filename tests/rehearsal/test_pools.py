@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import ops
-from scipy.spatial.distance import cdist
 
+from gpm_tf import privacy
 from gpm_tf.rehearsal import moments, pools
 from gpm_tf.rehearsal.drawing import Drawer
 from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
@@ -72,8 +72,13 @@ def test_draws_are_no_nearer_to_recorded_images_than_to_held_out_ones():
     images = np.load(ROOT / "gpm_tf/benchmarks/sample/fashion_mnist_sample.npz")["x_train"]
     recorded, held_out = images[:4000].reshape(2, 2000, -1) / 255
     pool = fitted(recorded)
-    assert pool.shares.min() * 2000 > moments.MIN_EXAMPLES - 0.5
-    near, far = (cdist(drawn(pool, 300), one).min(axis=1) for one in (recorded, held_out))
+    assert pool.shares.min() * 2000 > privacy.MIN_EXAMPLES - 0.5
+    draws = drawn(pool, 3000)
+    squares = np.square(draws).sum(axis=1, keepdims=True)
+    near, far = (
+        np.sqrt((squares + np.square(one).sum(axis=1) - 2 * draws @ one.T).min(axis=1))
+        for one in (recorded, held_out)
+    )
     assert near.mean() > 0.98 * far.mean() and np.quantile(near, 0.02) > 0.95 * np.quantile(
         far, 0.02
     )
@@ -100,4 +105,4 @@ def test_padding_stays_at_the_end_of_a_sequence(rng):
     pool = fitted(rows, "int32")
     zeros = drawn(pool) == 0
     assert (zeros[:, 1:] >= zeros[:, :-1]).all() and abs(zeros.mean() - np.mean(rows == 0)) < 0.05
-    assert dataclasses.astuple(pool.layout.leaves[0]) == ((10,), "int32", True, True)
+    assert dataclasses.astuple(pool.layout.leaves[0]) == ((10,), "int32", True, True, False)

@@ -40,7 +40,7 @@ def write_library_files(folder):
     model.save_weights(folder / "model.weights.h5")
     tf.train.Checkpoint(model=model).write(str(folder / "checkpoint"))
     memory.save(folder / "memory.gpm")
-    gpm_tf.export(model, folder / "export")
+    gpm_tf.export(model, folder / "export", include_inputs=True)
     bases = {
         layer.name: memory.basis(layer.weights[0]) for layer in model.layers[:2] + model.layers[-1:]
     }
@@ -60,7 +60,8 @@ def write_anchored(folder):
     model.optimizer.memory.rule = gpm_tf.AnchoredRule(strength=30)
     model.optimizer.update_memory(model, np.array([[1, 2, 3, 4], [4, 4, 1, 0]]))
     model.save(folder / "anchored.keras")
-    np.save(folder / "anchored.npy", trained_on(model))
+    with mock.patch("gpm_tf.optimizer.step.LONGEST_STEP_PAST_NORMS", 1e9):  # As in older files.
+        np.save(folder / "anchored.npy", trained_on(model))
 
 
 def write_run(folder):

@@ -1,0 +1,111 @@
+"""Several devices under JAX and PyTorch, and PyTorch's settings for GPUs. All run on CPUs."""
+
+import sys
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+
+from gpm_tf import GPMOptimizer
+from tests.helpers import BACKEND, low_rank, normal, outputs, python
+
+only_jax = pytest.mark.skipif(BACKEND != "jax", reason="this is JAX's way to use devices")
+only_torch = pytest.mark.skipif(BACKEND != "torch", reason="these are PyTorch's settings")
+
+
+def two_tasks(rule, loss="mse", seed=0, weights=None):
+    """Returns a model that has learned two tasks, and how far the first one's outputs moved."""
+    keras.utils.set_random_seed(0)
+    rng = np.random.default_rng(0)
+    old, new = low_rank(rng, 64, 12, 2), normal(np.random.default_rng(seed), 64, 12)
+    model = keras.Sequential([keras.Input((12,)), L.Dense(16, name="wide"), L.Dense(2)])
+    model.compile(GPMOptimizer(keras.optimizers.Adam(0.01), rule=rule), loss)
+    model.fit(old, old[:, :2], verbose=0, shuffle=False)
+    with pytest.MonkeyPatch.context() as patch:
+        if BACKEND == "torch":  # As when one process records, and the others load its file.
+            patch.setattr("torch.distributed.get_world_size", lambda: 1)
+        model.optimizer.update_memory(model, old, 1.0)
+    before = outputs(model, old)
+    model.fit(
+        new, (1 + 9 * seed) * new[:, 2:4], epochs=3, verbose=0, shuffle=False, sample_weight=weights
+    )
+    return model, np.abs(outputs(model, old) - before).max()
+
+
+def on_two_jax_devices():
+    spread = keras.distribution
+    layouts = spread.LayoutMap(spread.DeviceMesh((1, 2), ["batch", "model"], spread.list_devices()))
+    layouts["wide/kernel"] = (None, "model")
+    for rule in "gpm", "anchored":
+        alone, _ = two_tasks(rule)
+        for way in spread.DataParallel(), spread.ModelParallel(layout_map=layouts):
+            with way.scope():
+                model, moved = two_tasks(rule)
+                assert rule != "gpm" or moved < 1e-4
+                for found, expected in zip(model.get_weights(), alone.get_weights(), strict=True):
+                    np.testing.assert_allclose(found, expected, atol=2e-3)
+                held = [one.value for one in model.optimizer.memory.variables if 0 not in one.shape]
+                parts = {one.size // one.addressable_shards[0].data.size for one in held}
+                assert parts == {2 if isinstance(way, spread.ModelParallel) else 1}
+
+
+@only_jax
+def test_fit_goes_on_after_an_update_with_data_or_model_parallelism():
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    python("-m", "tests.conformance.test_devices", env=flags)
+
+
+def as_one_of_two_torch_processes(rank, meeting):
+    import torch.distributed as group
+
+    group.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    model, _ = two_tasks("anchored", "mae", rank, np.full(64, 1 + 4 * rank, "f4"))
+    both = [None, None]
+    group.all_gather_object(both, model.get_weights())
+    for one, other in zip(*both, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-6)
+
+
+@only_torch
+def test_the_replicas_of_ddp_stay_equal_though_their_losses_differ_in_scale(tmp_path):
+    from concurrent.futures import ThreadPoolExecutor
+
+    def run(rank):
+        name, only_loopback = "tests.conformance.test_devices", {"GLOO_SOCKET_IFNAME": "lo"}
+        python("-m", name, rank, tmp_path / "meeting", env=only_loopback)
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(run, range(2)))
+
+
+@only_torch
+@pytest.mark.parametrize("rule", ["gpm", "anchored"])
+def test_tf32_is_allowed_restored_and_needs_no_float64(rule):
+    """Emulates Apple's MPS, which has no float64, under the setting that Transformers makes."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class WithoutFloat64(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            found = function(*args, **(kwargs or {}))
+            moves = function in (torch.ops.aten.lift_fresh.default, torch.ops.aten.detach.default)
+            assert moves or getattr(found, "dtype", None) != torch.float64, function
+            return found
+
+    torch.backends.fp32_precision = "tf32"
+    try:
+        with WithoutFloat64():
+            _, moved = two_tasks(rule)
+        assert moved < (1e-4 if rule == "gpm" else 0.5)
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.fp32_precision = "none"
+    assert torch.backends.cuda.matmul.fp32_precision == "none"
+
+
+if __name__ == "__main__":
+    if BACKEND == "jax":
+        on_two_jax_devices()
+    else:
+        as_one_of_two_torch_processes(int(sys.argv[1]), sys.argv[2])
