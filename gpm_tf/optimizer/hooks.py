@@ -44,11 +44,12 @@ def _fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> A
 @around(keras.callbacks.CallbackList, "on_train_begin")
 def _begin(original: Original, callbacks: Any, logs: Any = None) -> None:
     callbacks.callbacks.sort(key=lambda callback: isinstance(callback, UpdateMemory))
-    model = callbacks.model
+    model: Any = getattr(callbacks, "model", None)
     if (optimizer := optimizer_of(model)) is None:
         original(callbacks, logs)
+        plain = getattr(model, "optimizer", None)
         # A step of the user's may never use the compiled optimizer, so there `_apply` decides.
-        if (plain := getattr(model, "optimizer", None)) is not None and _has_stock_step(model):
+        if isinstance(plain, keras.Optimizer) and _has_stock_step(model):
             _check_plain(getattr(plain, "inner_optimizer", plain), model.trainable_variables)
         return
     optimizer.guard.compiled(model)
@@ -64,7 +65,7 @@ def _begin(original: Original, callbacks: Any, logs: Any = None) -> None:
 def _begin_epoch(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
     """Builds the optimizer, since TensorFlow traces a step twice if that step makes variables."""
     original(callbacks, *args, **kwargs)
-    model = callbacks.model
+    model: Any = getattr(callbacks, "model", None)
     if (optimizer := optimizer_of(model)) is None:
         return
     unbuilt = not model.optimizer.built and internals.nodes_of(model) and _has_stock_step(model)
@@ -81,7 +82,7 @@ def _has_stock_step(model: keras.Model) -> bool:
 @around(keras.callbacks.CallbackList, "on_train_end")
 def _end(original: Original, callbacks: Any, logs: Any = None) -> None:
     original(callbacks, logs)
-    if (optimizer := optimizer_of(callbacks.model)) is not None:
+    if (optimizer := optimizer_of(getattr(callbacks, "model", None))) is not None:
         optimizer.memory.binding.learning = False
 
 
@@ -149,7 +150,10 @@ def _check_plain(optimizer: Any, variables: Sequence[Any]) -> None:
 
 def _read_checkpoint(original: Original, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
     status = original(checkpoint, *args, **kwargs)
-    layers, memories = _parts(checkpoint)
+    try:
+        layers, memories = _parts(checkpoint)
+    except ValueError:  # TensorFlow reads more than it can list. A memory then asks for `attach`.
+        return status
     for memory in memories if layers else ():
         if memory.binding.waiting:
             memory.binding.attach(*layers, restored=True)

@@ -258,7 +258,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         return optimizer
 
 
-def optimizer_of(model: keras.Layer) -> GPMOptimizer | None:
+def optimizer_of(model: keras.Layer | None) -> GPMOptimizer | None:
     """Returns the model's `GPMOptimizer`, or `None`. Under mixed precision it is inside another."""
     optimizer = getattr(model, "optimizer", None)
     while optimizer is not None and not isinstance(optimizer, GPMOptimizer):

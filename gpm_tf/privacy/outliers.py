@@ -16,6 +16,8 @@ FAR, USUAL = 3.0, 0.9
 FAINT = 0.05
 # Rows are near copies within this share of the usual distance from a row to its nearest one.
 NEAR = 0.2
+# Rows point the same way from this cosine on.
+ALIKE = 0.7
 
 
 def column_units(variances: np.ndarray) -> np.ndarray:
@@ -42,8 +44,17 @@ def exposed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         leverage = 1 - FAINT * np.square(_inverse_root(products)).sum(axis=0)
     distances, alone = leverage / np.maximum(1 - leverage, 1e-12), np.zeros_like(first)
     usual = np.quantile(distances, USUAL)
-    alone[first] = distances > FAR * usual + usual**0.5 / 2
+    alone[first] = (distances > FAR * usual + usual**0.5 / 2) | _few_and_long(products)
     return alone, ~first
+
+
+def _few_and_long(products: np.ndarray) -> np.ndarray:
+    """Marks a handful of long rows that point the same way, and so cover for one another."""
+    lengths = np.diag(products)
+    long = lengths > FAR * np.quantile(lengths, USUAL)
+    alike = products[long] > ALIKE * np.sqrt(np.outer(lengths[long], lengths))
+    long[long] = alike.sum(axis=1) < MIN_HOLDERS
+    return long
 
 
 def _standardised(rows: np.ndarray) -> np.ndarray:
@@ -68,13 +79,18 @@ def _inverse_root(gram: np.ndarray) -> np.ndarray:
 
 
 def _near_copies(products: np.ndarray) -> np.ndarray:
-    """Marks all but the first row of each clump, whose mean would be that row."""
+    """Marks all but the first row of each clump, whose mean would be that row.
+
+    In many dimensions all rows are about equally far apart, and two near ones are a clump. In few,
+    pairs come near by chance, so a clump has at least `MIN_HOLDERS` rows.
+    """
     lengths = np.diag(products)
     distances = lengths[:, None] + lengths - 2 * products
     np.fill_diagonal(distances, lengths.sum())
-    usual = np.quantile(distances.min(axis=1), 0.75)
+    closer, usual = np.quantile(distances.min(axis=1), (0.25, 0.75))
+    fewest = 2 if 2 * closer > usual else MIN_HOLDERS
     near = distances < NEAR**2 * usual - 1e-12 * lengths.max()
-    return (near.sum(axis=1) + 1 >= MIN_HOLDERS) & np.tril(near).any(axis=1)
+    return (near.sum(axis=1) + 1 >= fewest) & np.tril(near).any(axis=1)
 
 
 class Screen:

@@ -61,6 +61,7 @@ def as_one_of_two_torch_processes(rank, meeting):
 
     group.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     model, _ = two_tasks("anchored", "mae", rank, np.full(64, 1 + 4 * rank, "f4"))
+    assert model.ddp_model is not None
     both = [None, None]
     group.all_gather_object(both, model.get_weights())
     for one, other in zip(*both, strict=True):
@@ -93,11 +94,12 @@ def test_tf32_is_allowed_restored_and_needs_no_float64(rule):
             assert moves or getattr(found, "dtype", None) != torch.float64, function
             return found
 
+    _, usual = two_tasks(rule)
     torch.backends.fp32_precision = "tf32"
     try:
         with WithoutFloat64():
             _, moved = two_tasks(rule)
-        assert moved < (1e-4 if rule == "gpm" else 0.5)
+        assert moved == pytest.approx(usual, abs=1e-4)
         assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     finally:
         torch.backends.fp32_precision = "none"

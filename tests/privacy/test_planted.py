@@ -128,10 +128,12 @@ def test_no_row_comes_back_by_its_category(rng, tmp_path, rule, standardised):
 @RULES
 @pytest.mark.parametrize(("dim", "rank"), [(100, 10), (600, 600)])
 def test_no_outlier_and_no_repeated_record_comes_back(rng, tmp_path, rule, dim, rank):
-    x, records = low_rank(rng, 600, dim, rank), normal(rng, 5, dim)
+    x, records = low_rank(rng, 600, dim, rank), normal(rng, 7, dim)
     x[0], x[300], x[599] = 5 * records[0], 1000 * records[1], (1 if rank < dim else 3) * records[2]
     x[1:550:11] = records[3]
     x[2:550:11] = records[4] + 0.01 * normal(rng, 50, dim)
+    x[3:36:11] = records[5] + 0.01 * normal(rng, 3, dim)
+    x[4:37:11] = 5 * records[6] + normal(rng, 3, dim)
     files = stored_arrays(recorded(x, rule), tmp_path)
     assert likeness(records, guesses(files, dim)).max() < ALIKE
 
