@@ -136,7 +136,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
                 outputs on `data` no longer move; lower values leave more room for new tasks.
                 By default it is 0.97 of the energy about the mean input, and single examples are
                 concealed. One that you give records the data as it is, so that examples can be
-                read back from the memory. The anchored rule ignores it.
+                read back from the memory. The anchored rule heeds only 1, and only in that way.
             include: `"trainable"` records only the layers that have a trainable weight now. Layers
                 or their names record only those. By default all are recorded.
             exclude: Layers, their names, or weights, for which nothing is recorded.

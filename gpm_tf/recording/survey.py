@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import numbers
 
 import keras
 
@@ -78,7 +79,8 @@ class Survey:
         shared: Ids of the weights that several layers own.
         rehearses: Whether the rule wants inputs to rehearse on.
         conceals: Whether single examples are kept out of the memory. A threshold that is given
-            promises to protect every one of them, and so needs them as they are.
+            promises to protect every one of them, and so needs them as they are. The anchored rule
+            heeds only a threshold of 1.
     """
 
     def __init__(self, model: keras.Layer, request: Request, rule: Rule) -> None:
@@ -95,7 +97,8 @@ class Survey:
         for argument in "patches_per_image", "steps", "keep":
             selection.check_count(getattr(request, argument), argument)
         self.rehearses = bool(getattr(rule, "rehearse", False))
-        self.conceals = request.threshold is None or rule.needs_errors
+        everything = isinstance(request.threshold, numbers.Real) and request.threshold == 1
+        self.conceals = request.threshold is None or (rule.needs_errors and not everything)
         if request.keep and not self.rehearses:
             raise ValueError('Only a rule that rehearses can use `keep`. Pass rule="anchored".')
         check_kinds(request.outputs)

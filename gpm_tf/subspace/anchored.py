@@ -22,7 +22,8 @@ class AnchoredRule(Rule):
     draws inputs from those moments, and adds to its loss how far the model's answers to them are
     from the anchor's. After the step, a pull takes the weights back where a quadratic model says
     that the old outputs would change (after Ritter, Botev and Barber, 2018). The loss that `fit`
-    reports stays your own. No labels are needed, and `threshold` has no effect.
+    reports stays your own. No labels are needed. `threshold` has no effect, except that 1 records
+    every example as it is, where the default conceals them.
 
     Args:
         strength: Higher keeps more of the old tasks, and learns less of the new one. A new

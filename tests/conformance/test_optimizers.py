@@ -65,7 +65,7 @@ def test_every_option(rng, options):
 def test_every_kind_of_optimizer_is_pulled_back_and_still_learns(rng, make):
     old, new = low_rank(rng, 4, 12, 3), normal(rng, 16, 12)
     model, optimizer = mlp(), GPMOptimizer(make(), rule=AnchoredRule(1e5))
-    optimizer.update_memory(model, old, outputs="regression")
+    optimizer.update_memory(model, old, 1.0, outputs="regression")
     before = outputs(model, old), outputs(model, new)
     train(model, optimizer, new, steps=3)
     optimizer.finalize_variable_values(model.trainable_variables)

@@ -239,6 +239,6 @@ def test_frozen_statistics_do_not_let_sgd_diverge(rng):
     for _ in range(8):
         model(0.1 * x, training=True)
     with warnings.catch_warnings(action="ignore"):
-        model.optimizer.update_memory(model, 0.1 * x[:2])
+        model.optimizer.update_memory(model, 0.1 * x[:2], 1.0)
     losses = model.fit(3 * x + 1, x[:, :1], batch_size=16, epochs=10, verbose=0).history["loss"]
     assert losses[-1] < losses[0]

@@ -138,7 +138,8 @@ def test_the_memory_comes_back_also_after_a_layer_is_frozen(tmp_path, route, mak
     model.layers[-2].trainable = False
     restored = ROUTES[route](model, memory, make, tmp_path)
     check(restored, model, memory)
-    assert restored.optimizer.memory.drift().keys() == memory.drift().keys()
+    if route != "export":  # It has no statistics.
+        assert restored.optimizer.memory.drift().keys() == memory.drift().keys()
 
 
 def test_mixed_precision_models_keep_their_memory(tmp_path):

@@ -176,11 +176,16 @@ def test_a_task_of_a_few_examples_is_protected_and_keeps_none(rng, tmp_path, rul
     assert min(model.optimizer.memory.ranks().values()) > 40
 
 
-def test_a_given_threshold_keeps_its_promise_and_so_the_examples(rng, tmp_path):
+@pytest.mark.parametrize(
+    ("rule", "threshold", "kept"),
+    [("gpm", 0.9, True), ("anchored", 1, True), ("anchored", 0.9, False)],
+)
+def test_a_given_threshold_records_the_examples_as_they_are(rng, tmp_path, rule, threshold, kept):
     """This also shows that the guesses find a record that is there."""
     x = np.c_[normal(rng, 200, 30), np.arange(200) == 7].astype("f4")
-    files = stored_arrays(recorded(x, "gpm", threshold=1.0), tmp_path)
-    assert likeness(x[7:8], guesses(files, 31)).max() > 0.999
+    files = stored_arrays(recorded(x, rule, threshold=threshold), tmp_path)
+    found = likeness(x[7:8], guesses(files, 31)).max()
+    assert found > 0.999 if kept else found < ALIKE
 
 
 def test_an_export_has_the_statistics_only_if_asked(rng, tmp_path):

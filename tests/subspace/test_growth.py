@@ -117,8 +117,8 @@ def test_every_route_is_the_same_projection(rng, monkeypatch, dim, rank, route, 
     np.testing.assert_allclose(ours.rows(tf.constant(matrix.mT))[0], expected.T, atol=1e-5)
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [((8, 6), tf.float64), ((7, 5), tf.float32)])
-def test_products_avoid_float32_on_gpus_that_round_it_to_tf32(monkeypatch, capability, dtype):
+@pytest.mark.parametrize(("capability", "count"), [((8, 6), 6), ((7, 5), 1)])
+def test_products_are_made_of_pieces_on_gpus_that_round_to_tf32(monkeypatch, capability, count):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
     details = {"compute_capability": capability}
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: details)
@@ -126,7 +126,7 @@ def test_products_avoid_float32_on_gpus_that_round_it_to_tf32(monkeypatch, capab
     for method, shape in (ours.columns, (1, 9, 2)), (ours.rows, (1, 2, 9)):
         graph = tf.function(method).get_concrete_function(tf.zeros(shape)).graph
         products = [op for op in graph.get_operations() if "MatMul" in op.type]
-        assert {op.outputs[0].dtype for op in products} == {dtype}
+        assert [op.outputs[0].dtype for op in products] == [tf.float32] * count
 
 
 @given(seeds, st.integers(1, 4), st.integers(2, 30))
