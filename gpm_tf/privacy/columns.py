@@ -13,7 +13,8 @@ from gpm_tf.subspace.products import inner
 from gpm_tf.subspace.spectrum import spectrum
 
 # Two words that five documents have each may share just one, which their rows then give away. So
-# a column also counts as rare if it has under this share of the rows, up to `MIN_EXAMPLES`.
+# in sparse data a column is rare below this share of the rows, up to `MIN_EXAMPLES`. Data is sparse
+# if such columns have this share of all uses. Treating turned digits so cost 0.65 points.
 RARE_SHARE = 0.02
 # A moment with as many directions as rows loses this share of them, the weakest.
 DROPPED_SHARE = 0.1
@@ -49,10 +50,13 @@ def rare_columns(sums: np.ndarray) -> np.ndarray:
     and offset.
     """
     count = sums[0]
-    with np.errstate(over="ignore", invalid="ignore"):
+    with np.errstate(all="ignore"):
         _, _, second, _, fourth = _shifted(sums, -sums[1] / np.maximum(count, 1))
-        fewest = np.clip(RARE_SHARE * count, MIN_HOLDERS, MIN_EXAMPLES)
-        return (second > ROUNDING * sums[2]) & (second**2 < fewest * fourth)
+        varies = (second > ROUNDING * sums[2]) & (fourth > 0) & np.isfinite(fourth)
+        users = np.where(varies, second**2 / fourth, 0)
+    seldom = users < np.clip(RARE_SHARE * count, MIN_HOLDERS, MIN_EXAMPLES)
+    sparse = users[seldom].sum() > RARE_SHARE * users.sum()
+    return varies & (seldom if sparse else users < MIN_HOLDERS)
 
 
 def concealed(moment: Moment, total: np.ndarray, count: float, rare: np.ndarray) -> Moment:

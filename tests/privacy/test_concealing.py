@@ -26,6 +26,12 @@ def test_a_column_is_rare_below_five_holders_at_any_scale(holders, scale, offset
     assert columns.rare_columns(sums).item() == (holders < 5)
 
 
+def test_only_sparse_data_needs_more_than_five_holders(rng):
+    words = (np.arange(1000)[:, None] // 10 == np.arange(100)).astype("f4")  # Ten rows each.
+    for x, rare in (words, 100), (np.c_[words[:, :3], normal(rng, 1000, 20)], 0):
+        assert columns.rare_columns(columns.power_sums(x[None])).sum() == rare
+
+
 @pytest.mark.parametrize("form", ["rows", "gram"])
 def test_a_rare_column_keeps_its_mean_and_variance_and_nothing_else(rng, form):
     x = low_rank(rng, 100, 120, 5).astype("f8") + 1
