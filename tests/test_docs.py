@@ -127,7 +127,7 @@ def the_forecaster_still_knows_the_winter(names):
 
 
 def the_memory_is_read_from_the_file(names):
-    assert names["served"].gpm_bases()["out/kernel"].shape == (9, 3)
+    assert names["served"].gpm_bases()["out/kernel"].shape == (9, 4)  # Three columns, and the bias.
 
 
 OUTCOMES = {

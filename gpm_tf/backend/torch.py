@@ -15,9 +15,12 @@ from gpm_tf.backend.base import Context, F, Tensor
 
 # A gradient counts as Xᵀ Δ if the two agree to this share along a random direction.
 ROUNDING = 1e-5
-# The precisions of float32 operations. Older settings, such as `allow_tf32`, change these too.
-_PRODUCTS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
-_LAYERS = [getattr(torch.backends, one).conv for one in ("cudnn", "mkldnn")]
+# What sets the precision of float32 products, and of all operations, the widest first. Older
+# settings, such as `allow_tf32`, change these too.
+_BACKENDS: Any = torch.backends
+_PRODUCTS = _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul
+_CUDNN = _BACKENDS.cudnn, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn
+_PRECISIONS = _BACKENDS, *_CUDNN, _BACKENDS.mkldnn.conv, *_PRODUCTS
 
 
 def _rounds(setting: Any) -> bool:
@@ -100,16 +103,11 @@ class Torch(base.Backend):
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
-        before = [(one, one.fp32_precision) for one in _PRODUCTS + _LAYERS if _rounds(one)]
-        try:
-            for setting, _ in before:
+        with contextlib.ExitStack() as stack:
+            for setting in filter(_rounds, _PRECISIONS):  # Some follow a wider one already.
+                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
                 setting.fp32_precision = "ieee"
             yield
-        finally:
-            for setting, precision in before:
-                setting.fp32_precision = "none"  # It may have followed a wider setting.
-                if setting.fp32_precision != precision:
-                    setting.fp32_precision = precision
 
     def factors(self, layer: keras.Layer, kernel: keras.Variable) -> base.Factors:
         return _Factors(layer, kernel)

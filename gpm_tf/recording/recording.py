@@ -84,15 +84,8 @@ def record(
     with _telling_others(workers):
         writes = survey.rehearses or data is None
         texts = writing.own_samples(survey.model, request.seed) if writes else None
-        if (
-            data is None
-            and texts is None
-            and (texts := writing.own_pairs(survey.model, request.seed))
-        ):
-            warn(
-                "This model answers a source text, and without data it had to make the sources up. "
-                "If its real ones differ, as a translator's do, pass some of them as the data."
-            )
+        if data is None and texts is None:
+            texts = _made_up_pairs(survey)
         if data is None and (texts is None or request.keep):
             raise ValueError(
                 "Pass the inputs of the task that the model has learned. Only a language model can "
@@ -130,6 +123,17 @@ def record(
             rehearsed = Rehearsed(sample.entry, pools, sample.obstacle, answers)
             sample = None
         yield dataclasses.replace(outcome, rehearsed=rehearsed)
+
+
+def _made_up_pairs(survey: Survey) -> Any:
+    """Returns an encoder-decoder's own sources and answers, or `None` for any other model."""
+    pairs = writing.own_pairs(survey.model, survey.request.seed)
+    if pairs is not None:
+        warn(
+            "This model answers a source text, and without data it had to make the sources up. "
+            "If its real ones differ, as a translator's do, pass some of them as the data."
+        )
+    return pairs
 
 
 @contextlib.contextmanager

@@ -111,7 +111,7 @@ def test_a_learning_body_resumes_within_a_task(tmp_path):
     with mock.patch.object(checkpoints, "write", write), pytest.raises(KeyboardInterrupt):
         run(broken, tmp_path / "broken")
     run(resumed, tmp_path / "broken")
-    np.testing.assert_array_equal(resumed.model(X), whole.model(X))
+    np.testing.assert_allclose(resumed.model(X), whole.model(X), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,7 @@ def test_tf32_is_allowed_restored_and_needs_no_float64(rule):
     finally:
         torch.backends.fp32_precision = "none"
     assert torch.backends.cuda.matmul.fp32_precision == "none"
+    assert torch.backends.cudnn.allow_tf32  # PyTorch raises here if its settings disagree.
 
 
 if __name__ == "__main__":

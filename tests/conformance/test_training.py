@@ -72,7 +72,7 @@ def test_the_pull_reads_weights_that_do_not_train_as_they_are_now(rng):
     """A step under JAX is not given them, and would keep the values that it was traced with."""
     model, x = mlp(lora_rank=2), normal(rng, 8, 12)
     model.compile(GPMOptimizer(keras.optimizers.SGD(0.01), rule=AnchoredRule(1e6, 2)), "mse")
-    model.optimizer.update_memory(model, x[:1])
+    model.optimizer.update_memory(model, x[:1], 1.0)
     kept, y = outputs(model, x[:1]), normal(rng, 8, 3)
     model.fit(x, y, batch_size=2, verbose=0)
     kernel = next(weight for weight in model.layers[1].weights if weight.name == "kernel")

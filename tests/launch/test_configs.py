@@ -101,7 +101,8 @@ def test_own_tables_learn_and_their_export_takes_raw_rows_and_names_the_classes(
     ],
 )
 def test_a_command_keeps_the_folder_that_release_0_1_gave_it(name, folder):
-    built = parts(f"gin_configs/{name}.gin", bindings=["Anchored.rehearse=False"])
+    upgrade_steps = ["Anchored.rehearse=False"] + ["GPM.threshold=0.97"] * (name == "own_data")
+    built = parts(f"gin_configs/{name}.gin", bindings=upgrade_steps)
     assert built.default_folder().name == folder
 
 
