@@ -172,7 +172,7 @@ def _mapped(data: Any, change: _Change, key: Any, sample: Any) -> Any:
 
     class Loader(type(data)):  # type: ignore[misc]  # PyTorch's `DataLoader`, or a subclass.
         def __init__(self) -> None:
-            vars(self).update(vars(data))
+            self.__dict__ = dict(vars(data))
 
         def __iter__(self) -> Iterator[Any]:
             return map(each, data)
