@@ -1,5 +1,6 @@
 """Gradient Projection Memory (Saha, Garg and Roy, ICLR 2021) for Keras 3, on any backend."""
 
+from gpm_tf import hooks  # noqa: F401  # It makes Keras save and load the memory.
 from gpm_tf.adapters import Adapter, Call, Part, Site, register_adapter
 from gpm_tf.classes import IncrementalHead, learn_classes, unlearn_examples
 from gpm_tf.memory.reports import UpdateReport

@@ -8,20 +8,18 @@ from typing import Any
 
 import keras
 
+from gpm_tf import inspection
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.inspection import bases, picture, summary
-from gpm_tf.memory import growing, placing, reports, storage, stores
-from gpm_tf.memory.binding import Binding
-from gpm_tf.memory.records import BoundLayer, LayerMemory, current, named_matrices
-from gpm_tf.memory.slots import Slot, bindings_of
+from gpm_tf.memory import growth, matching, reports, storage, stores
+from gpm_tf.memory.live import LiveMemory, Slot, memories_in
+from gpm_tf.memory.state import BoundLayer, LayerMemory, current, named_matrices
 from gpm_tf.messages import warn
-from gpm_tf.recording import selection
+from gpm_tf.outputs import Kinds
 from gpm_tf.recording.batches import Data
-from gpm_tf.recording.outputs import Kinds
-from gpm_tf.recording.recording import record
-from gpm_tf.recording.selection import PerLayer, Selection
-from gpm_tf.recording.survey import Request, Survey
+from gpm_tf.recording.record import record
+from gpm_tf.recording.survey import PerLayer, Request, Selection, Survey, select
+from gpm_tf.rehearsal import tasks
 from gpm_tf.subspace import MatrixMemory, Rule, rules
 
 _NO_THRESHOLD = (
@@ -65,43 +63,49 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         keep_statistics: bool = True,
         rule: rules.RuleLike = "gpm",
     ) -> None:
-        self.binding = Binding()  # For the optimizer and the export. It is no part of the API.
-        self.binding.configure(unprojectable, keep_statistics, rule)
+        self.live = LiveMemory()  # For the optimizer and the export. It is no part of the API.
+        self.live.configure(unprojectable, keep_statistics, rule)
 
     def get_config(self) -> dict[str, Any]:
         """Returns the constructor's arguments."""
-        return self.binding.settings
+        return self.live.settings
 
     @property
     def rule(self) -> Rule:
         """The rule of the next update. Only an `AnchoredRule`'s settings act before that."""
-        return self.binding.rule
+        return self.live.rule
 
     @rule.setter
     def rule(self, rule: rules.RuleLike) -> None:
-        self.binding.use(rules.get(rule))
-        self.binding.rule_chosen = True
+        self.live.use(rules.get(rule))
+        self.live.rule_chosen = True
 
     @property
     def tasks(self) -> int:
         """The number of updates so far."""
-        return self.binding.tasks
+        return len(self.live.tasks)
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each update's task, in the order in which they were recorded."""
+        return [task.name for task in self.live.tasks]
 
     @property
     def variables(self) -> list[Any]:
         """The non-trainable variables that hold the bases, and any anchors."""
         found = {
-            id(array): self.binding.devices.variable(bound.layer.weights[0], array)
-            for bound in current(self.binding.layers)
+            id(array): self.live.hold(bound.layer.weights[0])(array)
+            for bound in current(self.live.layers)
             for matrix in bound.memory.matrices.values()
-            for array in matrix.large_arrays
+            for array in matrix.arrays
+            if array.ndim == 3 or array is matrix.subspace.basis
         }
         return list(found.values())
 
     @property
     def nbytes(self) -> int:
         """The size of the bases, importances, anchors, statistics and inputs to rehearse."""
-        return sum(summary.sizes(self._memories()))
+        return sum(inspection.sizes(self.live))
 
     def update(
         self,
@@ -120,6 +124,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         steps: int | None = None,
         verbose: bool = True,
         keep: int | None = None,
+        name: str | None = None,
     ) -> reports.UpdateReport:
         """Protects what `model` does on `data`. It succeeds for all layers, or changes nothing.
 
@@ -155,6 +160,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             verbose: Whether a recording that takes over three seconds shows a progress bar.
             keep: For the anchored rule, how many random inputs to store as they are, and rehearse.
                 By default it stores none, but only moments of groups of them.
+            name: The task's name, which no earlier one may have. By default "1", "2" and so on.
 
         Returns:
             The rank of each matrix, and the share of energy that it protects.
@@ -166,28 +172,37 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         if not backend.is_eager():
             raise RuntimeError("Update the memory between tasks, outside any compiled function.")
         options = threshold, exclude, max_rank, batch_size, first_examples, patches_per_image, seed
-        survey = Survey(model, Request(*options, include, outputs, steps, verbose, keep), self.rule)
-        binding, statistics = self.binding, self.binding.keep_statistics
-        if binding.waiting:
-            binding.attach(model)
-        old = placing.with_widened(binding.layers, model)
-        known = {key: pool.layout for key, bound in old.items() for pool in bound.memory.pools}
+        survey = self._survey(
+            model, Request(*options, include, outputs, steps, verbose, keep, name)
+        )
+        live, statistics = self.live, self.live.keep_statistics
+        if live.waiting:
+            live.attach(model)
+        old = matching.with_widened(live.layers, model)
+        layouts = {pool.entry: pool.layout for pool in tasks.pools_of(live.tasks)}
+        known = {
+            k: layouts[one.memory.name] for k, one in old.items() if one.memory.name in layouts
+        }
         recordings = record(survey, data, statistics, known)
-        growth = growing.grow(old, survey, recordings, binding.unprojectable, statistics)
-        binding.commit(growth.layers, self.tasks + 1, [model])
-        binding.input_specs = {id(model): growth.input_spec}
-        binding.learning = binding.unrecorded = False
-        if not binding.offer(model):
+        grown = growth.grow(old, live.tasks, survey, recordings, live.unprojectable, statistics)
+        live.commit(grown.layers, grown.tasks, [model])
+        live.input_specs = {id(model): grown.input_spec}
+        live.learning = live.unrecorded = False
+        if not live.take_if_free(model):
             warn(
                 f"Model '{model.name}' is protected by another memory, which stays in force and "
                 "lacks this task. To use this one, pass it to GPMOptimizer as `memory=`. To add "
                 "the task to the model's own, call `update_memory` on a new GPMOptimizer."
             )
-        return growth.report
+        return grown.report
 
     def check(self, model: keras.Layer, threshold: Any = None, **options: Any) -> None:
         """Raises what `update` would for these arguments, without any data, before training."""
-        Survey(model, Request(threshold, **options), self.rule)
+        self._survey(model, Request(threshold, **options))
+
+    def _survey(self, model: keras.Layer, request: Request) -> Survey:
+        tasks.free_name(self.live.tasks, request.name)
+        return Survey(model, request, self.rule)
 
     def ranks(self) -> dict[str, int]:
         """Returns the number of protected directions in each matrix."""
@@ -202,7 +217,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         columns are one-hot, and come as a SciPy sparse array, or under TensorFlow as a sparse
         tensor, if they have over 4 million entries.
         """
-        return bases.columns(bases.subspace_of(self.binding.layers, kernel))
+        return inspection.columns(inspection.subspace_of(self.live.layers, kernel))
 
     def importance(self, kernel: keras.Variable) -> Tensor:
         """Returns the share of an update that is taken away along each column of `basis`.
@@ -210,7 +225,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         Under hard protection that is 1 for all. Under the anchored rule it ranks the directions:
         it is e / (e + the mean of all e), for a direction's energy e.
         """
-        subspace = bases.subspace_of(self.binding.layers, kernel)
+        subspace = inspection.subspace_of(self.live.layers, kernel)
         values = subspace.importances()
         values = values[:, subspace.basis[0] > 0] if subspace.lookup else values
         values = values[0] if len(values) == 1 else values
@@ -218,8 +233,8 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
 
     def summary(self, model: keras.Layer | None = None) -> str:
         """Returns a table of each weight's treatment and its reason, with `model`'s new ones."""
-        models = self.binding.roots if model is None else [model]
-        return summary.summary(self.binding.layers, models, self.tasks, self.rule)
+        models = self.live.roots if model is None else [model]
+        return inspection.summary(self.live, models)
 
     def drift(self) -> dict[str, float]:
         """Measures, without old data, how far each matrix's response to its old inputs has moved.
@@ -233,16 +248,16 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             ValueError: The memory was recorded with `keep_statistics=False`.
         """
         found = {}
-        for bound in current(self.binding.layers):
+        for bound in current(self.live.layers):
             for name, drift in bound.drifts().items():
                 if drift is None:
                     raise self._no_statistics(bound.memory, bound.memory.matrices[name])
                 found[f"{bound.memory.name}/{name}"] = drift
         return found
 
-    def plot(self) -> picture.Figure:
+    def plot(self) -> inspection.Figure:
         """Returns a Matplotlib figure: how full each matrix is, its inputs' spectrum, its drift."""
-        return picture.draw(self.binding.layers)
+        return inspection.draw(self.live.layers)
 
     def set_threshold(
         self, threshold: PerLayer[float], max_rank: PerLayer[float] | None = None
@@ -265,41 +280,48 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             for matrix in memory.matrices.values():
                 if matrix.history is None:
                     raise self._no_statistics(memory, matrix)
-        binding = self.binding
-        layers, report = growing.regrow(
-            binding.layers, binding.roots, self.rule, self.tasks, threshold, max_rank
+        live = self.live
+        layers, report = growth.regrow(
+            live.layers, live.roots, self.rule, self.tasks, threshold, max_rank
         )
-        binding.commit(layers, self.tasks, binding.roots)
+        live.commit(layers, live.tasks, live.roots)
         return report
 
     def release(self, layer: keras.Layer | str) -> None:
         """Drops all protection of a layer, and of those within it, until the next update."""
-        layers = dict(self.binding.layers)
-        roots = [*self.binding.roots, *(bound.layer for bound in layers.values())]
+        layers = dict(self.live.layers)
+        roots = [*self.live.roots, *(bound.layer for bound in layers.values())]
         if not roots:
             raise ValueError("The memory is empty, so there is nothing to release.")
-        for found in selection.select(roots, layer, "release"):
+        kept = {bound.memory.name: bound.memory.name for bound in layers.values()}
+        for found in select(roots, layer, "release"):
             if bound := layers.get(id(found)):
+                kept.pop(bound.memory.name, None)
                 free = dict.fromkeys(internals.own_weights(found), "released")
                 memory = LayerMemory(bound.memory.name, free=free)
                 layers[id(found)] = BoundLayer(found, memory, bound.superseded)
-        self.binding.commit(layers, self.tasks, self.binding.roots)
+        records = tuple(task.on_layers(kept) for task in self.live.tasks)
+        self.live.commit(layers, records, self.live.roots)
 
     def attach(self, model: keras.Layer) -> None:
         """Puts the memory in force on `model`, whose weights must be loaded already.
 
         Use it on a copy of the recorded model, or after a checkpoint without the model. It
-        replaces any memory that the model had, so an empty one takes all protection away.
+        replaces any memory that the model had, so an empty one takes all protection away. An
+        optimizer that trains only this model goes on with the new memory.
 
         Raises:
             ValueError: The memory belongs to another model.
         """
-        self.binding.attach(model)
+        ousted = [one for one in memories_in(Slot.within(model)) if one is not self.live]
+        self.live.attach(model)
+        for reader in (reader for one in ousted for reader in list(one.readers)):
+            reader.follow(self, model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the memory to the file `path`, atomically. Save the model's weights too."""
         stores.write(path, self.to_bytes())
-        self.binding.saved = True
+        self.live.saved = True
 
     @classmethod
     def load(
@@ -321,18 +343,18 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         if not isinstance(model, keras.Layer) or not model.weights:
             raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
         snapshot, memory = stores.read(path), cls()
-        memory.binding.restore(snapshot, placing.matched(snapshot, [model], skip_missing), [model])
-        memory.binding.offer(model)
-        memory.binding.saved = True
+        memory.live.restore(snapshot, matching.matched(snapshot, [model], skip_missing), [model])
+        memory.live.take_if_free(model)
+        memory.live.saved = True
         return memory
 
     def to_bytes(self) -> bytes:
         """Returns the memory as `save` would write it, for a store of your own."""
-        return storage.encode(self.binding.waiting or self.binding.snapshot())
+        return storage.encode(self.live.waiting or self.live.snapshot())
 
     def restore(self, blob: bytes) -> None:
         """Replaces the memory by one from `to_bytes`. Call `attach` next, to name its model."""
-        self.binding.restore(storage.decode(blob, "The saved memory"), None, [])
+        self.live.restore(storage.decode(blob, "The saved memory"), None, [])
 
     def serialize(self) -> str:
         """Called by `tf.train.Checkpoint`."""
@@ -343,21 +365,21 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         self.restore(base64.b64decode(string_value))
 
     def _memories(self) -> list[LayerMemory]:
-        return [bound.memory for bound in current(self.binding.layers)]
+        return [bound.memory for bound in current(self.live.layers)]
 
     def _no_statistics(self, memory: LayerMemory, matrix: MatrixMemory) -> ValueError:
         if matrix.curvature:
             return ValueError(_NO_THRESHOLD)
         cause = "it is quantized, or was read from an export, or an earlier update kept none"
-        if not self.binding.keep_statistics:
+        if not self.live.keep_statistics:
             cause = "record with ProjectionMemory(keep_statistics=True) to have them"
         return ValueError(f"The memory has no statistics for {memory.name!r}: {cause}.")
 
 
 def memory_of(model: keras.Layer) -> ProjectionMemory | None:
     """Returns the memory that is in force on a model, if any."""
-    memory, bindings = ProjectionMemory(), bindings_of(Slot.within(model))
-    for other in bindings[1:]:
-        bindings[0].absorb(other)
-    memory.binding = bindings[0] if bindings else memory.binding
-    return memory if bindings else None
+    memory, found = ProjectionMemory(), memories_in(Slot.within(model))
+    for other in found[1:]:
+        found[0].absorb(other)
+    memory.live = found[0] if found else memory.live
+    return memory if found else None

@@ -14,7 +14,7 @@ import numpy as np
 from gpm_tf import files
 from gpm_tf.backend import internals, require_tensorflow
 from gpm_tf.memory import storage, stores
-from gpm_tf.memory.records import named_matrices
+from gpm_tf.memory.state import Snapshot, named_matrices
 from gpm_tf.projection_memory import ProjectionMemory, memory_of
 
 if keras.config.backend() == "tensorflow":
@@ -102,7 +102,7 @@ def export(
     archive = _archive(models, input_signature or _signature(first, memory))
     with files.atomic_folder(path) as folder:
         if include_memory and memory is not None:
-            snapshot = memory.binding.snapshot(list(models.values()))
+            snapshot = memory.live.snapshot(list(models.values()))
             _write_with_memory(
                 archive, snapshot if include_inputs else snapshot.published(), folder
             )
@@ -114,7 +114,7 @@ def _signature(model: keras.Model, memory: ProjectionMemory | None) -> list[Any]
     if getattr(model, "inputs", None):
         return internals.input_signature(model)
     # Of a subclassed model Keras knows shapes alone, and with the batch size that built it.
-    seen = memory.binding.input_specs.get(id(model)) if memory else None
+    seen = memory.live.input_specs.get(id(model)) if memory else None
     specs = internals.input_signature(model) if seen is None else [seen]
     return keras.tree.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), specs)
 
@@ -176,7 +176,7 @@ def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, 
     archive.add_endpoint(endpoint, read)
 
 
-def _write_with_memory(archive: Any, snapshot: storage.Snapshot, folder: pathlib.Path) -> None:
+def _write_with_memory(archive: Any, snapshot: Snapshot, folder: pathlib.Path) -> None:
     bases, importances = {}, {}
     for path, matrix in named_matrices(snapshot.memories).items():
         basis, importance = matrix.directions.basis, matrix.directions.importance

@@ -1,60 +1,25 @@
 """Imports run one way, and private names stay in their module."""
 
 import ast
+import graphlib
 import re
 
 import pytest
 
 from tests.helpers import ROOT
 
-MAY_IMPORT = {
-    "files": set(),
-    "messages": set(),
-    "presets": set(),
-    "backend": set(),
-    "subspace": {"backend"},
-    "adapters": {"backend"},
+# Each part of the library may import those before it.
+LIBRARY = [
+    "files", "messages", "backend", "subspace", "adapters", "privacy", "outputs", "rehearsal",
+    "recording", "memory", "inspection", "projection_memory", "saved_model", "optimizer", "classes",
+    "hooks", "__init__",
+]  # fmt: skip
+MAY_IMPORT = {part: set(LIBRARY[:place]) for place, part in enumerate(LIBRARY)} | {
+    "subspace": set(),
+    "classes": {"backend", "recording"},
     "benchmarks": {"files"},
     "architectures": set(),
     "results": set(),
-    "privacy": {"backend", "subspace"},
-    "rehearsal": {"backend", "adapters", "privacy"},
-    "recording": {"privacy", "rehearsal", "backend", "subspace", "adapters", "messages"},
-    "memory": {
-        "rehearsal",
-        "backend",
-        "subspace",
-        "adapters",
-        "recording",
-        "messages",
-        "files",
-        "presets",
-        "privacy",
-    },
-    "inspection": {"backend", "subspace", "adapters", "memory", "messages"},
-    "projection_memory": {"backend", "subspace", "recording", "memory", "inspection", "messages"},
-    "saved_model": {"backend", "memory", "projection_memory", "files"},
-    "optimizer": {
-        "rehearsal",
-        "backend",
-        "subspace",
-        "adapters",
-        "recording",
-        "memory",
-        "projection_memory",
-        "messages",
-    },
-    "classes": {"backend", "recording", "presets"},
-    "__init__": {
-        "adapters",
-        "subspace",
-        "memory",
-        "projection_memory",
-        "saved_model",
-        "optimizer",
-        "classes",
-        "messages",
-    },
     "training": {"benchmarks"},
     # "api" is what `gpm_tf/__init__.py` exports: methods see no more of the library than users do.
     "methods": {"api", "backend", "training", "architectures", "benchmarks"},
@@ -89,6 +54,21 @@ def test_a_part_imports_only_what_lies_below_it(part):
     assert not {"gin", "absl", "launch", "perf"} & {name[0] for name in names}
     if part.stem == "runner":
         assert {name[2] for name in names if name[:2] == ["gpm_tf", "methods"]} == {"base"}
+
+
+def test_no_file_imports_itself_through_others():
+    """Imports within functions, and those for type checking, count too."""
+    paths = (path for folder in ("gpm_tf", "launch") for path in (ROOT / folder).rglob("*.py"))
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in paths
+    }
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in files.items()
+    }
+    assert "gpm_tf.memory.live" in graph["gpm_tf.hooks"]
+    graphlib.TopologicalSorter(graph).prepare()  # It raises a CycleError, which names the files.
 
 
 def foreign_private_names(source):

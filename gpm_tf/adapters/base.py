@@ -9,13 +9,25 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters.patches import Sampler
 from gpm_tf.adapters.sites import Part, Site
 from gpm_tf.backend import backend, internals
 
 
 class Unprojectable(Exception):
     """Raised by `Adapter.sites` for a layer that it cannot describe. The message says why."""
+
+
+@dataclasses.dataclass
+class Sampler:
+    """Asks for `count` random patches of each image, in place of all.
+
+    Attributes:
+        weight: How many patches each of those last drawn stands for.
+    """
+
+    count: int
+    rng: np.random.Generator
+    weight: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,12 @@ def rewrites_itself(layer: keras.Layer) -> bool:
     return takes_training(layer) and bool(internals.state_weights(layer))
 
 
+def takes_any_batch(model: keras.Layer) -> bool:
+    """Whether examples may be left out of a batch: its size is free, and no layer keeps a state."""
+    stateful = any(getattr(layer, "stateful", False) for layer in internals.all_layers(model))
+    return not stateful and not any(one.shape[0] for one in getattr(model, "inputs", None) or [])
+
+
 def weighted_layers(*roots: keras.Layer) -> list[keras.Layer]:
     return [layer for layer in internals.all_layers(*roots) if internals.own_weights(layer)]
 

@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.adapters.base import Adapter, Call
-from gpm_tf.adapters.patches import channels_last, patches
+from gpm_tf.adapters.base import BY_NAME, Adapter, Call
+from gpm_tf.adapters.convolution import channels_last, patches
 from gpm_tf.adapters.sites import Part, Site
-from gpm_tf.backend import backend, internals
+from gpm_tf.backend import backend
 
 
 def _input_and_state(call: Call) -> tuple[np.ndarray, np.ndarray]:
@@ -76,5 +76,5 @@ ADAPTERS: dict[type, Adapter] = {
     keras.layers.SimpleRNNCell: CellAdapter(),
     keras.layers.LSTMCell: CellAdapter(),
     keras.layers.GRUCell: GRUCellAdapter(),
-    internals.ConvLSTMCell: ConvLSTMCellAdapter(),
 }
+BY_NAME["keras", "ConvLSTMCell"] = ConvLSTMCellAdapter()  # Keras does not export that class.

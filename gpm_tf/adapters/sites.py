@@ -67,13 +67,14 @@ class Part:
         return self._in_order and tuple(self.variable.shape) == (self.dim, self.out)
 
     def to_matrix(self, tensor: Any) -> Tensor:
-        """Takes this part from a tensor with the variable's shape."""
+        """Takes this part from a tensor, or from a NumPy array, with the variable's shape."""
+        library = np if isinstance(tensor, np.ndarray) else ops
         if self.window:
             axis, start, stop = self.window
             tensor = tensor[(slice(None),) * axis + (slice(start, stop),)]
         if not self._in_order:
-            tensor = ops.transpose(ops.reshape(tensor, self._shape), self._order)
-        return ops.reshape(tensor, [self.groups, self.dim, self.out])
+            tensor = library.transpose(library.reshape(tensor, self._shape), self._order)
+        return library.reshape(tensor, [self.groups, self.dim, self.out])
 
     def from_matrix(self, matrix: Tensor) -> Tensor:
         """Undoes `to_matrix`, with zeros outside the window."""

@@ -108,13 +108,17 @@ class Backend(abc.ABC):
     def variable(self, value: np.ndarray, beside: keras.Variable) -> Any:
         """Creates a non-trainable variable, with a copy wherever `beside` has one."""
         with self.outside_trace():
-            return keras.Variable(
-                value, dtype=value.dtype.name, trainable=False, autocast=False, name="gpm_basis"
-            )
+            options = {"trainable": False, "autocast": False, "name": "gpm_basis"}
+            # PyTorch would share the array's memory, and an assignment would then change both.
+            return keras.Variable(value.copy(), dtype=value.dtype.name, **options)
 
     def constant(self, value: np.ndarray, beside: keras.Variable) -> Any:
         """As `variable`, for an array that steps only `read`. Devices may each hold a part."""
         return self.variable(value, beside)
+
+    def replace(self, constant: Any, value: np.ndarray) -> None:
+        """Gives a `constant` another value of the same shape."""
+        constant.assign(value)
 
     def key(self, variable: Any) -> int:
         """Identifies a variable, however it is wrapped. Paths and names are not unique."""
@@ -146,8 +150,9 @@ class Backend(abc.ABC):
         """Returns what recognises the kernel's gradient. That may only ever change speed."""
         return lambda gradient: None
 
-    def gather(self, vector: Tensor, places: Tensor) -> Tensor:
-        return vector[places]
+    def gather(self, array: Any, places: Tensor) -> Tensor:
+        """Takes rows of a tensor, or of a variable without copying all of it."""
+        return self.read(array)[places]
 
     def scaled_rows(self, table: Tensor, factors: Tensor) -> Tensor:
         """Multiplies each row by its factor. A factor of 0 gives 0, even for a row of NaN."""

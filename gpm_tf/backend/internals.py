@@ -1,4 +1,4 @@
-"""Every use of Keras' private names, and the means to add to what Keras' functions do."""
+"""Every use of Keras' private names, and the means to add to the methods of one Keras object."""
 
 from __future__ import annotations
 
@@ -6,47 +6,34 @@ import contextlib
 import functools
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state, symbolic_scope, tensor_attributes
-from keras.src.export.export_utils import get_input_signature as input_signature
-from keras.src.layers.rnn.conv_lstm import ConvLSTMCell
-from keras.src.legacy.saving import legacy_h5_format
 from keras.src.models.functional import Functional
 from keras.src.saving import saving_lib
 
-__all__ = ["ConvLSTMCell", "Functional", "input_signature", "legacy_h5_format", "saving_lib"]
+__all__ = ["Functional", "saving_lib"]
 
 
-def moved(what: str) -> ImportError:
-    return ImportError(
-        f"gpm_tf cannot keep its protection under Keras {keras.__version__}: {what} has moved. "
-        "Upgrade gpm_tf, or install the versions that its BUILD.md names."
-    )
+def extend(layer: keras.Layer, name: str, addition: Callable[..., Any]) -> None:
+    """Replaces a method of one object, once, by `addition(layer, method, *args, **kwargs)`.
 
-
-def around(owner: Any, name: str, *parameters: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces a function of a module or class by the decorated one, which is handed the original.
-
-    It fails at once if the function is gone, or no longer begins with `parameters`.
+    Its class stays as it is. Keras neither saves nor copies the replacement.
     """
-    holders = [one for one in getattr(owner, "__mro__", [owner]) if name in vars(one)]
-    found = list(inspect.signature(vars(holders[0])[name]).parameters) if holders else [None]
-    if not holders or tuple(found[: len(parameters)]) != parameters:
-        raise moved(f"{owner.__name__}.{name}")
-    original = vars(holders[0])[name]
+    before = vars(layer).get(name)
+    if addition in (additions := getattr(before, "additions", ())) or not hasattr(layer, name):
+        return
 
-    def install(replacement: Callable[..., Any]) -> None:
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
+    @functools.wraps(getattr(layer, name))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return addition(layer, before or getattr(type(layer), name).__get__(layer), *args, **kwargs)
 
-        call.autograph_info__ = None  # type: ignore[attr-defined]  # TensorFlow leaves it as it is.
-        setattr(holders[0], name, call)
-
-    return install
+    # With `autograph_info__`, TensorFlow does not try to convert the function.
+    vars(method).update(additions=(*additions, addition), autograph_info__=None)
+    vars(layer)[name] = method
 
 
 @contextlib.contextmanager
@@ -86,6 +73,23 @@ def is_symbolic() -> bool:
 def is_writing_h5() -> bool:
     """Whether Keras is writing a model in its old format, which holds weights alone."""
     return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
+def is_writing_preset() -> bool:
+    """Whether KerasHub is writing a preset, which is made to be uploaded and may hold no example.
+
+    Only the call stack tells. A task may have been built around layers that had learned already,
+    so that this package has never met the object whose method is running.
+    """
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "save_to_preset" for frame, _ in frames)
+
+
+def input_signature(model: keras.Model) -> list[Any]:
+    """Returns the specs of the inputs that Keras would export a model with."""
+    from keras.src.export.export_utils import get_input_signature
+
+    return list(get_input_signature(model))
 
 
 def held_value(variable: keras.Variable) -> Any:
@@ -259,6 +263,11 @@ def origin(tensor: keras.KerasTensor) -> tuple[Any, int]:
 def graph_inputs(model: keras.Model, inputs: Any) -> list[Any]:
     """Returns a batch as tensors in the order, and with the types, of `model.inputs`."""
     return list((getattr(model, "_functional", None) or model)._standardize_inputs(inputs))
+
+
+def graph_outputs(model: keras.Model) -> Any:
+    """Returns a Functional or Sequential model's symbolic outputs, nested as it returns them."""
+    return (getattr(model, "_functional", None) or model)._outputs_struct
 
 
 @contextlib.contextmanager

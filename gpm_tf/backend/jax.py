@@ -97,6 +97,10 @@ class Jax(base.Backend):
             internals.lay_out(variable, keras.distribution.TensorLayout([None, axis, None], mesh))
         return variable
 
+    def replace(self, constant: Any, value: np.ndarray) -> None:
+        padding = [(0, n - m) for n, m in zip(constant.shape, value.shape, strict=True)]
+        constant.assign(np.pad(value, padding))
+
     def matmul(
         self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
     ) -> Tensor:

@@ -16,13 +16,17 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
-from gpm_tf.backend import base, internals
+from gpm_tf.backend import base
 from gpm_tf.backend.base import Context, F, Tensor
+from gpm_tf.messages import warn
 
 _STALE = "the_gpm_memory_changed_after_this_function_was_traced__trace_it_again"
 
 if not hasattr(getattr(tf.function(lambda: None), "_function_cache", None), "clear"):
-    raise internals.moved(f"the cache of tf.function in TensorFlow {tf.__version__}")
+    warn(
+        f"TensorFlow {tf.__version__} has moved the cache of `tf.function`, so a compiled step "
+        "will fail after an update of the memory. Compile the model again then, or upgrade gpm_tf."
+    )
 
 
 def _own(variable: Any) -> Any:
@@ -222,8 +226,8 @@ class TensorFlow(base.Backend):
     def factors(self, layer: keras.Layer, kernel: keras.Variable) -> base.Factors:
         return outer_factors
 
-    def gather(self, vector: Tensor, places: Tensor) -> Tensor:
-        return tf.gather(vector, places)
+    def gather(self, array: Any, places: Tensor) -> Tensor:
+        return tf.gather(array, places)
 
     def scaled_rows(self, table: Tensor, factors: Tensor) -> Tensor:
         if not isinstance(table, tf.IndexedSlices):

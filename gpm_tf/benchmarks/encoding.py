@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpm_tf.benchmarks.names import loose_key
+
 # How these words count in a column of numbers, whatever their case.
 TRUTH = {"true": "1", "false": "0"}
 
@@ -149,8 +151,6 @@ class Encoding:
 
     def __call__(self, table: Mapping[str, ArrayLike]) -> np.ndarray:
         """Returns the inputs for a DataFrame, or for a dict from column names to cells."""
-        from gpm_tf.benchmarks.readers.listing import loose_key  # The readers import this module.
-
         names = {loose_key(str(name)): name for name in table}
         stored = [c.stored(table[names.get(loose_key(c.name), c.name)]) for c in self.columns]
         return self.from_stored(np.stack(stored, axis=1))

@@ -14,6 +14,7 @@ import numpy as np
 from gpm_tf.benchmarks import scaling
 from gpm_tf.benchmarks.base import DataError, whole_number
 from gpm_tf.benchmarks.examples import Pixels
+from gpm_tf.benchmarks.names import display_name
 from gpm_tf.benchmarks.readers import (
     arrays,
     cache,
@@ -161,7 +162,7 @@ class OwnData(UserTasks):
                 data = tables.read(files, self._table_format, columns)
             else:
                 data = self._read_npz(path)
-            tasks.append((listing.display_name(_task_name(path)), data))
+            tasks.append((display_name(_task_name(path)), data))
         return tasks
 
     def _read_images(self, files: folders.ImageFiles) -> cache.Dataset:

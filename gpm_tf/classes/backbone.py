@@ -20,9 +20,9 @@ NEW_WEIGHTS = (
     "The backbone's weights have changed since its IncrementalHead last learned. Call "
     "`gpm_tf.learn_classes(model, x, correct_only=True)` on the latest inputs first."
 )
-# A glance at a backbone reads its smallest weights up to this many entries, which takes in every
+# A quick check reads a backbone's smallest weights up to this many entries, which takes in every
 # bias, norm and LoRA factor of most networks, and the vocabularies that have at most so many words.
-GLANCED_ENTRIES, GLANCED_WORDS = 2**19, 2**11
+QUICK_ENTRIES, QUICK_WORDS = 2**19, 2**11
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,9 +88,9 @@ def imprint(model: keras.Layer, copy: bool) -> Imprint:
     return found
 
 
-def glance(model: keras.Layer, then: Imprint) -> str | None:
+def quick_conflict(model: keras.Layer, then: Imprint) -> str | None:
     """As `then.conflict(imprint(model))`, in a few milliseconds. It may miss a change."""
-    if not _nested(then.tables, _tables(model, GLANCED_WORDS)):
+    if not _nested(then.tables, _tables(model, QUICK_WORDS)):
         return NEW_VOCABULARY
     known = [
         (then.digests[key], *one) for key, one in _weights(model).items() if key in then.digests
@@ -98,7 +98,7 @@ def glance(model: keras.Layer, then: Imprint) -> str | None:
     known.sort(key=lambda one: math.prod(one[2].shape))
     # A kernel under LoRA is all that shows its factors, so the first one is read at any size.
     merged = [one for one in known if _merged_name(*one[1:])][:1]
-    within = np.cumsum([math.prod(weight.shape) for *_, weight in known]) <= GLANCED_ENTRIES
+    within = np.cumsum([math.prod(weight.shape) for *_, weight in known]) <= QUICK_ENTRIES
     for digest, layer, weight in known[: max(1, within.sum())] + merged:
         if hashlib.sha256(_bytes(layer, weight).data).hexdigest() != digest:
             return NEW_WEIGHTS

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from gpm_tf.classes import copies, labels, ridge
+from gpm_tf.classes import copies, labels, solve
 from gpm_tf.classes.lift import Lift
 from gpm_tf.classes.state import HeadState
 from gpm_tf.classes.sums import Sums
@@ -55,7 +55,7 @@ def taken_back(state: HeadState, some: Sums) -> Sums:
             f"The head learned {sums.counts[rows[at]]} examples of {some.classes[at].item()!r}, "
             f"so it cannot take back {some.counts[at]}. The head is unchanged."
         )
-    left, scale = sums.plus(some, -1), ridge.scales(sums, lift)[lift.random]
+    left, scale = sums.plus(some, -1), solve.scales(sums, lift)[lift.random]
     emptied = left.counts == 0
     rest = np.mean((left.totals[emptied, lift.random] * scale) ** 2, axis=1)
     left = left.only(~emptied)

@@ -14,12 +14,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf import presets
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.classes import backbone, edits, holder, judging, labels, lift, serving
+from gpm_tf.classes import backbone, edits, labels, lift, novelty, serving
 from gpm_tf.classes import priors as prior
-from gpm_tf.classes.state import HeadState, decode, encode
+from gpm_tf.classes.state import HeadState, Holder, check_alike, decode, encode
 from gpm_tf.recording.batches import Data
 
 NO_CLASSES = "The IncrementalHead has no classes yet. Call `gpm_tf.learn_classes(model, x, y)`."
@@ -99,7 +98,7 @@ class IncrementalHead(keras.layers.Layer):
         self.follow_drift: bool = bool(follow_drift)
         self.seed: int = int(seed)
         self.multi_label: bool = bool(multi_label)
-        self._holder: holder.Holder = holder.Holder(prior.checked(priors, self.multi_label))
+        self._holder: Holder = Holder(prior.checked(priors, self.multi_label))
 
     @property
     def classes(self) -> np.ndarray:
@@ -265,7 +264,7 @@ class IncrementalHead(keras.layers.Layer):
         >>> bool(known < strange)
         True
         """
-        return judging.novelty(model, self, x, batch_size)
+        return novelty.novelty(model, self, x, batch_size)
 
     def calibrate(
         self,
@@ -305,7 +304,7 @@ class IncrementalHead(keras.layers.Layer):
         >>> (head.novelty(head, np.array([[4.0, 4], [9, -9]])) > threshold).tolist()
         [False, True]
         """
-        temperature, threshold = judging.calibrated(model, self, x, y, keep, batch_size)
+        temperature, threshold = novelty.calibrated(model, self, x, y, keep, batch_size)
         old = self.learned()
         solution = dataclasses.replace(
             old.solution, temperature=temperature, threshold=threshold, older_novelty=False
@@ -346,9 +345,7 @@ class IncrementalHead(keras.layers.Layer):
 
     def _check_fits(self, state: HeadState) -> None:
         ours = self._holder.lift
-        holder.check_alike(
-            ours if ours.features else self._lift_for(state.lift.features), state.lift
-        )
+        check_alike(ours if ours.features else self._lift_for(state.lift.features), state.lift)
         if self.multi_label != (state.sums.overall is not None):
             raise ValueError("The two heads differ in `multi_label`. Make both with the same.")
 
@@ -388,11 +385,11 @@ class IncrementalHead(keras.layers.Layer):
         return self._holder.gave_any
 
     @property
-    def vouched(self) -> bool:
-        return self._holder.vouched
+    def is_checked(self) -> bool:
+        return self._holder.is_checked
 
-    def vouching(self) -> contextlib.AbstractContextManager[None]:
-        return internals.shadowed(self._holder, "vouched", True)
+    def checked(self) -> contextlib.AbstractContextManager[None]:
+        return internals.shadowed(self._holder, "is_checked", True)
 
     def saved_within(self, model: keras.Layer) -> contextlib.AbstractContextManager[None]:
         return internals.shadowed(self._holder, "saved_within", model)
@@ -434,8 +431,8 @@ class IncrementalHead(keras.layers.Layer):
 
     def call(self, features: Any, training: bool | None = None) -> Tensor:
         features = keras.ops.convert_to_tensor(features, sparse=False)
-        if not (training or self.vouched or self._holder.calls is not None):
-            self._glance(features)
+        if not (training or self.is_checked or self._holder.calls is not None):
+            self._warn_of_change(features)
         activation = keras.activations.sigmoid if self.multi_label else keras.activations.softmax
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are using a softmax")  # Of a first, only class.
@@ -446,19 +443,19 @@ class IncrementalHead(keras.layers.Layer):
             self._holder.calls.append((features, probabilities))
         return probabilities
 
-    def _glance(self, features: Tensor) -> None:
+    def _warn_of_change(self, features: Tensor) -> None:
         """A direct call only warns, as it may be part of a training loop or of a recording."""
         model = self._holder.model and self._holder.model()
         real = backend.is_eager(features) and not internals.is_symbolic()
         real = real and not self._holder.kernel.is_being_exported()
         if model is not None and self.state is not None and real:
             with internals.stateless_scope(None):
-                if problem := backbone.glance(model, self.state.backbone):
+                if problem := backbone.quick_conflict(model, self.state.backbone):
                     warnings.warn(f"These answers may be wrong. {problem}", stacklevel=2)
 
     def save_own_variables(self, store: Any) -> None:
         state, model = self.state, self._holder.saved_within
-        if state is not None and presets.is_being_written():
+        if state is not None and internals.is_writing_preset():
             state = state.published()
         elif state is not None and model is not None:
             state = dataclasses.replace(state, backbone=state.backbone.without_copies_in(model))

@@ -1,4 +1,4 @@
-"""Checks class labels, which are all numbers, all strings or all booleans."""
+"""Labels and names: checks class labels, and reads the names of a table's columns or of classes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from gpm_tf.backend import backend
+from gpm_tf.backend import backend, internals
 
 _KINDS = {"U": "strings", "b": "booleans"}
 
@@ -154,3 +154,46 @@ def for_loss(classes: np.ndarray, y: Any, multi_label: bool) -> np.ndarray:
     rows = np.zeros((len(members), len(classes)), np.float32)
     rows[:, places(classes, found, advice)] = members
     return rows
+
+
+def columns_of(x: Any) -> tuple[str, ...] | None:
+    """Returns a DataFrame's column names, if they are distinct strings."""
+    names = tuple(x.columns) if hasattr(x, "columns") and hasattr(x, "to_numpy") else ()
+    named = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+    return names if names and named else None
+
+
+def in_order(x: Any, columns: tuple[str, ...] | None) -> Any:
+    """Returns a DataFrame with `columns` in that order, and anything else as it is."""
+    given = columns_of(x)
+    if not columns or not given or given == columns:
+        return x
+    if set(given) != set(columns):
+        raise ValueError(
+            "The table's columns are not those that the head learned from. Missing: "
+            f"{[name for name in columns if name not in given]}. Unknown: "
+            f"{[name for name in given if name not in columns]}. Select or rename them."
+        )
+    return x[list(columns)]
+
+
+def class_names(data: Any) -> np.ndarray | None:
+    """Returns what the labels of a data set such as `image_dataset_from_directory`'s stand for."""
+    while data is not None and getattr(data, "class_names", None) is None:
+        data = internals.source_of_labels(data)
+    return None if data is None or not len(data.class_names) else np.array(data.class_names)
+
+
+def named(y: Any, names: np.ndarray) -> Any:
+    """Turns a batch's labels into `names`, under each `label_mode`."""
+    array = np.asarray(y)
+    if array.dtype.kind not in "iuf":
+        return y
+    if array.ndim == 2 and array.shape[1] == len(names) and (array.sum(axis=1) == 1).all():
+        return names[array.argmax(axis=1)]
+    if not np.isin(array, np.arange(len(names))).all():
+        raise ValueError(
+            f"The data set has {len(names)} `class_names`, but its labels run from {array.min()} "
+            f"to {array.max()}. Give the labels as places in that list, or as the names."
+        )
+    return names[array.astype(int)]

@@ -12,11 +12,10 @@ import keras
 import numpy as np
 
 from gpm_tf.backend import backend
-from gpm_tf.classes import backbone, drift, edits, exposure
+from gpm_tf.classes import backbone, drift, edits, serving
 from gpm_tf.classes.head import NO_CLASSES, IncrementalHead, heads_in
 from gpm_tf.classes.reading import Reading
-from gpm_tf.classes.ridge import scales
-from gpm_tf.classes.solve import solve
+from gpm_tf.classes.solve import scales, solve
 from gpm_tf.classes.state import HeadState
 from gpm_tf.classes.sums import RunningSums, Sums
 from gpm_tf.recording.batches import Data
@@ -115,7 +114,7 @@ def learn_classes(
     solution, corrected = solve(sums, lift, head.penalty), drifted or bool(old and old.corrected)
     head.state = HeadState(lift, sums, solution, now, head.priors, data.columns, corrected)
     head.bind(model)
-    if exposed := exposure.single_examples(sums, lift, functools.partial(_lifted, head)):
+    if exposed := serving.single_examples(sums, lift, functools.partial(_lifted, head)):
         warnings.warn(exposed, stacklevel=2)
 
 

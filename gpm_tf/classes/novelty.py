@@ -1,14 +1,23 @@
-"""A score for inputs that are of none of the head's classes, from its sums alone."""
+"""Scores inputs for being of none of the head's classes, and calibrates that on held-out ones."""
 
 from __future__ import annotations
 
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import keras
 import numpy as np
 import scipy.linalg
 from keras import ops
 
+from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.classes import ridge
+from gpm_tf.classes import labels, solve
+from gpm_tf.classes.reading import Reading
 from gpm_tf.classes.state import HeadState
+from gpm_tf.recording.batches import Data
 
 # Distances are taken over this many random features, which bounds the size of an export.
 WIDTH = 1024
@@ -40,7 +49,7 @@ class Novelty:
 
     def __init__(self, state: HeadState, older: bool = False) -> None:
         sums, solution = state.whole().sums, state.solution
-        scale = ridge.scales(sums, state.lift, min(WIDTH, state.lift.width))
+        scale = solve.scales(sums, state.lift, min(WIDTH, state.lift.width))
         used = np.flatnonzero(scale)
         within = sums.within(used) * np.outer(scale[used], scale[used])
         if not older:
@@ -48,7 +57,7 @@ class Novelty:
             within *= np.outer(random, random) | np.eye(len(used), dtype=bool)
         values, vectors = scipy.linalg.eigh(within, lower=False, driver="evd", check_finite=False)
         if not older:
-            one = within.diagonal()[random].sum() / ridge.distinct_examples(sums, state.lift)
+            one = within.diagonal()[random].sum() / solve.distinct_examples(sums, state.lift)
             if (few := values < FEWEST_EXAMPLES * one).any():
                 values[few] = values[few].mean()
         values = np.maximum(values, 0) + LEAST_VARIANCE
@@ -67,3 +76,58 @@ class Novelty:
         white = ops.take(centred, self._used, axis=1) @ whitening
         lengths = ops.sum(white * white, 1, True) + ops.sum(means * means, 0)
         return ops.min(DISTANCE * (lengths - 2 * (white @ means)) - centred @ kernel, axis=1)
+
+
+def novelty(model: keras.Layer, head: keras.Layer, x: Data, batch_size: int | None) -> np.ndarray:
+    """See `IncrementalHead.novelty`."""
+    older = head.learned().solution.older_novelty
+    scored = _scored(model, head, x, None, batch_size, False, older)
+    return np.concatenate([one for one, *_ in scored])
+
+
+def calibrated(
+    model: keras.Layer, head: keras.Layer, x: Data, y: Any, keep: float, batch_size: int | None
+) -> tuple[float, float]:
+    """Returns the temperature and the threshold. See `IncrementalHead.calibrate`."""
+    if not (isinstance(keep, numbers.Real) and 0 < keep < 1):
+        raise ValueError(f"`keep` must be a share between 0 and 1. Received: {keep!r}")
+    scores, logits, truth = [], [], []
+    for some, lifted, tags in _scored(model, head, x, y, batch_size, None):
+        scores += some.tolist()
+        if len(tags):
+            logits.append(backend.to_numpy(head.logits(lifted)))
+            truth.append(labels.for_loss(head.classes, tags, head.multi_label))
+    # A new example is as likely to take any rank among these, so this one keeps `keep` of them.
+    rank = math.ceil(keep * (len(scores) + 1) - 1e-9)
+    if rank > len(scores):
+        raise ValueError(
+            f"To keep {keep:.1%} takes at least {math.ceil(keep / (1 - keep) - 1e-9)} held-out "
+            f"examples, and there are {len(scores)}. Pass more, or lower `keep`."
+        )
+    temperature = head.learned().solution.temperature
+    if logits:
+        unscaled = np.concatenate(logits).astype(np.float64) * temperature
+        temperature = solve.best_temperature(unscaled, np.concatenate(truth))
+    return temperature, sorted(scores)[rank - 1]
+
+
+def _scored(
+    model: keras.Layer,
+    head: keras.Layer,
+    x: Data,
+    y: Any,
+    batch_size: int | None,
+    labelled: bool | None,
+    older: bool = False,
+) -> Iterator[tuple[np.ndarray, Tensor, np.ndarray]]:
+    """Yields the novelty, the lifted features and the labels of a chunk at a time."""
+    if not (isinstance(model, keras.Layer) and any(x is head for x in internals.all_layers(model))):
+        raise TypeError(
+            "Pass the model that ends in this head first, and then its data. Received: "
+            f"{type(model).__name__}"
+        )
+    head.check_current(model)
+    score = Novelty(head.learned(), older)
+    for (found,), tags in Reading(model, head, x, y, batch_size).chunks(labelled=labelled):
+        lifted = head.lifted(found)
+        yield backend.to_numpy(score(lifted)), lifted, tags

@@ -2,19 +2,76 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
+from keras import tree
 
 from gpm_tf.backend import backend
-from gpm_tf.classes import features, labels, names
-from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, is_stream, size_of
+from gpm_tf.backend.base import Tensor
+from gpm_tf.classes import labels
+from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, is_stream, size_of, take
 
-if TYPE_CHECKING:
-    from gpm_tf.classes.head import IncrementalHead
+# Pairs of a weight and the value to use in its place.
+Values: TypeAlias = Sequence[tuple[keras.Variable, np.ndarray]]
+
+
+class _HiddenCallError(Exception):
+    """The head did not run in the graph that is being traced."""
+
+
+class Features:
+    """A function from a batch to the head's input. It changes no weight.
+
+    Args:
+        model: A model that ends in `head`.
+        head: Its head.
+        values: Those of some weights, for this function alone.
+    """
+
+    def __init__(self, model: keras.Layer, head: keras.Layer, values: Values = ()) -> None:
+        self._model, self._head = model, head
+        self._scope = keras.StatelessScope(values) if values else contextlib.nullcontext()
+        self._traced = backend.compiled(self._run)
+        self._eager = model is head or getattr(model, "run_eagerly", False)
+
+    def __call__(self, batch: Any) -> np.ndarray:
+        if not self._eager:
+            try:
+                return backend.to_numpy(self._traced(batch))
+            except _HiddenCallError:  # The model has a `tf.function` of its own around the head.
+                self._eager = True
+        with backend.eagerly():
+            return backend.to_numpy(self._run(batch))
+
+    def _run(self, batch: Any) -> Tensor:
+        with self._head.watched() as calls, self._scope:
+            outputs = self._model(batch, training=False)
+        if graph := getattr(tree.flatten(batch)[0], "graph", None):  # TensorFlow is tracing.
+            calls = [call for call in calls if call[1].graph is graph]
+            if not calls:
+                raise _HiddenCallError
+        ends = [x for x, output in calls if any(output is one for one in tree.flatten(outputs))]
+        if len(ends) != 1:
+            raise ValueError(
+                f"Model '{self._model.name}' must end in its IncrementalHead, and call it once. "
+                "Remove what follows the head: it gives probabilities already."
+            )
+        return ends[0]
+
+
+def build(model: keras.Layer, head: keras.Layer, batch: Any) -> None:
+    """Builds a model that has not run yet, without tying it to this batch's size."""
+    if not model.built and isinstance(model, keras.Sequential) and keras.ops.is_tensor(batch):
+        model.build((None, *batch.shape[1:]))
+    if not (model.built and head.built):
+        with backend.eagerly(), head.watched():
+            model(tree.map_structure(lambda leaf: take(leaf, slice(0, 1)), batch), training=False)
+
 
 # Features are lifted and summed about this many at a time.
 CHUNK_ROWS = 512
@@ -39,7 +96,7 @@ class Reading:
     def __init__(
         self,
         model: keras.Layer,
-        head: IncrementalHead,
+        head: keras.Layer,
         x: Data,
         y: Any = None,
         batch_size: int | None = None,
@@ -47,18 +104,18 @@ class Reading:
         progress: str | None = None,
     ) -> None:
         self.columns = head.state.columns if head.state else None
-        self._model, self._head, self._names = model, head, names.class_names(x)
+        self._model, self._head, self._names = model, head, labels.class_names(x)
         self._as_labels = labels.as_lists if head.multi_label else labels.as_labels
         self._batches = Batches(model, self._joined(x, y), batch_size, steps)
         pairs = self._batches.labelled(progress)
         first = next(pairs, None)
         if first is None:
             raise ValueError("The data is empty. Pass at least one example.")
-        features.build(model, head, first[0])
+        build(model, head, first[0])
         self._pairs = itertools.chain([first], pairs)
 
     def chunks(
-        self, earlier: features.Values = (), labelled: bool | None = True
+        self, earlier: Values = (), labelled: bool | None = True
     ) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         """Yields features and labels.
 
@@ -66,8 +123,8 @@ class Reading:
             earlier: If any, a second array has the features under these values of the weights.
             labelled: Whether the labels are needed. With `None`, they are read if there are any.
         """
-        views = [features.Features(self._model, self._head)]
-        views += [features.Features(self._model, self._head, earlier)] if earlier else []
+        views = [Features(self._model, self._head)]
+        views += [Features(self._model, self._head, earlier)] if earlier else []
         waiting: list[list[np.ndarray]] = []
         tags, known, read = np.zeros(0), self._head.classes, 0
         for pair in itertools.chain(self._pairs, [None]):
@@ -123,8 +180,8 @@ class Reading:
     def _ordered(self, batch: Any) -> Any:
         if isinstance(batch, tuple) and batch:
             return self._ordered(batch[0]), *batch[1:]
-        self.columns = self.columns or names.columns_of(batch)
-        return names.in_order(batch, self.columns)
+        self.columns = self.columns or labels.columns_of(batch)
+        return labels.in_order(batch, self.columns)
 
     def _checked_labels(self, batch: Any, y: Any) -> np.ndarray:
         if y is None:
@@ -132,7 +189,7 @@ class Reading:
                 "The data has no labels. Pass `y` with arrays, or batches of `(inputs, labels)`."
             )
         if self._names is not None:
-            y = names.named(y, self._names)
+            y = labels.named(y, self._names)
             y = np.reshape(y, (-1, 1)) if self._head.multi_label else y
         y = self._as_labels(y)
         if len(y) != size_of(batch):
@@ -140,7 +197,7 @@ class Reading:
         return y
 
 
-def _checked_features(view: features.Features, batch: Any, read: int) -> np.ndarray:
+def _checked_features(view: Features, batch: Any, read: int) -> np.ndarray:
     size = size_of(batch)
     found = view(batch)
     if len(found) != size:

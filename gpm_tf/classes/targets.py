@@ -18,7 +18,7 @@ import keras
 import numpy as np
 
 from gpm_tf.backend import internals
-from gpm_tf.classes import labels, names
+from gpm_tf.classes import labels
 from gpm_tf.classes.head import IncrementalHead
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, is_stream
 
@@ -44,7 +44,7 @@ def for_keras(model: keras.Model, head: IncrementalHead, x: Any, y: Any) -> tupl
         if head.gave(own) or not _are_classes(head, iter([own]), sure=bool(ends)):
             return x, y
         return x, _changed(functools.partial(_places, head.classes), key, y)
-    given = names.class_names(x) if head.classes.dtype.kind == "U" else None
+    given = labels.class_names(x) if head.classes.dtype.kind == "U" else None
     if head.multi_label or not is_stream(x) or not _differ_from_places(head.classes):
         return x, y
 

@@ -1,5 +1,1 @@
-"""The memory of a model: its state, its growth, the slots that hold it, and its stored form."""
-
-from gpm_tf.memory import carrying
-
-__all__ = ["carrying"]
+"""The memory of a model: its state, its growth, its place in the live layers, and its files."""

@@ -1,193 +1,159 @@
-"""Makes Keras carry the memory wherever it saves and loads a model, or say that it cannot."""
+"""Carries the memory wherever Keras saves, loads or copies a model, or says that it cannot.
+
+`hooks.py` calls these functions. None does anything to a model that has no memory.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
-from gpm_tf import presets
 from gpm_tf.adapters import lora
 from gpm_tf.backend import internals
-from gpm_tf.backend.internals import around, saving_lib
-from gpm_tf.memory import placing, storage, stores
-from gpm_tf.memory.binding import Binding
-from gpm_tf.memory.matching import Identity
-from gpm_tf.memory.slots import Slot, bindings_of
+from gpm_tf.memory import matching, storage, stores
+from gpm_tf.memory.live import LiveMemory, Slot, memories_in, slots_for
+from gpm_tf.memory.state import Identity
 from gpm_tf.messages import warn
 
-Original = Callable[..., Any]
-_STATE = "saveable", "weights_store", "assets_store", "inner_path"
-# The models that `load_model` has made from a config, and is about to load.
-_MADE: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+Method = Callable[..., Any]
 # The arrays that `get_weights` has made of protected weights, with their variable, by their id.
 _HANDED_OUT: dict[int, weakref.ref[keras.Variable]] = {}
 
 
-def _passed(store: Any) -> dict[str, keras.Layer]:
+def passed(store: Any) -> dict[str, keras.Layer]:
     """Returns the layers that Keras has saved to a store or loaded from it, by their path."""
     return vars(store).setdefault("_gpm_layers", {})
 
 
-@around(saving_lib, "_save_state", *_STATE, "visited_saveables")
-def _save(
-    original: Original,
-    saveable: Any,
-    weights_store: Any,
-    assets_store: Any,
-    inner_path: str,
-    visited_saveables: set[int],
-) -> None:
-    wanted = weights_store is not None and isinstance(saveable, keras.Layer)
-    if wanted and id(saveable) not in visited_saveables:
-        _passed(weights_store)[inner_path] = saveable
-    slots = Slot.within(saveable) if wanted and not inner_path else []
-    binding = next(iter(bindings_of(slots)), None)
+@contextlib.contextmanager
+def saving(root: keras.Layer, store: Any) -> Iterator[None]:
+    """The context in which Keras writes a model's weights to `store`. It adds the memory."""
+    slots = Slot.within(root)
+    live = next(iter(memories_in(slots)), None)
     copies = {id(slot.layer) for slot in slots if slot.copied}
-    if binding is None and not copies:
-        return original(saveable, weights_store, assets_store, inner_path, visited_saveables)
-    with stores.writing(weights_store, binding.tasks if binding else 0):
-        original(saveable, weights_store, assets_store, inner_path, visited_saveables)
-        layers = _passed(weights_store)
-        stores.put_copies(weights_store, [path for path in layers if id(layers[path]) in copies])
-        if binding is not None:
-            stores.put(weights_store, _encoded(binding, saveable, layers))
-
-
-def _encoded(binding: Binding, root: keras.Layer, layers: dict[str, keras.Layer]) -> bytes:
-    snapshot = binding.snapshot([root], {id(layer): path for path, layer in layers.items()})
-    setups = {path: found for path, one in layers.items() if (found := lora.setup_of(one))}
-    snapshot = dataclasses.replace(snapshot, lora=setups)
-    return storage.encode(snapshot.published() if presets.is_being_written() else snapshot)
-
-
-@around(saving_lib, "_model_from_config")
-def _make(original: Original, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(model := original(*args, **kwargs), keras.Layer):
-        _MADE.add(model)
-    return model
-
-
-@around(saving_lib, "_load_state", *_STATE)
-def _load(
-    original: Original,
-    saveable: Any,
-    weights_store: Any,
-    assets_store: Any,
-    inner_path: str,
-    **options: Any,
-) -> None:
-    skipped = id(saveable) in (options.get("visited_saveables") or ())
-    original(saveable, weights_store, assets_store, inner_path, **options)
-    failed = options.get("failed_saveables") or ()
-    if weights_store is None or skipped or not isinstance(saveable, keras.Layer):
+    if live is None and not copies:
+        yield
         return
-    if id(saveable) not in failed:
-        _passed(weights_store)[inner_path] = saveable
-        # Without a memory the layer stays as Keras has loaded it, until one is put in force.
-        if (slot := Slot.peek(saveable)) and slot.binding:
+    with stores.writing(store, len(live.tasks) if live else 0):
+        yield
+        layers = passed(store)
+        stores.put_copies(store, [path for path in layers if id(layers[path]) in copies])
+        if live is not None:
+            snapshot = live.snapshot([root], {id(layer): path for path, layer in layers.items()})
+            setups = {path: found for path, one in layers.items() if (found := lora.setup_of(one))}
+            snapshot = dataclasses.replace(snapshot, lora=setups)
+            public = internals.is_writing_preset()
+            stores.put(store, storage.encode(snapshot.published() if public else snapshot))
+
+
+def loaded(root: keras.Layer, store: Any, from_config: bool) -> None:
+    """Puts the memory in `store` on a model whose weights Keras has just read from there.
+
+    A model that Keras made `from_config` first gets back the LoRA that its config does not hold.
+    """
+    layers = passed(store)
+    for slot in filter(None, map(Slot.of, layers.values())):
+        if slot.live:  # Without a memory, a layer stays as Keras has loaded it.
             slot.revive()
-    if not inner_path and (not failed or options.get("skip_mismatch")):
-        _load_memory(saveable, weights_store)
-        copies = stores.get_copies(weights_store)
-        for path, layer in _passed(weights_store).items():
-            _mark(layer, copied=path in copies)
-
-
-def _mark(layer: keras.Layer, copied: bool) -> None:
-    """Notes whether the weights that a layer was just given are copies of protected ones."""
-    slot = Slot.of(layer) if copied else Slot.peek(layer)
-    if slot and (copied or slot.copied):
-        slot.copied, Slot.changes = copied and not slot.protects, Slot.changes + 1
-
-
-def _load_memory(root: keras.Layer, store: Any) -> None:
-    layers, made = _passed(store), root in _MADE
-    _MADE.discard(root)
     found = stores.get(store, tuple(p for p, one in layers.items() if isinstance(one, keras.Model)))
-    if found is None:
-        return
-    model, snapshot = layers.get(found[0], root), storage.decode(found[1], "The saved memory")
-    for path, setup in snapshot.lora.items() if made else ():
+    if found is not None:
+        _restore(layers.get(found[0], root), found[1], layers, from_config)
+    copies = stores.get_copies(store)
+    for slot in filter(None, map(Slot.of, layers.values())):
+        slot.copied = False
+    _mark_copies([layer for path, layer in layers.items() if path in copies])
+
+
+def _restore(
+    model: keras.Layer, blob: bytes, layers: dict[str, keras.Layer], from_config: bool
+) -> None:
+    snapshot = storage.decode(blob, "The saved memory")
+    for path, setup in snapshot.lora.items() if from_config else ():
         lora.set_up(layers[path], setup)
-        Slot.of(layers[path]).folded = True  # Saving has merged the factors that it had.
+        slots_for([layers[path]])[0].folded = True  # Saving has merged the factors that it had.
     if all(one.path is not None for one in snapshot.identities):
         pairs = [(one, layers.get(one.path or "")) for one in snapshot.identities]
-        live = [b if b is not None and a.fits(Identity.of(b)) else None for a, b in pairs]
-        placed = placing.place(snapshot, live)
+        found = [b if b is not None and a.fits(Identity.of(b)) else None for a, b in pairs]
+        placed = matching.place(snapshot, found)
     else:  # The format's earlier versions have no paths.
-        placed = placing.matched(snapshot, [model], skip_missing=False, check=False)
-    binding = next(iter(bindings_of(Slot.within(model))), None) or Binding(provisional=True)
-    loaded = set(map(id, layers.values()))
-    for other in bindings_of(Slot.within(model))[1:]:
-        binding.absorb(other)
-    kept = {key: one for key, one in binding.layers.items() if key not in loaded}
-    binding.restore(snapshot, placed | kept, [model])
-    binding.take(internals.all_layers(model))
+        placed = matching.matched(snapshot, [model], skip_missing=False, check=False)
+    live, *others = memories_in(Slot.within(model)) or [LiveMemory(provisional=True)]
+    for other in others:
+        live.absorb(other)
+    read = set(map(id, layers.values()))
+    kept = {key: bound for key, bound in live.layers.items() if key not in read}
+    live.restore(snapshot, placed | kept, [model])
+    live.take(internals.all_layers(model))
 
 
-def _protected(model: keras.Layer) -> list[Slot]:
-    return [slot for slot in Slot.within(model) if slot.protects]
+def weights_were_set(model: keras.Layer, arrays: Any) -> None:
+    """Notes the layers that `set_weights` has given copies of another layer's protected weights."""
+    pairs = zip(arrays, model.weights, strict=True) if _HANDED_OUT else ()
+    copies = {id(w) for a, w in pairs if id(a) in _HANDED_OUT and _HANDED_OUT[id(a)]() is not w}
+    layers = internals.all_layers(model) if copies else []
+    _mark_copies([x for x in layers if copies & set(map(id, internals.own_weights(x).values()))])
 
 
-@around(internals.legacy_h5_format, "save_model_to_hdf5", "model")
-def _save_h5(original: Original, model: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-    if _protected(model):
+def _mark_copies(layers: list[keras.Layer]) -> None:
+    for slot in slots_for(layers):
+        slot.copied, Slot.changes = not slot.protects, Slot.changes + 1
+
+
+def extend(layer: keras.Layer) -> None:
+    """Adds to the methods of a layer that has a slot, or of a model around such a layer."""
+    internals.extend(layer, "get_weights", _get_weights)
+    internals.extend(layer, "adapt", _adapt)
+    if isinstance(layer, keras.Model):
+        internals.extend(layer, "get_state_tree", _get_state_tree)
+        internals.extend(layer, "get_config", _get_config)
+
+
+def _is_protected(model: keras.Layer) -> bool:
+    return any(slot.protects for slot in Slot.within(model))
+
+
+def _get_config(model: keras.Model, get_config: Method, *args: Any, **kwargs: Any) -> Any:
+    if internals.is_writing_h5() and _is_protected(model):
         warn("Keras' old .h5 format cannot hold the memory. Save the model as a .keras file.")
-    return original(model, *args, **kwargs)
+    return get_config(*args, **kwargs)
 
 
-@around(keras.Model, "get_state_tree")
-def _state_tree(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    if _protected(model):
+def _get_state_tree(model: keras.Model, get_state_tree: Method, *args: Any, **kwargs: Any) -> Any:
+    if _is_protected(model):
         warn(
             "A state tree does not hold the memory. Save it too, with `optimizer.memory.save`, "
             "or use `model.save_weights`, which holds both."
         )
-    return original(model, *args, **kwargs)
+    return get_state_tree(*args, **kwargs)
 
 
-@around(keras.Layer, "get_weights")
-def _get_weights(original: Original, model: keras.Layer) -> Any:
-    arrays = original(model)
+def _get_weights(model: keras.Layer, get_weights: Method, *args: Any, **kwargs: Any) -> Any:
+    arrays = get_weights(*args, **kwargs)
     slots = [slot for slot in Slot.within(model) if slot.protects or slot.copied]
     own = {id(weight) for slot in slots for weight in internals.own_weights(slot.layer).values()}
-    for array, weight in zip(arrays, model.weights, strict=True) if own else ():
+    for array, weight in zip(arrays, model.weights, strict=False) if own else ():
         if id(weight) in own and array.ndim:
             _HANDED_OUT[id(array)] = weakref.ref(weight)
             weakref.finalize(array, _HANDED_OUT.pop, id(array), None)
     return arrays
 
 
-@around(keras.Layer, "set_weights", "self", "weights")
-def _set_weights(original: Original, model: keras.Layer, weights: Any) -> None:
-    original(model, weights)
-    pairs = zip(weights, model.weights, strict=True) if _HANDED_OUT else ()
-    copies = {id(w) for a, w in pairs if id(a) in _HANDED_OUT and _HANDED_OUT[id(a)]() is not w}
-    for layer in internals.all_layers(model) if copies else ():
-        if copies.intersection(map(id, internals.own_weights(layer).values())):
-            _mark(layer, copied=True)
-
-
-def _adapt(original: Original, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-    slot = Slot.peek(layer)
+def _adapt(layer: keras.Layer, adapt: Method, *args: Any, **kwargs: Any) -> Any:
+    slot = Slot.of(layer)
     if slot and slot.protects:
         warn(
             f"The recorded tasks rely on what '{layer.name}' was adapted to, so it stays as it is. "
             "To adapt it again, which changes their outputs, call `memory.release(layer)` first."
         )
         return None
-    if slot and slot.binding and not layer.weights and slot.binding.tasks:
+    if slot and slot.live and not layer.weights and slot.live.tasks:
         warn(
             f"Adapting '{layer.name}' changes the inputs of the layers after it, and no memory "
             "protects the recorded tasks from that. Adapt it once, before the first task."
         )
-    return original(layer, *args, **kwargs)
-
-
-for _kind in {kind for one in vars(keras.layers).values() for kind in getattr(one, "__mro__", ())}:
-    if "adapt" in vars(_kind):
-        around(_kind, "adapt")(_adapt)
+    return adapt(*args, **kwargs)

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import keras
 
 from gpm_tf.adapters import lora
 from gpm_tf.backend import internals
+from gpm_tf.memory.live import Slot
 from gpm_tf.messages import named, warn
 
-if TYPE_CHECKING:
-    from gpm_tf.memory.slots import Slot
+Method = Callable[..., Any]
 
 
-def watch(slot: Slot) -> None:
+def extend(model: keras.Model) -> None:
     """Adds to the methods of a KerasHub task or backbone, and of any backbone within a model."""
-    model = slot.layer
-    if not isinstance(model, keras.Model):
-        return
-    if hasattr(type(model), "export_to_transformers"):
-        vars(model)["export_to_transformers"] = functools.partial(_export, model)
-    if hasattr(type(model), "save_lora_weights"):
-        vars(model)["save_lora_weights"] = functools.partial(_save_adapter, slot)
+    internals.extend(model, "export_to_transformers", _export)
+    internals.extend(model, "save_lora_weights", _save_adapter)
     for one in internals.all_layers(model):
-        if hasattr(type(one), "save_lora_weights") and "enable_lora" not in vars(one):
-            vars(one)["enable_lora"] = functools.partial(_enable_lora, one)
+        if hasattr(one, "save_lora_weights") and "enable_lora" not in vars(one):
+            internals.extend(one, "enable_lora", _enable_lora)
             # After a `fit` it is too late. The biases then stay trainable, so that saving warns.
             if not hasattr(model, "history"):
                 _freeze_biases(one)
 
 
-def _enable_lora(backbone: Any, *args: Any, **kwargs: Any) -> None:
-    type(backbone).enable_lora(backbone, *args, **kwargs)
+def _enable_lora(backbone: keras.Model, enable_lora: Method, *args: Any, **kwargs: Any) -> None:
+    enable_lora(*args, **kwargs)
     _freeze_biases(backbone)
 
 
@@ -56,9 +51,9 @@ def _not_in_adapter(backbone: keras.Layer) -> list[keras.Variable]:
     return [weight for weight in backbone.trainable_weights if id(weight) not in written]
 
 
-def _save_adapter(slot: Slot, *args: Any, **kwargs: Any) -> None:
-    backbone, slots = slot.layer, slot.within(slot.layer)
-    type(backbone).save_lora_weights(backbone, *args, **kwargs)
+def _save_adapter(backbone: keras.Model, save: Method, *args: Any, **kwargs: Any) -> None:
+    slots = Slot.within(backbone)
+    save(*args, **kwargs)
     if lacking := _not_in_adapter(backbone):
         warn(
             f"This adapter holds only LoRA factors, but {named(lacking)} train too. So with the "
@@ -71,14 +66,14 @@ def _save_adapter(slot: Slot, *args: Any, **kwargs: Any) -> None:
             "loading the model, has folded them into its weights. So it will not fit the "
             "preset. Ship the whole model, or go from task to task with `load_lora_weights`."
         )
-    if any(one.protects and one.binding and not one.binding.saved for one in slots):
+    if any(one.protects and one.live and not one.live.saved for one in slots):
         warn(
             "An adapter's file cannot hold the memory, so training on from it would forget the "
             "recorded tasks. Call `optimizer.memory.save` first, and keep both files."
         )
 
 
-def _export(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _export(model: keras.Model, export: Method, *args: Any, **kwargs: Any) -> Any:
     """Some of KerasHub's exporters read a kernel without its LoRA factors, and some with them.
 
     Both are right within a scope where the factors are merged, which changes no variable.
@@ -89,4 +84,4 @@ def _export(model: Any, *args: Any, **kwargs: Any) -> Any:
         values[id(weight)] = keras.ops.convert_to_tensor(lora.merged(layer), weight.dtype)
         values[id(up)] = keras.ops.zeros(up.shape, up.dtype)
     with internals.stateless_scope(values):
-        return type(model).export_to_transformers(model, *args, **kwargs)
+        return export(*args, **kwargs)

@@ -1,77 +1,33 @@
-"""The one rule that pairs the layers of a stand-alone or older memory with those of a model.
+"""Finds the live layer of each stored one, and puts its memory there. It changes nothing.
 
-In a model that is laid out as the saved one was, each layer keeps its place. In any other, a layer
-goes by the name that its user gave it, and those without one go in the order in which they were
-made. Either way its type and the shapes of its weights must fit.
+Keras' own files say where each layer lies. For any other file, each layer keeps its place if the
+model is laid out as the saved one was. Otherwise a layer goes by the name that its user gave it,
+and those without one go in the order in which they were made. Either way its type and the shapes
+of its weights must fit, though it may have grown.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import re
+from collections.abc import Sequence
 
 import keras
+import numpy as np
 
-from gpm_tf.backend import internals
-
-# The axis of each weight along which a layer may have grown since it was recorded.
-WIDENING_AXES = {
-    "Dense": {"kernel": -1, "bias": -1},
-    "Embedding": {"embeddings": 0},
-    "ReversibleEmbedding": {"embeddings": 0, "reverse_embeddings": -1},
-}
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Identity:
-    """How a stored layer is recognised.
-
-    Attributes:
-        position: Among the saved model's layers with weights, if it was one of them.
-        path: Where one of Keras' files has the layer's weights, if the memory is in that file.
-    """
-
-    name: str
-    kind: str
-    shapes: dict[str, list[int]]
-    position: int | None = None
-    path: str | None = None
-
-    @classmethod
-    def of(
-        cls, layer: keras.Layer, position: int | None = None, path: str | None = None
-    ) -> Identity:
-        # Saving merges LoRA factors into their weight, so they are no part of the identity.
-        weights = {k: w for k, w in internals.own_weights(layer).items() if "lora_" not in k}
-        shapes = {key: [int(n) for n in weight.shape] for key, weight in weights.items()}
-        return cls(layer.name, type(layer).__name__, shapes, position, path)
-
-    def __str__(self) -> str:
-        shapes = ", ".join(f"{key} {tuple(self.shapes[key])}" for key in sorted(self.shapes))
-        return f"'{self.name}' ({self.kind} with {shapes})"
-
-    @property
-    def given_name(self) -> str | None:
-        automatic = re.sub(r"(_\d+)?$|_", "", self.name) == self.kind.lower().replace("_", "")
-        return None if automatic else self.name
-
-    @property
-    def age(self) -> int:
-        """Keras numbers the layers of a type as it makes them."""
-        number = None if self.given_name else re.search(r"_(\d+)$", self.name)
-        return int(number[1]) if number else 0
-
-    def fits(self, other: Identity, wider: bool = False) -> bool:
-        """Whether `other` is of this type and these shapes, or else, if allowed, has grown."""
-        if self.kind != other.kind or self.shapes.keys() != other.shapes.keys():
-            return False
-        for key, old in self.shapes.items():
-            new = list(other.shapes[key])
-            if wider and (axis := WIDENING_AXES.get(self.kind, {}).get(key)) is not None:
-                new[axis] = min(new[axis], old[axis])
-            if new != old:
-                return False
-        return True
+from gpm_tf.adapters.base import sites_of
+from gpm_tf.adapters.layers import weighted_layers
+from gpm_tf.backend import backend, internals
+from gpm_tf.memory.state import (
+    WIDENING_AXES,
+    BoundLayer,
+    Identity,
+    LayerMemory,
+    Layers,
+    Snapshot,
+    current,
+)
+from gpm_tf.messages import listed, warn
+from gpm_tf.subspace import History, MatrixMemory, Moment, Subspace
 
 
 def match(
@@ -101,3 +57,113 @@ def match(
             if (place := next((i for i in alike if one.fits(live[i], wider)), None)) is not None:
                 found[one] = free.pop(free.index(place))
     return [layers[found[one]] if one in found else None for one in stored]
+
+
+# Unrelated weights have a drift of about 1.4. Protected training moves them far less.
+UNRELATED = 0.8
+
+
+def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
+    """Puts each stored memory on its layer, and checks that the layer has the recorded matrices."""
+    triples = zip(snapshot.memories, snapshot.identities, live, strict=True)
+    layers = {
+        id(layer): _fitted(memory, one, layer)
+        for memory, one, layer in triples
+        if layer is not None
+    }
+    for bound in layers.values():
+        lost = sorted(bound.memory.matrices.keys() - {site.name for site, _ in bound.sites()})
+        lost = [name for name in lost if "lora_" not in name]  # Saving has merged the factors.
+        if lost and not getattr(bound.layer, "quantization_mode", None):
+            raise ValueError(
+                f"The memory projects {listed(lost)} of '{bound.memory.name}', which that layer "
+                "does not offer here. If it has an adapter of yours, register it before loading."
+            )
+    return layers
+
+
+def matched(
+    snapshot: Snapshot, models: Sequence[keras.Layer], skip_missing: bool, check: bool = True
+) -> Layers:
+    """Puts a memory on models by `matching`. With `check`, it looks at their weights too."""
+    live = match(snapshot.identities, snapshot.layer_count, weighted_layers(*models))
+    triples = zip(snapshot.identities, snapshot.memories, live, strict=True)
+    missing = [str(one) for one, memory, layer in triples if memory.protects and layer is None]
+    if missing and not (skip_missing and live.count(None) < len(live)):
+        raise ValueError(
+            f"The memory belongs to another model: no layer here is like {listed(missing, 4)}. If "
+            "these were removed on purpose, pass `skip_missing=True` to `ProjectionMemory.load`."
+        )
+    layers = place(snapshot, live)
+    drifts = {
+        key: [d for d in one.drifts().values() if d is not None]
+        for key, one in layers.items()
+        if check
+    }
+    strangers = [key for key, found in drifts.items() if found and min(found) > UNRELATED]
+    if skip_missing and len(strangers) < sum(bool(b.memory.matrices) for b in layers.values()):
+        return {key: bound for key, bound in layers.items() if key not in strangers}
+    if strangers:
+        warn(
+            f"The weights of {listed([layers[key].layer.name for key in strangers])} are not those "
+            "that the memory was saved with. It protects old tasks only on the weights that "
+            "learned them: load those first. To drop a replaced layer, pass `skip_missing=True`."
+        )
+    return layers
+
+
+def with_widened(layers: Layers, model: keras.Layer) -> Layers:
+    """Adds those layers of `model` that start with the very weights of a narrower recorded one."""
+    live = weighted_layers(model)
+    inside, new = set(map(id, live)), [layer for layer in live if id(layer) not in layers]
+    for old in current(layers) if new else []:
+        if old.memory.matrices and id(old.layer) not in inside:
+            heirs = (one for one in new if id(one) not in layers and _widens(old.layer, one))
+            if (heir := next(heirs, None)) is not None:
+                layers = handed_over(layers, old, heir)
+    return layers
+
+
+def _widens(old: keras.Layer, new: keras.Layer) -> bool:
+    narrow, wide = Identity.of(old), Identity.of(new)
+    if narrow.fits(wide) or not narrow.fits(wide, wider=True):
+        return False
+    before, after = internals.own_weights(old), internals.own_weights(new)
+    return all(
+        np.array_equal(before[key], backend.to_numpy(after[key])[tuple(map(slice, shape))])
+        for key, shape in narrow.shapes.items()
+    )
+
+
+def handed_over(layers: Layers, old: BoundLayer, new: keras.Layer) -> Layers:
+    """Extends the memory of `old` to `new`, which takes its place."""
+    heir = _fitted(old.memory, Identity.of(old.layer), new)
+    superseded = {
+        key: dataclasses.replace(bound, superseded=True)
+        for key, bound in layers.items()
+        if bound.memory.name == old.memory.name
+    }
+    return {**layers, **superseded, id(new): heir}
+
+
+def _fitted(memory: LayerMemory, stored: Identity, layer: keras.Layer) -> BoundLayer:
+    """Leaves free the rows or outputs that `layer` has gained since it was `stored`."""
+    matrices, frozen, shapes = dict(memory.matrices), dict(memory.frozen), Identity.of(layer).shapes
+    for name, axis in WIDENING_AXES.get(stored.kind, {}).items():
+        if name not in shapes or (axis and layer.quantization_mode):  # Outputs may be packed.
+            continue
+        old, new = stored.shapes[name][axis], shapes[name][axis]
+        if axis == 0 and new > old and frozen.get(name, "").startswith("tied"):
+            matrices[name] = _fixed_rows(sites_of(layer)[0].matrix()[:, :old])
+            frozen = {key: why for key, why in frozen.items() if not why.startswith("tied")}
+        if (matrix := matrices.get(name)) and axis == 0 and new > matrix.subspace.dim:
+            matrices[name] = matrix.longer(new)
+        elif matrix and axis and new > old:
+            matrices[name] = dataclasses.replace(matrix, outputs=matrix.outputs or old)
+    return BoundLayer(layer, dataclasses.replace(memory, matrices=matrices, frozen=frozen))
+
+
+def _fixed_rows(table: np.ndarray) -> MatrixMemory:
+    """Protects every row of a frozen table, so that the rows that it has gained can be free."""
+    rows = np.ones(table.shape[:2], table.dtype)
+    return MatrixMemory(Subspace(rows), History.of(Moment("counts", rows), table))

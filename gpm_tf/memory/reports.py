@@ -30,6 +30,8 @@ class SiteReport:
         filled_before: The same before this update.
         positions: Whether it is a table whose rows are used ever less, as positions are. Every
             task uses those, so such a table fills up under any setting.
+        anchored: Whether it is pulled, and not projected. Its rank is then only the number of
+            eigenvectors that describe its inputs.
     """
 
     name: str
@@ -41,6 +43,7 @@ class SiteReport:
     filled: float
     filled_before: float
     positions: bool
+    anchored: bool = False
 
     @classmethod
     def of(
@@ -63,7 +66,7 @@ class SiteReport:
 
 @dataclasses.dataclass(frozen=True)
 class UpdateReport:
-    """What `update_memory` returns. Printing it gives a table with a row for each matrix.
+    """What `update_memory` returns. Printing it gives a row for each projected matrix.
 
     Args:
         examples: The number of examples that were read.
@@ -72,6 +75,7 @@ class UpdateReport:
         rehearsal: Under the anchored rule, what later training will rehearse, or why nothing.
         left_out: The most inputs that a matrix left out, and so does not protect, because they are
             so unlike the others that the memory would give them away.
+        name: The task's name.
 
     Example:
 
@@ -84,6 +88,7 @@ class UpdateReport:
     matrices: tuple[SiteReport, ...]
     rehearsal: str = ""
     left_out: int = 0
+    name: str = ""
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -94,12 +99,18 @@ class UpdateReport:
         rows = [
             (row.name, f"{row.rank} of {row.dim}", f"{row.added:+d}", f"{row.protected:.2%}")
             for row in self.matrices
+            if not row.anchored
         ]
-        header = "Matrix", "Rank", "Added", "Energy protected"
-        alone = f"Inputs that are left out, as no others are like them: {self.left_out}."
-        return "\n".join(
-            filter(None, [table(header, rows), self.rehearsal, alone * bool(self.left_out)])
-        )
+        lines = [table(("Matrix", "Rank", "Added", "Energy protected"), rows)] if rows else []
+        if anchored := len(self.matrices) - len(rows):
+            lines.append(
+                f"Task '{self.name}' is anchored, from {self.examples:,} examples. Anchored "
+                f"matrices ({anchored}) do not fill up. To keep more of the old tasks, or to learn "
+                "more of the next, change the rule's `strength`."
+            )
+        if self.left_out:
+            lines.append(f"Inputs that are left out, as no others are like them: {self.left_out}.")
+        return "\n".join(filter(None, [*lines, self.rehearsal]))
 
 
 def warn_of_limits(rows: Sequence[SiteReport]) -> None:

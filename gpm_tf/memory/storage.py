@@ -14,12 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from gpm_tf.memory.matching import Identity
-from gpm_tf.memory.records import LayerMemory
-from gpm_tf.messages import warn
-from gpm_tf.rehearsal.pools import Answer, Layout, Leaf, Pool
-from gpm_tf.subspace import Curvature, Factor, History, MatrixMemory, Moment, Subspace
-from gpm_tf.subspace.curvature import EVEN_TASKS
+from gpm_tf.memory import migration
+from gpm_tf.memory.state import Identity, LayerMemory, Snapshot
+from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
+from gpm_tf.rehearsal.tasks import Answer, Task
+from gpm_tf.subspace import AnchoredRule, Curvature, Factor, History, MatrixMemory, Moment, Subspace
 
 FORMAT = "gpm_tf.memory"
 # Version 2 added the rule and the importances. A file without them is hard GPM.
@@ -28,44 +27,10 @@ FORMAT = "gpm_tf.memory"
 # Version 4 added each curvature's number of tasks. One of version 3 pulls as it did.
 # Version 5 dropped the sampled weights of each layer, and added Keras' path to it, its pools and
 # answers, and each curvature's number of recordings. An older memory has nothing to rehearse.
-# Version 6 added the energy that a history's moment has lost, a pool's missing values, and the
-# `unconcealed` flag, which is set for every older memory.
+# Version 6 has a record for each task, in place of those counts and of the layers' pools and
+# answers: see `migration`. It added the energy that a history's moment has lost, a pool's missing
+# values, and the `unconcealed` flag, which is set for every older memory.
 FORMAT_VERSION = 6
-
-
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """A memory apart from any live model.
-
-    Attributes:
-        layer_count: The layers with weights in the model that was saved.
-        unrecorded: Whether the weights were saved while `fit` was teaching them a task.
-        lora: By Keras' path, what restores a backbone's LoRA, which its config does not hold.
-        unconcealed: Whether it has a task from a release that did not conceal single examples.
-    """
-
-    settings: dict[str, Any]
-    tasks: int
-    layer_count: int
-    identities: list[Identity]
-    memories: list[LayerMemory]
-    unrecorded: bool = False
-    lora: dict[str, Any] = dataclasses.field(default_factory=dict)
-    unconcealed: bool = False
-
-    def published(self) -> Snapshot:
-        """Returns what may be handed out: the memory without statistics or inputs to rehearse."""
-        if self.unconcealed:
-            warn(
-                "This memory has tasks that gpm_tf 0.1 recorded, so single examples can be read "
-                "back from it. Record them again into a new ProjectionMemory, or hand the model "
-                "out without its memory."
-            )
-        memories = []
-        for one in self.memories:
-            matrices = {k: dataclasses.replace(m, history=None) for k, m in one.matrices.items()}
-            memories.append(dataclasses.replace(one, matrices=matrices, pools=()))
-        return dataclasses.replace(self, memories=memories)
 
 
 class _Writer:
@@ -103,14 +68,19 @@ def _site(matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer)
         out.put(f"{prefix}.curvature", anchor=curvature.anchor)
         for name, side in ("inputs", curvature.inputs), ("outputs", curvature.outputs):
             out.put(f"{prefix}.{name}", vectors=side.vectors, values=side.values, rest=side.rest)
-        site["curvature"] = [float(curvature.uses), curvature.strength, curvature.interval]
-        site.update(tasks=curvature.tasks, recordings=curvature.recordings)
+        site["curvature"] = [float(curvature.uses)]
     return site
 
 
 def _pool_entry(pool: Pool, prefix: str, out: _Writer) -> dict[str, Any]:
     out.put(prefix, **pool.arrays)
-    return {"arrays": prefix, "kind": pool.kind, **dataclasses.asdict(pool.layout)}
+    layout = dataclasses.asdict(pool.layout)
+    return {"arrays": prefix, "kind": pool.kind, "entry": pool.entry, **layout}
+
+
+def _task_entry(task: Task, prefix: str, out: _Writer) -> dict[str, Any]:
+    pools = [_pool_entry(pool, f"{prefix}.{n}", out) for n, pool in enumerate(task.pools)]
+    return vars(task) | {"pools": pools, "answers": list(map(dataclasses.asdict, task.answers))}
 
 
 def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
@@ -122,25 +92,14 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
             name: _site(matrix, f"{index}.{number}", external.get(f"{memory.name}/{name}"), out)
             for number, (name, matrix) in enumerate(memory.matrices.items())
         }
-        layers.append(
-            {
-                "identity": dataclasses.asdict(identity),
-                "name": memory.name,
-                "frozen": memory.frozen,
-                "free": memory.free,
-                "sites": sites,
-                "pools": [
-                    _pool_entry(pool, f"{index}.pool.{number}", out)
-                    for number, pool in enumerate(memory.pools)
-                ],
-                "answers": [one and dataclasses.asdict(one) for one in memory.answers],
-            }
-        )
+        entry = {"name": memory.name, "frozen": memory.frozen, "free": memory.free, "sites": sites}
+        layers.append(entry | {"identity": dataclasses.asdict(identity)})
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "settings": snapshot.settings,
-        "tasks": snapshot.tasks,
+        "anchoring": dataclasses.asdict(snapshot.anchoring),
+        "tasks": [_task_entry(task, f"task.{n}", out) for n, task in enumerate(snapshot.tasks)],
         "layer_count": snapshot.layer_count,
         "unrecorded": snapshot.unrecorded,
         "lora": snapshot.lora,
@@ -209,22 +168,38 @@ def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
         sites = {n: site for n, site in layer["sites"].items() if n not in ("lora_a", "lora_b")}
         matrices = {name: _matrix(site, arrays) for name, site in sites.items()}
         identities.append(Identity(**{k: v for k, v in layer["identity"].items() if k != "sample"}))
-        pools = tuple(_pool(entry, arrays) for entry in layer.get("pools", ()))
-        answers = tuple(one and Answer(**one) for one in layer.get("answers", ()))
         weights = dict(layer["frozen"]), dict(layer["free"])
-        memories.append(LayerMemory(layer["name"], matrices, *weights, pools, answers))
-    counts = int(manifest["tasks"]), int(manifest["layer_count"])
-    more = bool(manifest.get("unrecorded")), dict(manifest.get("lora", {}))
-    unconcealed = bool(manifest.get("unconcealed", counts[0] > 0))
-    return Snapshot(dict(manifest["settings"]), *counts, identities, memories, *more, unconcealed)
+        memories.append(LayerMemory(layer["name"], matrices, *weights))
+    if manifest["format_version"] < 6:
+        listed = (
+            (layer["name"], e) for layer in manifest["layers"] for e in layer.get("pools", ())
+        )
+        pools = [_pool(entry, name, arrays) for name, entry in listed]
+        anchoring, tasks, memories = migration.with_records(manifest, pools, memories)
+    else:
+        anchoring = AnchoredRule(**manifest["anchoring"])
+        tasks = tuple(_task(entry, arrays) for entry in manifest["tasks"])
+    flags = bool(manifest.get("unrecorded")), bool(manifest.get("unconcealed", tasks))
+    layers = int(manifest["layer_count"]), identities, memories
+    lora = dict(manifest.get("lora", {}))
+    return Snapshot(dict(manifest["settings"]), anchoring, tasks, *layers, *flags, lora)
 
 
-def _pool(entry: Any, arrays: _Reader) -> Pool:
+def _task(entry: Any, arrays: _Reader) -> Task:
+    pools = tuple(_pool(one, one["entry"], arrays) for one in entry["pools"])
+    answers = tuple(Answer(**one) for one in entry["answers"])
+    if not 0 < entry["pull_share"] <= 1:
+        raise ValueError("a task's share of the pull is not in (0, 1]")
+    described = str(entry["name"]), tuple(entry["anchored"]), bool(entry["continues"])
+    return Task(*described, pools, answers, entry["pull_share"])
+
+
+def _pool(entry: Any, layer: str, arrays: _Reader) -> Pool:
     leaves = tuple(Leaf(**{**leaf, "shape": tuple(leaf["shape"])}) for leaf in entry["leaves"])
     names = ["shares", "means"] + ["directions", "margins", "tables"] * (entry["kind"] == "drawn")
     names += ["gaps"] * any(leaf.gaps for leaf in leaves)
     found = [arrays[f"{entry['arrays']}.{name}"] for name in names]
-    pool = Pool(entry["kind"], Layout(leaves, entry["structure"]), *found)
+    pool = Pool(entry["kind"], Layout(leaves, entry["structure"]), *found, entry=layer)
     checked = found if pool.kind == "drawn" else found[:1]  # A kept example may have gaps.
     fits = pool.means.shape == (len(pool.shares), pool.layout.width)
     if not fits or not all(len(one) == len(found[0]) and np.isfinite(one).all() for one in checked):
@@ -238,16 +213,9 @@ def _curvature(site: Any, arrays: _Reader) -> Curvature:
     for name in f"{prefix}.inputs", f"{prefix}.outputs":
         vectors = arrays.get(f"{name}.vectors")
         sides.append(Factor(vectors, arrays[f"{name}.values"], arrays[f"{name}.rest"]))
-    uses, strength, interval = site["curvature"]
-    tasks = int(site.get("tasks", EVEN_TASKS))  # Version 3 pulled by the plain sum.
-    counts = tasks, int(site.get("recordings", tasks))
-    curvature = Curvature(sides[0], sides[1], anchor, uses, strength, interval, *counts)
+    curvature = Curvature(sides[0], sides[1], anchor, site["curvature"][0])
     fits = anchor.shape[1:] == (sides[0].dim, sides[1].dim)
-    if (
-        min(counts) < 1
-        or not fits
-        or not all(np.isfinite(array).all() for array in curvature.arrays)
-    ):
+    if not fits or not all(np.isfinite(array).all() for array in curvature.arrays):
         raise ValueError("a curvature does not fit its anchor")
     return curvature
 

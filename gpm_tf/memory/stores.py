@@ -16,7 +16,8 @@ import numpy as np
 
 from gpm_tf import files
 from gpm_tf.backend import internals, require_tensorflow
-from gpm_tf.memory.storage import Snapshot, damaged, decode
+from gpm_tf.memory.state import Snapshot
+from gpm_tf.memory.storage import damaged, decode
 
 KEY = "gpm_memory"
 _BEGUN, _ENDED, _COPIES = (f"{KEY}/{name}" for name in ("begun", "ended", "copies"))

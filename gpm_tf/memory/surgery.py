@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterator
+from typing import Any
 
 import keras
 
@@ -10,10 +12,9 @@ from gpm_tf.adapters import hub, lora
 from gpm_tf.adapters.base import adapter_for, sites_of
 from gpm_tf.adapters.layers import layer_paths, start_with, weighted_layers
 from gpm_tf.backend import backend, internals
-from gpm_tf.memory import placing
-from gpm_tf.memory.compiling import compile_like
-from gpm_tf.memory.matching import WIDENING_AXES
-from gpm_tf.memory.slots import Slot
+from gpm_tf.memory import matching
+from gpm_tf.memory.live import Slot, slots_for
+from gpm_tf.memory.state import WIDENING_AXES
 from gpm_tf.messages import listed
 
 
@@ -49,22 +50,22 @@ def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Mode
     (None, 5)
     """
     old = _find(model, layer)
-    setting, binding = _setting(old, size), Slot.of(old).binding
+    setting, live = _setting(old, size), next((slot.live for slot in Slot.within(old)), None)
     if hub.is_vocabulary(model, old):
         wide = hub.with_vocabulary(model, int(size))
-        if binding is not None:
-            binding.attach(wide)
+        if live is not None:
+            live.attach(wide)
         compile_like(wide, model)
         return wide
     new = _wider(old, {setting: int(size)})
     wide = _replaced(model, old, new)
     if old.lora_enabled:
         lora.restart(new)
-    if binding is not None:
-        layers = binding.layers
-        layers = placing.handed_over(layers, layers[id(old)], new) if id(old) in layers else layers
-        binding.commit(layers, binding.tasks, [wide])
-        binding.take([new, wide])
+    if live is not None:
+        layers = live.layers
+        layers = matching.handed_over(layers, layers[id(old)], new) if id(old) in layers else layers
+        live.commit(layers, live.tasks, [wide])
+        live.take([new, wide])
     return wide
 
 
@@ -177,5 +178,39 @@ def merge_lora(model: keras.Layer) -> None:
     for layer in layers:
         lora.factors_of(layer)[0].assign(lora.merged(layer))
         lora.restart(layer)
-    for one in internals.all_layers(model):
-        Slot.of(one).folded = True
+    for slot in slots_for(internals.all_layers(model)):
+        slot.folded = True
+
+
+def compile_like(new: keras.Model, old: keras.Model) -> None:
+    """Gives `new` the losses of `old`, and an optimizer and metrics that have no state yet."""
+    if not old.compiled:
+        return
+    arguments = internals.compile_arguments(old)
+    classes = {keras.saving.get_registered_name(c): c for c in _classes(arguments["optimizer"])}
+    arguments["optimizer"] = _copy(arguments["optimizer"], classes)
+    for name in "metrics", "weighted_metrics":
+        arguments[name] = keras.tree.map_structure(_fresh_metric, arguments[name])
+    new.compile(**arguments)
+
+
+def _copy(thing: Any, classes: dict[str, type]) -> Any:
+    config = keras.saving.serialize_keras_object(thing)
+    return keras.saving.deserialize_keras_object(config, custom_objects=classes)
+
+
+def _classes(thing: Any) -> Iterator[type]:
+    """Yields the class of an optimizer, and those of the optimizers and schedules within it."""
+    if isinstance(thing, keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule):
+        yield type(thing)
+        for part in keras.tree.flatten(list(vars(thing).values())):
+            yield from _classes(part)
+
+
+def _fresh_metric(metric: Any) -> Any:
+    """A metric's state may have the old number of outputs. One that Keras cannot copy is shared."""
+    try:
+        return _copy(metric, {}) if isinstance(metric, keras.Metric) else metric
+    except (TypeError, ValueError, NotImplementedError):
+        metric.reset_state()
+        return metric

@@ -85,10 +85,13 @@ class Anchored(GPM):
             verbose=False,
         )
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        super().set_state(state)
-        for index in range(self.memory.tasks):  # Each old head is rehearsed through its own model.
-            self.memory.attach(self.protected(index))
+    def attach_memory(self) -> None:
+        """Every old head must be found again, and is then rehearsed through its own model."""
+        models = list(dict.fromkeys(map(self.protected, range(self.memory.tasks))))
+        if models[1:] and not self.network.grows:
+            self.memory.attach(keras.Model(models[0].input, [model.output for model in models]))
+        for model in models[-1:] if self.network.grows else models:
+            self.memory.attach(model)
 
     def footprint(self) -> dict[str, int]:
         return {**super().footprint(), "bases": self.memory.nbytes // 4}

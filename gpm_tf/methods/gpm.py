@@ -157,8 +157,12 @@ class GPM(Finetune):
         super().set_state(state)
         self._study = dict(state.get("study", {}))
         self.memory.restore(state["memory"].tobytes())
-        self.memory.attach(self.protected(self.memory.tasks - 1))
+        self.attach_memory()
         self.memory.rule = self.rule
+
+    def attach_memory(self) -> None:
+        """Puts a memory that was read from a checkpoint on the network."""
+        self.memory.attach(self.protected(self.memory.tasks - 1))
 
     def ranks(self) -> dict[str, int]:
         return {name.removesuffix("/kernel"): rank for name, rank in self.memory.ranks().items()}

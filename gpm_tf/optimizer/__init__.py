@@ -1,7 +1,6 @@
-"""GPMOptimizer and its callback."""
+"""GPMOptimizer, its protected step, and its part in `fit`."""
 
-from gpm_tf.optimizer import hooks
-from gpm_tf.optimizer.callback import UpdateMemory
+from gpm_tf.optimizer.fitting import UpdateMemory
 from gpm_tf.optimizer.optimizer import GPMOptimizer
 
-__all__ = ["GPMOptimizer", "UpdateMemory", "hooks"]
+__all__ = ["GPMOptimizer", "UpdateMemory"]

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from gpm_tf.adapters.layers import SKIPPED
+from gpm_tf.adapters.layers import SKIPPED, weighted_layers
 from gpm_tf.backend import backend, internals
-from gpm_tf.memory.binding import Binding
-from gpm_tf.memory.records import keys_of
-from gpm_tf.memory.slots import Slot
+from gpm_tf.memory.live import LiveMemory, Slot
+from gpm_tf.memory.state import Layers, keys_of
 from gpm_tf.messages import listed, named, warn
 from gpm_tf.optimizer.step import members
 from gpm_tf.projection_memory import ProjectionMemory
+from gpm_tf.recording.batches import Batches, Data, is_stream, size_of
+from gpm_tf.recording.capture import Capture
+from gpm_tf.recording.sums import rows_of
+from gpm_tf.subspace import Subspace
 
 # A learning rate that has fallen below this share of its highest is too low for a new task.
 SPENT = 2e-3
+# Whether the optimizer that is stepping is within a GPMOptimizer.
+GUARDED = contextvars.ContextVar("guarded", default=False)
+# For each plain optimizer, the state of the slots when it was checked, or `None` after a warning.
+_CHECKED: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
 
 
 def checked_inner(inner: Any) -> keras.optimizers.Optimizer:
@@ -42,17 +52,33 @@ def checked_inner(inner: Any) -> keras.optimizers.Optimizer:
 
 
 def check_model(
-    binding: Binding, variables: Sequence[Any], model: keras.Layer, compiled_with: Binding | None
+    live: LiveMemory, variables: Sequence[Any], model: keras.Layer, compiled_with: LiveMemory | None
 ) -> None:
     """Checks that an optimizer with this memory and these variables is the one for `model`."""
     weights, trained = set(map(backend.key, model.weights)), set(map(backend.key, variables))
-    if binding.waiting or compiled_with is binding or not weights or weights & trained:
+    if live.waiting or compiled_with is live or not weights or weights & trained:
         return
-    ours = trained | keys_of(binding.layers)
+    ours = trained | keys_of(live.layers)
     if not weights & ours and (ours or compiled_with is not None):
         raise ValueError(
             f"This optimizer was not made for model '{model.name}': it trains none of its "
             "weights. Use the optimizer that the model was compiled with."
+        )
+
+
+@backend.untraced
+def check_plain(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Warns, once, of an optimizer that trains protected weights outside a `GPMOptimizer`."""
+    if GUARDED.get() or _CHECKED.get(optimizer, 0) in (None, Slot.changes):
+        return
+    names = [slot.layer.name for slot in Slot.owning(variables) if slot.protects]
+    _CHECKED[optimizer] = None if names else Slot.changes
+    if names:
+        warn(
+            f"A plain {type(optimizer).__name__} is training {listed(names, 3)}, which a memory "
+            "protects, so the recorded tasks will be forgotten. To keep them, compile with "
+            "gpm_tf.GPMOptimizer(optimizer). To let them go, call "
+            "`gpm_tf.ProjectionMemory().attach(model)`."
         )
 
 
@@ -69,9 +95,9 @@ def check_copies(slots: Sequence[Slot]) -> None:
         )
 
 
-def check_coverage(binding: Binding, variables: Sequence[Any], model: keras.Layer | None) -> None:
+def check_coverage(live: LiveMemory, variables: Sequence[Any], model: keras.Layer | None) -> None:
     """Notices training that the memory was meant to protect, and would not."""
-    layers, keys = binding.layers, set(map(backend.key, variables))
+    layers, keys = live.layers, set(map(backend.key, variables))
     others = set() if model is None else set(map(backend.key, model.weights))
     if layers and keys_of(layers).isdisjoint(keys | others):
         if model is not None:
@@ -93,14 +119,14 @@ def check_coverage(binding: Binding, variables: Sequence[Any], model: keras.Laye
             "they were frozen then. Freeze them again, or record the old data once more."
         )
     matrices = [m for b in layers.values() for site, m in b.sites() if not site.quantized]
-    if binding.rule.needs_errors and matrices and not any(m.curvature for m in matrices):
+    if live.rule.needs_errors and matrices and not any(m.curvature for m in matrices):
         warn(
             "The memory was recorded under another rule, which goes on protecting those tasks: the "
             "anchored rule starts with the next update. To anchor them, record their data into "
             'ProjectionMemory(rule="anchored").'
         )
-    if binding.unrecorded:
-        binding.unrecorded = False
+    if live.unrecorded:
+        live.unrecorded = False
         warn(
             "These weights were saved during a `fit`, before its task was recorded, so that task "
             "is not protected. Call `update_memory` on its data before training on another. Ignore "
@@ -140,3 +166,95 @@ def check_rate(inner: keras.optimizers.Optimizer, first: float | None) -> None:
                 f"The learning rate has fallen to {rate:.2g} over the earlier tasks, so this one "
                 "will learn next to nothing. Compile with a new GPMOptimizer and a new inner one."
             )
+
+
+# Learning counts as blocked if every matrix has the first share of its inputs' variance in the
+# memory, and the loss has fallen by less than the second. The first alone does not tell: turned
+# digits are learned well at 0.92, and more of the same digits not at all at 0.95.
+INSIDE, LEAST_FALL = 0.75, 0.25
+# So many examples are looked at, and so many rows of each matrix's inputs.
+EXAMPLES, ROWS = 128, 512
+
+
+class Room:
+    """What the memory leaves to one `fit`, judged on its first batch.
+
+    Args:
+        model: The model, before the `fit`.
+        layers: Its memory.
+        x: As `fit` takes it. An iterator is not looked at, since that would use it up.
+        y: Likewise.
+    """
+
+    def __init__(self, model: keras.Model, layers: Layers, x: Data, y: Any) -> None:
+        self._model, self._inside, self._before = model, 0.0, 0.0
+        bases = _hard_bases(model, layers)
+        if not bases or isinstance(x, Iterator) or internals.loss_function(model) is None:
+            return
+        # `fit` knows more kinds of data, and has its own errors.
+        with contextlib.suppress(TypeError, ValueError, StopIteration):
+            self._x, self._y = next(Batches(model, x, steps=1, largest=EXAMPLES).labelled())
+            if not is_stream(x) and y is not None:
+                self._y = _first_labels(y, size_of(self._x))
+            inside = _least_inside(model, bases, self._x)
+            if inside >= INSIDE and self._y is not None:
+                self._inside, self._before = inside, self._loss()
+
+    def warn_if_blocked(self) -> bool:
+        """Call it after the `fit`. Returns whether it warned."""
+        if self._before <= 0 or (after := self._loss()) < (1 - LEAST_FALL) * self._before:
+            return False
+        warn(
+            f"GPM blocks most of this task's learning: its loss went from {self._before:.3g} to "
+            f"{after:.3g}, and in every layer {self._inside:.0%} or more of what varies in its "
+            "inputs lies in the memory. For tasks with inputs so alike, record the old ones with "
+            'GPMOptimizer(optimizer, rule="anchored"), which lets such weights move.'
+        )
+        return True
+
+    def _loss(self) -> float:
+        with backend.in_step(), keras.StatelessScope():
+            outputs = self._model(self._x, training=False)
+            return float(internals.copy_of_loss(self._model)(self._y, outputs, None))
+
+
+def _hard_bases(model: keras.Model, layers: Layers) -> dict[tuple[int, str], Subspace]:
+    """Returns the basis of each matrix that trains, or none unless all are projected in full."""
+    training, bases = set(map(id, model.trainable_weights)), {}
+    for layer in weighted_layers(model):
+        own = {k for k, weight in internals.own_weights(layer).items() if id(weight) in training}
+        bound = layers.get(id(layer))
+        if own and (bound is None or any(bound.treatment()[key][0] == "free" for key in own)):
+            return {}  # A free weight, such as a new head, learns whatever the others do.
+        for site, matrix in bound.sites() if bound and own else ():
+            if matrix.curvature or matrix.outputs or matrix.subspace.importance is not None:
+                return {}
+            bases[id(layer), site.name] = matrix.subspace
+    return bases
+
+
+def _first_labels(y: Any, count: int) -> Any:
+    if isinstance(y, list) and not hasattr(y[0], "shape"):
+        y = np.asarray(y)
+    return keras.tree.map_structure(lambda one: np.asarray(one[:count]), y)
+
+
+def _least_inside(model: keras.Model, bases: dict[tuple[int, str], Subspace], batch: Any) -> float:
+    capture = Capture(model, {key for key, _ in bases})
+    with capture.hooks():
+        calls = capture.calls(batch, capture.run(batch))
+    found = (
+        (bases.get((id(layer), n)), r) for layer, call in calls for n, r in rows_of(layer, call)
+    )
+    return min((_inside(basis, rows) for basis, rows in found if basis), default=0.0)
+
+
+def _inside(subspace: Subspace, rows: Any) -> float:
+    if subspace.lookup:
+        return float(subspace.basis[0][np.ravel(rows).astype(int)].mean()) if rows.size else 0.0
+    rows = rows.reshape(-1, *rows.shape[-2:])[:, :: 1 + rows.shape[-2] // ROWS]
+    rows = rows - rows.mean(axis=1, keepdims=True)
+    whole = np.square(rows).sum()
+    return (
+        float(np.square(rows @ subspace.basis[:, : rows.shape[2]]).sum() / whole) if whole else 0.0
+    )

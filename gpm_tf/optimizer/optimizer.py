@@ -8,11 +8,12 @@ from typing import Any
 import keras
 
 from gpm_tf.backend import backend, internals
+from gpm_tf.memory.live import Slot
 from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.messages import warn
 from gpm_tf.optimizer import checks
 from gpm_tf.optimizer.guard import Guard
-from gpm_tf.optimizer.step import is_sgd, protected_apply
+from gpm_tf.optimizer.step import is_stock_sgd
 from gpm_tf.projection_memory import ProjectionMemory
 from gpm_tf.recording.batches import Data
 from gpm_tf.subspace.rules import RuleLike
@@ -47,9 +48,9 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         name: The optimizer's name.
         rule: `"anchored"`, or `AnchoredRule(strength)`, is the most accurate: it rehearses the old
             tasks without their examples, and pulls the weights back. `"gpm"` is the paper's rule,
-            and forbids every change that the old inputs would feel. `"sgp"`, or `ScaledRule`,
-            forbids a share of it. The rule is kept in the memory, and by default stays what it is
-            there: `"gpm"` in a new one.
+            and forbids every change that would move a layer's response to the old inputs. `"sgp"`,
+            or `ScaledRule`, forbids a share of it. The rule is kept in the memory, and by default
+            stays what it is there: `"gpm"` in a new one.
 
     Attributes:
         memory: The `ProjectionMemory`.
@@ -109,7 +110,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         super().__init__(learning_rate=0.0, name=name or "gpm_optimizer")
         self.inner_optimizer = inner_optimizer
         self.memory = ProjectionMemory() if memory is None else memory
-        self.memory.binding.provisional |= memory is None
+        self.memory.live.provisional |= memory is None
         if rule is not None:
             self.memory.rule = rule
         self.guard = Guard(self)  # For gpm_tf itself. It is no part of the API.
@@ -139,11 +140,12 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         """
         if isinstance(model, keras.Layer) and backend.is_eager():
             compiled = optimizer_of(model)
-            theirs = None if compiled is None else compiled.memory.binding
-            if not self.memory.binding.blank or self.built:
-                checks.check_model(self.memory.binding, self._trainable_variables, model, theirs)
-            self.guard.before_update(model)
-            if theirs is not None and theirs is not self.memory.binding and not theirs.blank:
+            theirs = None if compiled is None else compiled.memory.live
+            if not self.memory.live.blank or self.built:
+                checks.check_model(self.memory.live, self._trainable_variables, model, theirs)
+            self.guard.enter(model, recording=True)
+            checks.check_copies(Slot.within(model))
+            if theirs is not None and theirs is not self.memory.live and not theirs.blank:
                 warn(
                     f"Model '{model.name}' is compiled with another memory. Compile it with this "
                     "optimizer before the next `fit`, or this task is not protected."
@@ -163,7 +165,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             scale: The size of your loss against a mean cross-entropy or a mean squared error. For a
                 sum over the batch, that is the batch size.
         """
-        return self.guard.rehearser.for_loop(model, x, scale)
+        return self.guard.rehearsal_loss(model, x, scale)
 
     @backend.untraced
     def build(self, variables: Sequence[Any]) -> None:
@@ -186,11 +188,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
         if grads:
-            with self.guard.step(lambda: self.build(variables)):
-                checks.check_known(self.inner_optimizer, variables)
-                protected_apply(
-                    self.inner_optimizer, grads, variables, self.guard.plan, self.guard.rehearser
-                )
+            self.guard.apply(grads, variables, lambda: self.build(variables))
 
     @backend.untraced
     def apply_gradients(self, grads_and_vars: Any) -> Any:
@@ -215,15 +213,15 @@ class GPMOptimizer(keras.optimizers.Optimizer):
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Ends a run of steps: makes the last anchored pull, and writes any moving averages.
 
-        `fit` calls it. In a custom loop, call it with the trainable variables after the last step.
+        `fit` calls it. In a custom loop, call it with the trainable variables after each epoch,
+        which also draws new stand-ins to rehearse on.
         """
         variables, inner = list(var_list), self.inner_optimizer
         if backend.stateless and any(internals.held_value(v) is None for v in variables):
             return  # The first step of a `fit` has failed. Its error must be the one to show.
         with backend.in_step():
-            plan = self.guard.settled(variables)
-            self.guard.rehearser.restart()
-            if not is_sgd(inner) or self.use_ema:
+            plan = self.guard.finish(variables)
+            if not is_stock_sgd(inner) or self.use_ema:
                 plan.guard(lambda: inner.finalize_variable_values(variables), variables)
         for variable in variables if backend.stateless and self.use_ema else ():
             variable.assign(keras.ops.copy(variable.value))  # JAX refuses a buffer that two hold.
@@ -254,7 +252,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             inner = inner | {"module": "keras.optimizers", "registered_name": None}
         inner = keras.optimizers.deserialize(inner, custom_objects)
         optimizer = cls(inner, name=config["name"])
-        optimizer.memory.binding.configure(**config["memory"])
+        optimizer.memory.live.configure(**config["memory"])
         return optimizer
 
 

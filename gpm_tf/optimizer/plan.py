@@ -6,18 +6,17 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 from keras import ops
 
 from gpm_tf.adapters.sites import Part, Site, split_rows
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Factors
-from gpm_tf.memory.devices import Devices
-from gpm_tf.memory.records import Layers
-from gpm_tf.optimizer.anchored import Anchored
-from gpm_tf.optimizer.low_rank import LowRankProjector
-from gpm_tf.optimizer.pull import Pull
-from gpm_tf.subspace import MatrixMemory, Projector, Rule, Spring
+from gpm_tf.memory.live import LiveMemory
+from gpm_tf.memory.state import BoundLayer
+from gpm_tf.optimizer.projection import LowRankProjector, Projector
+from gpm_tf.optimizer.pull import Anchored, Pull
+from gpm_tf.optimizer.spring import Spring
+from gpm_tf.subspace import MatrixMemory
 
 # Tensors by `backend.key`.
 Values = dict[int, Any]
@@ -54,7 +53,8 @@ class Plan:
         holds_statistics: Whether the memory keeps a layer that trains from updating its statistics.
     """
 
-    def __init__(self, layers: Layers, moving: set[int], devices: Devices, rule: Rule) -> None:
+    def __init__(self, live: LiveMemory, moving: set[int]) -> None:
+        layers = live.layers
         self.variables: Values = {}
         self.frozen: set[int] = set()
         protected: set[int] = set()
@@ -70,13 +70,13 @@ class Plan:
             b.layer.trainable and b.stays_in_inference for b in layers.values()
         )
         sites = [
-            (bound.layer, site, rule.adopted(matrix))
+            (bound, site, matrix)
             for bound in layers.values()
             for site, matrix in bound.sites()
             if protected.intersection(map(backend.key, site.variables))
         ]
         self._factors: list[LowRankProjector] = []
-        blocks = [b for one in sites for b in self._blocks_of(*one, protected, devices)]
+        blocks = [b for one in sites for b in self._blocks_of(*one, protected, live)]
 
         def keys(*routes: str) -> set[int]:
             return {key for b in blocks if b.projector.route not in routes for key in b.keys}
@@ -87,35 +87,39 @@ class Plan:
         self.projected = self._blocked | {backend.key(one.lora.up) for one in self._factors}
         needed = {key for b in blocks if self._blocked.intersection(b.keys) for key in b.keys}
         self._blocks = [block for block in blocks if needed.intersection(block.keys)]
-        self.pull = _pull([one[1:] for one in sites], protected - self.frozen, devices)
+        self.pull = _pull(sites, protected - self.frozen, live)
         read = [one.lora.down.variable for one in self._factors]
         read += [v for _, site, m in sites if m.curvature for v in site.variables]
         self.fixed = list({id(v): v for v in read if backend.key(v) not in moving}.values())
 
     def _blocks_of(
         self,
-        layer: keras.Layer,
+        bound: BoundLayer,
         site: Site,
         matrix: MatrixMemory,
         protected: set[int],
-        devices: Devices,
+        live: LiveMemory,
     ) -> list[_Block]:
         def projector(parts: list[Part]) -> Projector:
             """A kernel whose bias is fixed has less room, and the reverse."""
             start = 0 if parts[0] is site.kernel else site.kernel.dim
             rows = slice(start, start + sum(part.dim for part in parts))
-            return devices.projector(matrix.subspace, site.kernel.variable, rows)
+            subspace, hold = matrix.subspace, live.hold(site.kernel.variable)
+            key = id(subspace.basis), id(subspace.importance), rows.indices(subspace.dim)
+            if key not in live.derived:  # Matrices with the same inputs share a projector.
+                live.derived[key] = Projector(subspace.restricted(rows), hold)
+            return live.derived[key]
 
         parts = [part for part in site.parts if backend.key(part.variable) in protected]
         blocks = [_Block(parts, projector(parts), matrix.outputs)] if parts else []
         if parts and _inputs_may_be_cheaper(blocks[0]):
-            factors = backend.factors(layer, parts[0].variable)
+            factors = backend.factors(bound.layer, parts[0].variable)
             blocks = [dataclasses.replace(blocks[0], factors=factors)]
         if site.lora and matrix.subspace.ranks.any():
             if backend.key(site.lora.down.variable) in protected:
                 blocks.append(_Block([site.lora.down], projector([site.kernel])))
             if backend.key(site.lora.up) in protected:
-                hold = devices.hold(site.lora.up)
+                hold = live.hold(site.lora.up)
                 self._factors.append(LowRankProjector(site.lora, projector([site.kernel]), hold))
         return blocks
 
@@ -181,18 +185,15 @@ class Plan:
 
 
 def _pull(
-    sites: list[tuple[Site, MatrixMemory]], moving: set[int], devices: Devices
+    sites: list[tuple[BoundLayer, Site, MatrixMemory]], moving: set[int], live: LiveMemory
 ) -> Pull | None:
-    matrices, interval = [], None
-    for site, matrix in sites:
+    matrices = []
+    for bound, site, matrix in sites:
         variables = [variable for variable in site.variables if backend.key(variable) in moving]
-        if matrix.curvature and variables:
-            spring = Spring(matrix.curvature, devices.hold(site.kernel.variable))
-            matrices.append(
-                Anchored(site, variables, spring, matrix.outputs, matrix.curvature.uses)
-            )
-            interval = interval or matrix.curvature.interval
-    return Pull(matrices, interval) if matrices else None
+        if (curvature := matrix.curvature) and variables:
+            spring, name = Spring(curvature, live.hold(site.kernel.variable)), bound.memory.name
+            matrices.append(Anchored(site, name, variables, spring, matrix.outputs, curvature.uses))
+    return Pull(matrices, live.pull_weights(), live.anchoring.interval) if matrices else None
 
 
 def _project(block: _Block, projector: Projector, tensors: list[Any], gradients: bool) -> list[Any]:

@@ -7,17 +7,142 @@ momentum, clipping or accumulation.
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
+from gpm_tf.adapters.sites import Site, split_rows
 from gpm_tf.backend import backend
 from gpm_tf.backend.base import Tensor
-from gpm_tf.optimizer.anchored import Anchored, pull_factors, stacks
+from gpm_tf.optimizer.spring import Spring
 
+# Matrices are pulled together up to this many entries, which bounds the RAM that a pull takes.
+STACK_ENTRIES = 2**23
+
+# How far the optimizer has moved each variable for a unit of gradient, by `backend.key`.
+Gains = Mapping[int, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Anchored:
+    """One matrix to pull.
+
+    Attributes:
+        layer: The memory's name for its layer.
+        moving: Those of the site's variables that the optimizer trains.
+        outputs: The number of leading columns that the spring covers, or `None` for all.
+        uses: The rows that one example sends through the matrix.
+    """
+
+    site: Site
+    layer: str
+    moving: list[keras.Variable]
+    spring: Spring
+    outputs: int | None
+    uses: float
+
+    def moves(self, variable: keras.Variable) -> bool:
+        return any(variable is other for other in self.moving)
+
+    def distance(self) -> Tensor:
+        anchor = backend.read(self.spring.anchor)
+        if self.site.quantized:  # Its kernel counts as zeros, and has not moved.
+            bias = ops.arange(self.site.dim) >= self.site.kernel.dim
+            anchor = anchor * ops.cast(bias, anchor.dtype)[:, None]
+        return self.site.tensor()[:, :, : self.outputs] - anchor
+
+    def anchored(self, values: dict[int, Tensor]) -> None:
+        """Puts into `values`, by the variables' ids, those that give the matrix at its anchor."""
+        site = self.site
+        if not site.quantized and (self.outputs or any(part.window for part in site.parts)):
+            pieces = split_rows(self.widened(self.distance()), site.parts)
+            for part, piece in zip(site.parts, pieces, strict=True):
+                now: Tensor = values.get(id(part.variable), backend.read(part.variable))
+                values[id(part.variable)] = now - ops.cast(part.from_matrix(piece), now.dtype)
+            return
+        if site.lora:  # The anchor has what LoRA had added by then.
+            values[id(site.lora.up)] = ops.zeros(site.lora.up.shape, site.lora.up.dtype)
+        if not site.quantized:
+            pieces = split_rows(backend.read(self.spring.anchor), site.parts)
+            for part, piece in zip(site.parts, pieces, strict=True):
+                values[id(part.variable)] = ops.cast(part.from_matrix(piece), part.variable.dtype)
+
+    def pull(self, gains: Gains) -> None:
+        """Pulls the kernel and the bias, if they train."""
+        site = self.site
+        if parts := [part for part in site.parts if self.moves(part.variable)]:
+            gain = ops.cast(gains[backend.key(parts[0].variable)], self.spring.anchor.dtype)
+            change = self.widened(self.spring.pull(self.distance(), gain))
+            pieces = split_rows(change, site.parts)
+            for part, piece in zip(site.parts, pieces, strict=True):
+                if part in parts:
+                    part.variable.assign_sub(part.from_matrix(piece))
+
+    def widened(self, matrix: Tensor) -> Tensor:
+        """Adds zeros for the columns that the spring does not cover."""
+        extra = self.site.kernel.out - (self.outputs or self.site.kernel.out)
+        return ops.pad(matrix, [(0, 0), (0, 0), (0, extra)]) if extra else matrix
+
+
+def stacks(matrices: list[Anchored]) -> list[list[Anchored]]:
+    """Groups the matrices whose LoRA factors train, and are alike.
+
+    A pull on factors takes hundreds of operations. One for each block of a transformer would take
+    longer to trace than the model does.
+    """
+    alike: dict[Hashable, list[Anchored]] = collections.defaultdict(list)
+    for one in matrices:
+        if lora := one.site.lora:
+            moving = one.moves(lora.up), one.moves(lora.down.variable)
+            layout = lora.up.shape, lora.down.out, lora.scale, one.site.kernel.dim, one.outputs
+            alike[moving, layout, one.spring.shapes] += [one] * any(moving)
+    found = []
+    for group in filter(None, alike.values()):
+        size = max(1, STACK_ENTRIES // math.prod(group[0].spring.anchor.shape))
+        found += [group[start : start + size] for start in range(0, len(group), size)]
+    return found
+
+
+def pull_factors(stack: list[Anchored], gains: Gains) -> None:
+    """Pulls B, and then A, of each matrix in one of `stacks`."""
+    first, loras = stack[0], [one.site.lora for one in stack if one.site.lora]
+    site, lora = first.site, loras[0]
+    spring = first.spring.joined([one.spring for one in stack[1:]])
+    distance = ops.concatenate([one.distance() for one in stack])
+    ups = ops.stack([backend.read(one.up) for one in loras])
+
+    def gain(variables: list[keras.Variable]) -> Tensor:
+        found = ops.stack([gains[backend.key(variable)] for variable in variables])
+        return ops.cast(found, distance.dtype)[:, None, None]
+
+    def spread(ups: Tensor) -> Tensor:
+        return lora.spread(ups)[:, :, : first.outputs]
+
+    def fold(matrix: Tensor) -> Tensor:
+        return lora.fold(first.widened(matrix))
+
+    if first.moves(lora.up):
+        downs = [one.down.to_matrix(backend.read(one.down.variable)) for one in loras]
+        bias = [(0, 0), (0, site.dim - site.kernel.dim), (0, 0)]
+        down = ops.pad(lora.scale * ops.concatenate(downs), bias)
+        change = spring.pull_right(distance, down, gain([one.up for one in loras]), spread, fold)
+        for one, own in zip(loras, ops.unstack(change), strict=True):
+            one.up.assign_sub(own)
+        ups, distance = ups - change, distance - backend.matmul(down, spread(change), exact=False)
+    if first.moves(lora.down.variable):
+        each = gain([one.down.variable for one in loras for _ in range(lora.down.groups)])
+        change = spring.pull_left(distance, lora.scale * spread(ups), each)[:, : site.kernel.dim]
+        for one, own in zip(loras, ops.split(change, len(loras)), strict=True):
+            one.down.variable.assign_sub(one.down.from_matrix(own))
+
+
+# The gain is measured on this many entries of a larger weight.
 SAMPLED_ENTRIES = 2048
 # Gradients and moves are averaged over about 1 / (1 - this) steps, which outlasts momentum.
 DECAY = 0.97
@@ -25,6 +150,9 @@ DECAY = 0.97
 FREE_COST = 2**25
 # A larger one waits until it costs this share of the steps, at a batch size that it must guess.
 COST_SHARE, ASSUMED_BATCH_SIZE, MAX_INTERVAL = 0.05, 16, 24
+# Rehearsal holds the outputs between pulls. So beside it even a small pull, whose many operations
+# take as long as a small model's whole step, waits for this many steps.
+INTERVAL_BESIDE_REHEARSAL = 8
 # A custom loop may stop at any step, so at most 1 in this many of its steps wait for a pull.
 RAMP = 8
 
@@ -34,6 +162,7 @@ class Pull:
 
     Args:
         matrices: What to pull.
+        weights: That of each layer's penalty, by the layer's name.
         interval: The steps from one pull to the next. By default the fewest that keep it cheap.
 
     Attributes:
@@ -42,24 +171,39 @@ class Pull:
         example_cost: The multiply-adds that one example takes in these matrices.
     """
 
-    def __init__(self, matrices: list[Anchored], interval: int | None) -> None:
+    def __init__(
+        self, matrices: list[Anchored], weights: Mapping[str, float], interval: int | None
+    ) -> None:
         self.variables = {backend.key(v): v for matrix in matrices for v in matrix.moving}
         dense = (matrix for matrix in matrices if not matrix.site.lookup)
         self.example_cost = sum(m.uses * math.prod(m.spring.anchor.shape) for m in dense)
         self.interval = interval or _affordable_interval(matrices, self.example_cost)
+        self._longer_interval = interval or max(self.interval, INTERVAL_BESIDE_REHEARSAL)
         self._matrices, rng = matrices, np.random.default_rng(0)
         self._stacks = stacks(matrices)
+        sizes = {key: math.prod(variable.shape) for key, variable in self.variables.items()}
         self._entries = {
-            key: backend.to_tensor(
-                np.sort(rng.integers(math.prod(variable.shape), size=SAMPLED_ENTRIES))
-            )
-            for key, variable in self.variables.items()
+            key: backend.to_tensor(np.sort(rng.integers(size, size=SAMPLED_ENTRIES)))
+            for key, size in sizes.items()
+            if size > SAMPLED_ENTRIES
         }
-        beside = matrices[0].moving[0]
-        shape = 2, len(self.variables), SAMPLED_ENTRIES
-        self._averages = backend.variable(np.zeros(shape, np.float32), beside)  # Moves, gradients.
+        # The samples of all variables lie end to end in one vector. This tells each entry's.
+        owners = np.repeat(np.arange(len(sizes)), np.minimum(list(sizes.values()), SAMPLED_ENTRIES))
+        self._owners, beside = backend.to_tensor(owners.astype(np.int32)), matrices[0].moving[0]
+        shape = len(owners), 2  # Moves, and gradients.
+        self._averages = backend.variable(np.zeros(shape, np.float32), beside)
         self._counts = backend.variable(np.zeros(2, np.float32), beside)  # Waiting, and all steps.
-        self.state = [self._averages, self._counts]
+        self._weights = backend.variable(self._listed(weights), beside)
+        self.state = [self._averages, self._counts, self._weights]
+
+    def weigh(self, weights: Mapping[str, float]) -> None:
+        """Sets new weights for the layers' penalties, for which no step is waiting yet."""
+        self._weights.assign(self._listed(weights))
+        self._counts.assign(np.zeros(2, np.float32))
+
+    def _listed(self, weights: Mapping[str, float]) -> np.ndarray:
+        layers = {backend.key(v): matrix.layer for matrix in self._matrices for v in matrix.moving}
+        return np.array([weights[layers[key]] for key in self.variables], np.float32)
 
     def anchors(self) -> dict[int, Tensor]:
         """Returns values, by the variables' ids, under which the model is as it was recorded."""
@@ -69,44 +213,49 @@ class Pull:
                 matrix.anchored(values)
         return {key: ops.stop_gradient(value) for key, value in values.items()}
 
-    def around(self, step: Callable[[], None], gradients: Mapping[int, Any], scale: Any) -> None:
+    def around(
+        self, step: Callable[[], None], gradients: Mapping[int, Any], scale: Any, rehearsed: bool
+    ) -> None:
         """Runs the optimizer's `step` along `gradients`, and pulls `scale` times as hard."""
         pushes = backend.over_replicas(self._sample(gradients) / scale)
         before = self._sample(self.variables)
         with backend.after(before):  # Or the step would have to copy the weights.
             step()
         moves = self._sample(self.variables) - before
-        self._averages.assign(DECAY * backend.read(self._averages) + ops.stack([moves, pushes]))
+        self._averages.assign(DECAY * backend.read(self._averages) + ops.stack([moves, pushes], 1))
         counts = backend.read(self._counts) + 1
         self._counts.assign(counts)
-        if self.interval == 1:
+        interval = self._longer_interval if rehearsed else self.interval
+        if interval == 1:
             self._pull()
         else:
-            self._pull_if(counts[0] >= ops.minimum(float(self.interval), counts[1] / RAMP))
+            self._pull_if(counts[0] >= ops.minimum(float(interval), counts[1] / RAMP))
 
     def settle(self) -> None:
         """Pulls for the steps that are still waiting. Whoever calls this needs no ramp."""
         self._pull_if(backend.read(self._counts)[0] > 0)
         self._averages.assign(np.zeros(self._averages.shape, np.float32))
-        self._counts.assign([0.0, float(RAMP * self.interval)])
+        self._counts.assign([0.0, float(RAMP * self._longer_interval)])
 
     def _pull_if(self, due: Tensor) -> None:
         backend.when(due, self._pull, [self._counts, *self.variables.values()])
 
     def _sample(self, tensors: Mapping[int, Any]) -> Tensor:
         samples = []
-        for key, entries in self._entries.items():
+        for key in self.variables:
             flat = ops.reshape(backend.read(tensors[key]), [-1])
-            samples.append(ops.cast(backend.gather(flat, entries), "float32"))
-        return ops.stack(samples)
+            flat = backend.gather(flat, self._entries[key]) if key in self._entries else flat
+            samples.append(ops.cast(flat, "float32"))
+        return ops.concatenate(samples)
 
     def _pull(self) -> None:
+        squares = ops.square(backend.read(self._averages))
         moves, pushes = ops.unstack(
-            ops.sqrt(ops.sum(ops.square(backend.read(self._averages)), axis=2))
+            ops.sqrt(ops.segment_sum(squares, self._owners, len(self.variables))), axis=1
         )
         rates = ops.divide_no_nan(moves, pushes)
         # A sample may miss the few entries that had a gradient, as in an embedding.
-        rates = ops.where(pushes > 0, rates, ops.max(rates))
+        rates = ops.where(pushes > 0, rates, ops.max(rates)) * backend.read(self._weights)
         counts = backend.read(self._counts)
         gains = dict(zip(self.variables, ops.unstack(counts[0] * rates), strict=True))
         for stack in self._stacks:

@@ -20,6 +20,9 @@ from gpm_tf.backend.base import Tensor
 from gpm_tf.optimizer.plan import Plan
 
 PlanFor = Callable[[Sequence[Any]], Plan]
+# Is called once in a step that pulls. It returns what the pull's weight is multiplied by, and if
+# the step's loss has rehearsed, what SGD's gradients are divided by.
+Balance = Callable[[], tuple[Tensor, float | None]]
 # Rehearsal adds to the loss's curvature, and batch norm on frozen statistics no longer keeps SGD
 # stable. So there a gradient, with its momentum, moves the weights by at most these shares. They
 # were chosen on digits whose pixels were scaled and shifted for the second task.
@@ -31,24 +34,29 @@ def members(optimizer: Any) -> list[Any]:
     return list(getattr(optimizer, "optimizers", None) or [optimizer])
 
 
-def is_sgd(optimizer: Any) -> bool:
-    """Under PyTorch, Keras makes a subclass of its own in place of SGD."""
+def is_stock_sgd(optimizer: Any) -> bool:
+    """Whether it is Keras' own SGD. Under PyTorch, that is a subclass of Keras' own too."""
     kind = type(optimizer)
     return issubclass(kind, keras.optimizers.SGD) and kind.__module__.startswith("keras.")
+
+
+def sgd_members(optimizer: Any) -> list[Any]:
+    """Returns those of `members` whose steps grow with the gradient: SGD, and its subclasses."""
+    return [one for one in members(optimizer) if isinstance(one, keras.optimizers.SGD)]
 
 
 def scales_the_gradient(optimizer: Any, variables: Sequence[Any]) -> bool:
     """Whether a step is the gradient times one number, so that it stays projected."""
     extras = ("momentum", "weight_decay", "clipnorm", "clipvalue", "gradient_accumulation_steps")
     return (
-        is_sgd(optimizer)
+        is_stock_sgd(optimizer)
         and all(getattr(optimizer, name) in (None, 0) for name in (*extras, "use_ema"))
         and all(getattr(variable, "constraint", None) is None for variable in variables)
     )
 
 
 def protected_apply(
-    optimizer: Any, grads: list[Any], variables: list[Any], plan_for: PlanFor, rehearser: Any
+    optimizer: Any, grads: list[Any], variables: list[Any], plan_for: PlanFor, balance: Balance
 ) -> None:
     """Runs `optimizer.apply`, such that no weight changes within the memory."""
     moving = [v for grad, v in zip(grads, variables, strict=True) if grad is not None]
@@ -69,10 +77,10 @@ def protected_apply(
         for key, variable in zip(keys, variables, strict=True)
         if not (drop and key in plan.frozen)
     ]
-    scale = rehearser.stepping() if plan.pull else 1.0
-    if is_sgd(optimizer) and (plan.holds_statistics or rehearser.restraint):
+    scale, divisor = balance() if plan.pull else (1.0, None)
+    for sgd in sgd_members(optimizer) if plan.holds_statistics or divisor else ():
         longest = LONGEST_STEP_PAST_NORMS if plan.holds_statistics else LONGEST_STEP
-        pairs = _restrained(optimizer, pairs, rehearser.restraint or 1.0, longest)
+        pairs = _restrained(sgd, pairs, divisor or 1.0, longest)
     stepped = [variable for grad, variable in pairs if grad is not None]
 
     pulled = [one for one in averaged if plan.pull and one.key in plan.pull.variables]
@@ -87,7 +95,7 @@ def protected_apply(
             apply()
             return
         shares = [one.next_share() for one in pulled]
-        plan.pull.around(apply, by_key, scale * (optimizer.loss_scale_factor or 1.0))
+        plan.pull.around(apply, by_key, scale * (optimizer.loss_scale_factor or 1.0), bool(divisor))
         # The averages took in the weights before the pull, so they get their share of it.
         for one, share, before in zip(pulled, shares, unpulled, strict=True):
             one.average.assign_add(share * (backend.read(one.weight) - before))
@@ -105,19 +113,22 @@ def protected_apply(
 
 
 def _norm(tensors: Iterable[Tensor]) -> Tensor:
-    present = (ops.cast(tensor, "float32") for tensor in tensors if tensor is not None)
-    return ops.sqrt(sum(ops.sum(ops.square(tensor)) for tensor in present))
+    return ops.sqrt(sum(ops.sum(ops.square(ops.cast(tensor, "float32"))) for tensor in tensors))
 
 
 def _restrained(optimizer: Any, pairs: list[Any], divisor: float, longest: float) -> list[Any]:
     """Divides SGD's gradients, and keeps their step within the `longest` share of the weights."""
-    grads = [None if grad is None else backend.read(grad) for grad, _ in pairs]
-    size = ops.maximum(_norm(backend.read(variable) for _, variable in pairs), 1.0)
+    own = set(map(backend.key, internals.built_variables(optimizer)))
+    places = [n for n, (_, variable) in enumerate(pairs) if backend.key(variable) in own]
+    grads = {n: backend.read(pairs[n][0]) for n in places if pairs[n][0] is not None}
+    if not grads:
+        return pairs
+    size = ops.maximum(_norm(backend.read(pairs[n][1]) for n in places), 1.0)
     rate = ops.cast(optimizer.learning_rate, "float32") / max(1 - optimizer.momentum, 0.01)
-    length = rate * _norm(grads) * backend.replicas() / (optimizer.loss_scale_factor or 1)
+    length = rate * _norm(grads.values()) * backend.replicas() / (optimizer.loss_scale_factor or 1)
     factor = 1 / ops.maximum(length / (longest * size), divisor)
-    scaled = (grad if grad is None else grad * ops.cast(factor, grad.dtype) for grad in grads)
-    return list(zip(scaled, (variable for _, variable in pairs), strict=True))
+    scaled = {n: grad * ops.cast(factor, grad.dtype) for n, grad in grads.items()}
+    return [(scaled.get(n, grad), variable) for n, (grad, variable) in enumerate(pairs)]
 
 
 @dataclasses.dataclass(frozen=True)

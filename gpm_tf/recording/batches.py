@@ -182,12 +182,6 @@ def size_of(batch: Any) -> int:
     return int(tree.flatten(batch)[0].shape[0])
 
 
-def takes_any_batch(model: keras.Layer) -> bool:
-    """Whether examples may be left out of a batch: its size is free, and no layer keeps a state."""
-    stateful = any(getattr(layer, "stateful", False) for layer in internals.all_layers(model))
-    return not stateful and not any(symbolic.shape[0] for symbolic in _symbolic_inputs(model))
-
-
 def take(array: Any, rows: slice) -> Any:
     """Returns some of the examples in an array or tensor."""
     if not _is(array, _SPARSE):

@@ -11,10 +11,8 @@ from collections.abc import Callable, Hashable, Iterator
 import keras
 import numpy as np
 
-from gpm_tf.adapters.base import Adapter, Call, adapter_for
-from gpm_tf.adapters.patches import Sampler
-from gpm_tf.privacy.columns import power_sums
-from gpm_tf.privacy.outliers import Screen
+from gpm_tf.adapters.base import Adapter, Call, Sampler, adapter_for
+from gpm_tf.privacy import Screen, power_sums
 from gpm_tf.recording.survey import Request, Target
 from gpm_tf.subspace import Accumulator, Moment, RoughAccumulator, TooLargeError
 
@@ -152,8 +150,8 @@ class InputSums:
         """Adds ∇ ∇ᵀ for those of `targets` that are dense, with as much energy as their inputs.
 
         These are matrices that act at many positions of an example. Later layers, such as
-        attention, mix the positions, so the outputs feel what the inputs have in common far more
-        than x xᵀ tells. A gradient's columns are the mixtures that they feel.
+        attention, mix the positions, so what the inputs have in common matters far more to the
+        outputs than x xᵀ tells. A gradient's columns are the mixtures that matter.
         """
         for group in self._groups:
             layer = group[0].layer

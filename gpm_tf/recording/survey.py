@@ -6,17 +6,138 @@ import collections
 import dataclasses
 import math
 import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import keras
+import numpy as np
 
 from gpm_tf.adapters.base import Unprojectable, loose_sites, sites_of
 from gpm_tf.adapters.layers import SKIPPED, layer_paths, rewrites_itself, weighted_layers
 from gpm_tf.adapters.sites import Site, is_coarse
 from gpm_tf.backend import internals
-from gpm_tf.recording import selection
-from gpm_tf.recording.outputs import Kinds, check_kinds
-from gpm_tf.recording.selection import PerLayer, Selection
-from gpm_tf.subspace import Rule
+from gpm_tf.messages import listed
+from gpm_tf.outputs import Kinds, check_kinds
+from gpm_tf.subspace.rules import Rule, ScaledRule, check_alpha
+
+T = TypeVar("T")
+# One value for all layers, one for each projected layer in the model's order, or a dict by layer
+# or name.
+PerLayer: TypeAlias = T | Sequence[T] | Mapping[Any, T]
+# Layers, their names or paths, and weights. A layer stands for all layers within it.
+Selection: TypeAlias = Any
+
+
+def check_threshold(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
+        raise ValueError(
+            "`threshold` is the share of the inputs' energy to protect, so it must be in (0, 1], "
+            f"such as 0.97. Received: {value!r}"
+        )
+    return float(value)
+
+
+def check_max_rank(value: Any) -> int | float | None:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+    if value is None or whole:
+        return None if value is None else int(value)
+    if isinstance(value, float) and 0 < value <= 1:
+        return value
+    raise ValueError(
+        "`max_rank` must be a positive integer, or a share of the layer's inputs in (0, 1]. "
+        f"Received: {value!r}"
+    )
+
+
+def check_count(value: Any, argument: str = "first_examples") -> int | None:
+    if value is not None and (not isinstance(value, numbers.Integral) or int(value) < 1):
+        raise ValueError(f"`{argument}` must be a positive integer. Received: {value!r}")
+    return None if value is None else int(value)
+
+
+def rank_cap(max_rank: int | float | None, dim: int) -> int | None:
+    return max(1, int(max_rank * dim)) if isinstance(max_rank, float) else max_rank
+
+
+def select(roots: list[keras.Layer], item: Any, argument: str) -> list[keras.Layer]:
+    """Returns the layers that a layer, a name or a path stands for, with all layers within."""
+    layers = internals.all_layers(*roots)
+    if isinstance(item, str):
+        paths = {key: path for root in roots for key, path in layer_paths(root).items()}
+        found = [layer for layer in layers if item in (layer.name, paths[id(layer)])]
+    elif isinstance(item, keras.Layer):
+        found = [item]
+    else:
+        raise TypeError(f"`{argument}` takes layers or their names. Received: {item!r}")
+    known = {id(layer) for layer in layers}
+    found = [layer for layer in internals.all_layers(*found) if id(layer) in known]
+    if not found:
+        names = listed([layer.name for layer in layers], 30)
+        raise ValueError(
+            f"`{argument}` names '{getattr(item, 'name', item)}', which is not in the model. "
+            f"Its layers are: {names}."
+        )
+    return found
+
+
+def weights_of(model: keras.Layer, chosen: Selection, argument: str) -> set[int]:
+    """Returns the ids of the weights that a selection covers."""
+    single = isinstance(chosen, str | keras.Layer | keras.Variable)
+    weights: list[keras.Variable] = []
+    for item in [chosen] if single else chosen or ():
+        if isinstance(item, keras.Variable):
+            weights.append(item)
+        else:
+            for layer in select([model], item, argument):
+                weights.extend(internals.own_weights(layer).values())
+    return {id(weight) for weight in weights}
+
+
+def per_layer(
+    value: Any,
+    layers: list[keras.Layer],
+    roots: list[keras.Layer],
+    argument: str,
+    check: Callable[[Any], T],
+) -> dict[int, T]:
+    """Spreads one value, a list in the model's order, or a dict by layer or name, over `layers`."""
+    names = listed([layer.name for layer in layers], 30)
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        given = {
+            id(layer): check(item)
+            for key, item in value.items()
+            for layer in select(roots, key, argument)
+        }
+        missing = [layer.name for layer in layers if id(layer) not in given]
+        if missing and argument in ("threshold", "alpha"):
+            raise ValueError(
+                f"`{argument}` has no value for: {listed(missing)}. Add or exclude them."
+            )
+        return {
+            id(layer): given[id(layer)] if id(layer) in given else check(None) for layer in layers
+        }
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        values = [check(item) for item in value]
+        if len(values) != len(layers):
+            raise ValueError(
+                f"`{argument}` has {len(values)} values, but there are {len(layers)} layers to "
+                f"project: {names}. Give one value, or one for each."
+            )
+        return {id(layer): item for layer, item in zip(layers, values, strict=True)}
+    return dict.fromkeys(map(id, layers), check(value))
+
+
+def rule_per_layer(
+    rule: Rule, layers: list[keras.Layer], roots: list[keras.Layer]
+) -> dict[int, Rule]:
+    """Gives each layer the rule with its own `alpha`."""
+    if not isinstance(rule, ScaledRule):
+        return dict.fromkeys(map(id, layers), rule)
+    alphas = per_layer(rule.alpha, layers, roots, "alpha", check_alpha)
+    return {key: dataclasses.replace(rule, alpha=alpha) for key, alpha in alphas.items()}
+
 
 NORMALISATION = "normalisation"
 NOT_TRAINED = "not trainable"
@@ -43,6 +164,7 @@ class Request:
     steps: int | None = None
     verbose: bool = True
     keep: int | None = None
+    name: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,7 +217,7 @@ class Survey:
                 f"Model '{model.name}' has no weights yet. Build and train it before its memory."
             )
         for argument in "patches_per_image", "steps", "keep":
-            selection.check_count(getattr(request, argument), argument)
+            check_count(getattr(request, argument), argument)
         self.rehearses = bool(getattr(rule, "rehearse", False))
         everything = isinstance(request.threshold, numbers.Real) and request.threshold == 1
         self.conceals = request.threshold is None or (rule.needs_errors and not everything)
@@ -115,7 +237,7 @@ class Survey:
         by_trainable = isinstance(include, str) and include == "trainable"
         chosen = None
         if include is not None and not by_trainable:
-            chosen = selection.weights_of(self.model, include, "include")
+            chosen = weights_of(self.model, include, "include")
         training = set(map(id, self.model.trainable_weights))
         for layer in self.layers:
             weights = list(map(id, internals.own_weights(layer).values()))
@@ -125,7 +247,7 @@ class Survey:
             moving = layer.trainable and not layer.trainable_weights and rewrites_itself(layer)
             if by_trainable and training.isdisjoint(weights) and not moving:
                 left_out.update(dict.fromkeys(weights, SKIPPED))
-        excluded = selection.weights_of(self.model, self.request.exclude, "exclude")
+        excluded = weights_of(self.model, self.request.exclude, "exclude")
         return left_out | dict.fromkeys(excluded, "excluded")
 
     def _inspect(self, layer: keras.Layer) -> tuple[list[Site], list[Site]]:
@@ -166,16 +288,10 @@ class Survey:
         request, roots = self.request, [self.model]
         projected = [layer for layer in self.layers if found[id(layer)][0]]
         threshold = self.rule.threshold if request.threshold is None else request.threshold
-        thresholds = selection.per_layer(
-            threshold, projected, roots, "threshold", selection.check_threshold
-        )
-        rules = selection.rule_per_layer(self.rule, projected, roots)
-        caps = selection.per_layer(
-            request.max_rank, projected, roots, "max_rank", selection.check_max_rank
-        )
-        limits = selection.per_layer(
-            request.first_examples, projected, roots, "first_examples", selection.check_count
-        )
+        thresholds = per_layer(threshold, projected, roots, "threshold", check_threshold)
+        rules = rule_per_layer(self.rule, projected, roots)
+        caps = per_layer(request.max_rank, projected, roots, "max_rank", check_max_rank)
+        limits = per_layer(request.first_examples, projected, roots, "first_examples", check_count)
         pairs = [
             (layer, site)
             for layer in self.layers
@@ -188,7 +304,7 @@ class Survey:
         for layer, site in pairs:
             key, anchored = id(layer), self.rule.needs_errors and not site.quantized
             width = max(site.dim, site.kernel.out) if anchored else site.dim
-            cap = selection.rank_cap(caps.get(key), width) or (affordable if anchored else None)
+            cap = rank_cap(caps.get(key), width) or (affordable if anchored else None)
             settings = rules.get(key, self.rule), thresholds.get(key, 1.0), cap, limits.get(key)
             path, loose = f"{self.paths[key]}/{site.name}", site in found[key][1]
             targets.append(Target(layer, site, path, loose, *settings, request.threshold is None))

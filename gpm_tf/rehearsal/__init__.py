@@ -1,1 +1,4 @@
-"""What a model rehearses on: inputs like the old ones, and the place where they enter it."""
+"""Rehearsal: each task's record, stand-ins for its inputs, and the loss that holds its answers.
+
+A *stand-in* is an input that is made from stored moments, and takes the place of an old example.
+"""

@@ -9,10 +9,11 @@ import numpy as np
 import scipy.cluster.vq
 import scipy.special
 
-from gpm_tf.privacy import MIN_EXAMPLES, MIN_HOLDERS
-from gpm_tf.privacy.outliers import column_units, screened
-from gpm_tf.rehearsal.pools import MOMENTS_BUDGET, Layout, Leaf, Pool
+from gpm_tf.privacy import MIN_EXAMPLES, MIN_HOLDERS, column_units, screened
+from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
 
+# The most numbers that all tasks' moments take, and their kept rows: 32 and 128 MiB.
+MOMENTS_BUDGET, KEPT_BUDGET = 2**23, 2**25
 # A task has a group for each so many examples, and at most so many groups, of at most this rank.
 # Larger groups cost accuracy on the validation set of ETTh1, and smaller ones hide examples less.
 GROUP_EXAMPLES, MAX_GROUPS, MAX_RANK = 128, 32, 32
@@ -125,16 +126,28 @@ def _table(common: np.ndarray, values: np.ndarray, limits: np.ndarray, steps: in
     return np.where(2 * counts >= len(common), seen, np.round(np.clip(smooth, *limits))).T
 
 
-def merged(pool: Pool, rng: np.random.Generator) -> Pool:
-    """Joins the groups that are most alike, by Ward's measure, until the pool is within budget."""
-    each = sum(array[0].size for array in pool.arrays.values())
-    if len(pool.shares) * each <= MOMENTS_BUDGET:
+def reduced(pool: Pool, count: int, rng: np.random.Generator) -> Pool:
+    """Returns the pool with at most `count` groups, and the same total share."""
+    if len(pool.shares) <= count:
         return pool
+    return _merged(pool, count, rng) if pool.kind == "drawn" else _thinned(pool, count, rng)
+
+
+def _thinned(pool: Pool, count: int, rng: np.random.Generator) -> Pool:
+    """Drops rows at random. The others take their shares."""
+    running = np.cumsum(pool.shares, dtype=np.float64)
+    levels = (np.arange(count) + rng.random()) * running[-1] / count
+    rows, times = np.unique(np.searchsorted(running, levels), return_counts=True)
+    return pool.only(rows).with_arrays({"shares": (times * running[-1] / count).astype("f4")})
+
+
+def _merged(pool: Pool, count: int, rng: np.random.Generator) -> Pool:
+    """Joins the groups that are most alike, by Ward's measure."""
     assert pool.directions is not None and pool.margins is not None
     within = np.square(pool.directions).sum(axis=1) + np.square(pool.margins[:, 0])
     unit = column_units(within.mean(axis=0) + pool.means.var(axis=0))
     arrays, alive = {k: a.copy() for k, a in pool.arrays.items()}, np.arange(len(pool.shares))
-    while len(alive) > max(1, MOMENTS_BUDGET // each):
+    while len(alive) > count:
         means, shares = (arrays["means"][alive] - pool.means[0]) / unit, arrays["shares"][alive]
         products = means @ means.T
         distances = np.diag(products)[:, None] + np.diag(products) - 2 * products

@@ -1,16 +1,20 @@
-"""Pools of inputs to rehearse on. An input is one flat row, however many tensors it has."""
+"""Pools, from which stand-ins are drawn. An input is one flat row, however many tensors it has."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
 from typing import Any
 
 import numpy as np
+import scipy.special
+from keras import ops, tree
 
-# The most numbers that one pool's moments take, and its kept rows: 32 and 128 MiB.
-MOMENTS_BUDGET, KEPT_BUDGET = 2**23, 2**25
+from gpm_tf.backend.base import Tensor
+
+GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +64,14 @@ class Layout:
         pairs = zip(shapes, self.leaves, strict=True)
         return Layout(tuple(Leaf(tuple(shape), one.dtype) for shape, one in pairs), self.structure)
 
+    def unpacked(self, rows: Tensor) -> Any:
+        """Cuts a tensor of rows into the tensors that a model takes."""
+        leaves = [
+            ops.cast(ops.reshape(rows[:, span], [-1, *leaf.shape]), leaf.dtype)
+            for leaf, span in self.spans()
+        ]
+        return tree.map_structure(leaves.__getitem__, self.structure)
+
     def spans(self) -> list[tuple[Leaf, slice]]:
         ends = np.cumsum([leaf.size for leaf in self.leaves]).tolist()
         return [
@@ -69,18 +81,19 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pool:
-    """Groups of inputs, of which a step picks some at random.
+    """Groups of a task's inputs, as they enter one layer.
 
     Attributes:
         kind: `"drawn"` groups are Gaussians. A `"kept"` group is one example, and a `"sampled"`
             one is a text that a language model wrote.
-        shares: `[groups]`. Those of one recording add up to 1.
+        shares: `[groups]`, each group's share of the task. Over a task's pools they add up to 1.
         means: `[groups, d]`. For an example or a text that is all there is.
         directions: `[groups, rank, d]`, each as long as the deviation along it.
         margins: `[groups, 3, d]`: the deviation that the directions leave, and the least and the
             greatest value to draw.
         tables: `[groups, discrete columns, steps]`, evenly spaced quantiles.
         gaps: `[groups, d]`, the share of each column's values that are missing, if a leaf has gaps.
+        entry: The name that the memory has for the layer.
     """
 
     kind: str
@@ -91,10 +104,17 @@ class Pool:
     margins: np.ndarray | None = None
     tables: np.ndarray | None = None
     gaps: np.ndarray | None = None
+    entry: str = dataclasses.field(default="", kw_only=True)
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
+
+    @property
+    def place(self) -> tuple[str, bool, str]:
+        """Is equal for pools whose rows can be mixed in one batch."""
+        leaves = [(leaf.shape, leaf.dtype) for leaf in self.layout.leaves]
+        return self.entry, self.kind == "sampled", repr((leaves, self.layout.structure))
 
     @functools.cached_property
     def missed(self) -> float:
@@ -116,38 +136,64 @@ class Pool:
         pairs = self.arrays.items()
         return self.with_arrays({k: np.concatenate([a, other.arrays[k]]) for k, a in pairs})
 
-    def __str__(self) -> str:
-        what = {
-            "drawn": "inputs drawn from the moments of {} groups",
-            "kept": "{} kept inputs",
-            "sampled": "{} of the model's own samples",
-        }
-        return what[self.kind].format(len(self.shares))
+    def drawn(self, group: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Returns `count` rows from one group."""
+        if self.directions is None or self.margins is None or self.tables is None:
+            return np.tile(self.means[group], (count, 1))
+        directions, (rest, low, high) = self.directions[group], self.margins[group]
+        change = rng.standard_normal((count, len(directions)), np.float32) @ directions
+        change += rest * rng.standard_normal(change.shape, np.float32)
+        rows, tables = np.clip(self.means[group] + change, low, high), self.tables[group]
+        for leaf, span in self.layout.spans():
+            values = rows[:, span]
+            if leaf.discrete:
+                spread = np.sqrt(np.square(directions[:, span]).sum(axis=0) + rest[span] ** 2)
+                scores = change[:, span] / np.where(spread > 0, spread, 1)
+                values, tables = _categories(tables[: leaf.size], scores), tables[leaf.size :]
+            if leaf.gaps and self.gaps is not None:
+                values = np.where(rng.random(values.shape) < self.gaps[group, span], np.nan, values)
+            if leaf.padded:
+                values = np.take_along_axis(values, np.argsort(values == 0, 1, kind="stable"), 1)
+            rows[:, span] = values if "float" in leaf.dtype else np.round(values)
+        return rows
 
 
-@dataclasses.dataclass(frozen=True)
-class Answer:
-    """An output that was recorded, and that rehearsal holds.
+def _categories(tables: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Turns standard normal scores into categories, which so keep their order and correlation."""
+    steps = tables.shape[1]
+    places = np.minimum((scipy.special.ndtr(scores) * steps).astype(int), steps - 1)
+    return tables[np.arange(len(tables)), places]
 
-    Attributes:
-        kind: One of `outputs.KINDS`.
-        weight: That of its loss, against the heaviest output's.
-        width: The length of its last axis then, unless that varies by itself.
-        tasks: How many tasks it has answered.
+
+def draw(weighted: list[tuple[Pool, float]], count: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns `count` rows from pools of one `place`, each pool in proportion to its weight.
+
+    The groups follow the golden ratio's sequence, so that each has its share of any run of rows.
     """
+    groups = [(pool, group) for pool, _ in weighted for group in range(len(pool.shares))]
+    ends = np.cumsum(
+        np.concatenate([weight * pool.shares for pool, weight in weighted]), dtype="f8"
+    )
+    levels = (rng.random() + GOLDEN_RATIO * np.arange(count)) % 1
+    chosen = np.searchsorted(ends[:-1], levels * ends[-1], side="right")
+    rows = np.empty((count, weighted[0][0].layout.width), np.float32)
+    for number in np.unique(chosen):
+        (pool, group), places = groups[number], np.flatnonzero(chosen == number)
+        rows[places] = pool.drawn(group, len(places), rng)
+    return rows
 
-    kind: str
-    weight: float
-    width: int | None
-    tasks: int = 1
 
-
-def thinned(pool: Pool, rng: np.random.Generator) -> Pool:
-    """Drops rows at random until the pool is within its budget. The others take their shares."""
-    count = max(1, KEPT_BUDGET // pool.means.shape[1])
-    if len(pool.shares) <= count:
-        return pool
-    running = np.cumsum(pool.shares, dtype=np.float64)
-    levels = (np.arange(count) + rng.random()) * running[-1] / count
-    rows, times = np.unique(np.searchsorted(running, levels), return_counts=True)
-    return pool.only(rows).with_arrays({"shares": (times * running[-1] / count).astype("f4")})
+def described(pools: list[Pool]) -> str:
+    """Says what is rehearsed from these pools, with a line for each layer where some enter."""
+    words = {
+        "drawn": "inputs drawn from the moments of {} groups",
+        "kept": "{} kept inputs",
+        "sampled": "{} of the model's own samples",
+    }
+    counts = collections.Counter[tuple[str, str]]()
+    for pool in pools:
+        counts[pool.entry, pool.kind] += len(pool.shares)
+    return "\n".join(
+        f"Rehearses {words[kind].format(count)}, from '{entry}' on."
+        for (entry, kind), count in counts.items()
+    )

@@ -1,15 +1,10 @@
-"""Linear algebra on arrays: second moments, growth rules, projection and the anchored pull."""
+"""Linear algebra in NumPy: second moments, bases, curvatures, and the rules that grow them."""
 
-from gpm_tf.subspace.anchored import AnchoredRule
 from gpm_tf.subspace.curvature import Curvature, Factor
-from gpm_tf.subspace.history import History
-from gpm_tf.subspace.matrix_memory import MatrixMemory, Statistics
-from gpm_tf.subspace.moments import Accumulator, Moment, TooLargeError
-from gpm_tf.subspace.projector import Projector
-from gpm_tf.subspace.rough import RoughAccumulator
-from gpm_tf.subspace.rules import Rule, ScaledRule
+from gpm_tf.subspace.matrix_memory import History, MatrixMemory, Statistics
+from gpm_tf.subspace.moments import Accumulator, Moment, RoughAccumulator, TooLargeError
+from gpm_tf.subspace.rules import AnchoredRule, Rule, ScaledRule
 from gpm_tf.subspace.span import Subspace
-from gpm_tf.subspace.spring import Spring
 
 __all__ = [
     "Accumulator",
@@ -19,11 +14,9 @@ __all__ = [
     "History",
     "MatrixMemory",
     "Moment",
-    "Projector",
     "RoughAccumulator",
     "Rule",
     "ScaledRule",
-    "Spring",
     "Statistics",
     "Subspace",
     "TooLargeError",

@@ -1,21 +1,22 @@
-"""How strongly the old tasks' outputs feel each change of a matrix, as a Kronecker product."""
+"""How much each change of a matrix would move the old tasks' outputs, as a Kronecker product."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import numpy as np
 
-from gpm_tf.subspace.moments import Moment
+from gpm_tf.subspace.moments import Moment, eigen, iterated
 from gpm_tf.subspace.span import Subspace
-from gpm_tf.subspace.spectrum import eigen, iterated
 
 # Up to this width, all eigenvectors cost no more than the leading ones.
 EXACT_MAX_DIM = 1024
 # An eigenvalue below this share of the largest is the rounding of float32 sums.
 ROUNDING = 2e-7
-# This many recorded tasks count as their sum. Fewer count for more than that, and more for less.
-EVEN_TASKS = 4
+# The pull spreads this share of the output side's curvature over all outputs, since the recorded
+# gradients are few, and the later layers that shape them will move. It was tuned on permuted MNIST.
+BLEND = 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,36 +111,31 @@ def _times(moment: Moment, matrix: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curvature:
-    """The penalty weight / 2 · tr(Dᵀ A D G) on the distance D of a matrix from its anchor.
+    """The penalty tr(Dᵀ A D G) / 2 on the distance D of a matrix from its anchor.
+
+    A and G are sums over all recorded tasks. `tasks.weights` says how much the penalty counts.
 
     Attributes:
         inputs: A, up to its scale: it is used with a trace of 1.
         outputs: G, which carries the scale.
         anchor: The matrix at the last update, `[groups, d, out]`.
         uses: How many rows one example sends through the matrix, which tells a step's cost.
-        strength: See `AnchoredRule`.
-        interval: Likewise.
-        tasks: How many tasks A and G are of.
-        recordings: How many recordings they sum. A task may have several.
     """
 
     inputs: Factor
     outputs: Factor
     anchor: np.ndarray
     uses: float
-    strength: float
-    interval: int | None = None
-    tasks: int = 1
-    recordings: int = 1
 
-    @property
-    def weight(self) -> float:
-        """The strength, scaled so that the tasks together grow only as the root of their number.
+    @functools.cached_property
+    def for_steps(self) -> tuple[Factor, Factor]:
+        """A and G as a step reads them: in the anchor's type, and with three axes like it."""
 
-        A plain sum is too weak for the first tasks, whose weights still have far to move, and
-        after dozens it leaves no room to learn.
-        """
-        return self.strength * (EVEN_TASKS * self.tasks) ** 0.5 / self.recordings
+        def shaped(side: Factor, axis: int) -> Factor:
+            values, rest = np.expand_dims(side.values, axis), side.rest[:, None, None]
+            return Factor(side.vectors, *(one.astype(self.anchor.dtype) for one in (values, rest)))
+
+        return shaped(self.inputs.normalised(), 2), shaped(self.outputs.blended(BLEND), 1)
 
     @property
     def arrays(self) -> list[np.ndarray]:

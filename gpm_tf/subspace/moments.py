@@ -1,14 +1,50 @@
-"""The second moment XᵀX of a stream of input rows, in float64."""
+"""The second moment XᵀX of a stream of input rows: how it is summed, and its eigenvectors."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import numpy as np
+import numpy.typing as npt
 import scipy.linalg
 
-from gpm_tf.subspace.products import inner, mixed
+CHUNK_ENTRIES = 2**21
+
+
+def _chunks(*arrays: np.ndarray) -> Iterator[slice]:
+    groups, dim, _ = arrays[0].shape
+    step = max(256, CHUNK_ENTRIES // max(1, groups * max(array.shape[2] for array in arrays)))
+    return (slice(start, start + step) for start in range(0, dim, step))
+
+
+def inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Returns leftᵀ right."""
+    total = np.zeros((len(left), left.shape[2], right.shape[2]))
+    for rows in _chunks(left, right):
+        part = left[:, rows].astype(np.float64, copy=False)
+        total += part.mT @ (
+            part if right is left else right[:, rows].astype(np.float64, copy=False)
+        )
+    return total
+
+
+def mixed(*terms: tuple[np.ndarray, np.ndarray], dtype: npt.DTypeLike = np.float64) -> np.ndarray:
+    """Returns the sum of `tall @ small` over the terms."""
+    first, small = terms[0]
+    out = np.empty((*first.shape[:2], small.shape[2]), dtype)
+    mix_into(out, *terms)
+    return out
+
+
+def mix_into(out: np.ndarray, *terms: tuple[np.ndarray, np.ndarray]) -> None:
+    """As `mixed`, written to `out`, which may be one of the tall arrays."""
+    for rows in _chunks(out, *(tall for tall, _ in terms)):
+        out[:, rows] = sum(
+            tall[:, rows].astype(np.float64, copy=False) @ small for tall, small in terms
+        )
+
 
 MAX_BYTES = 2**31
 # From this width on, a moment that is kept for good is kept as a float32 square root.
@@ -215,3 +251,152 @@ class Accumulator:
             self._gram[:, dim, :dim] += total
             self._gram[:, :dim, dim] += total
             self._gram[:, dim, dim] += weight * rows.shape[1]
+
+
+# Up to this width, summing the whole of XᵀX is faster than keeping only its leading part.
+GRAM_MAX_DIM = 4096
+# Rows wait until there are this many, since one large product is faster than many small ones.
+BLOCK_ROWS = 1024
+
+
+def sums_in_full(dim: int, rank: int) -> bool:
+    """Whether a `RoughAccumulator` holds the whole `[d, d]` matrix."""
+    return dim <= max(GRAM_MAX_DIM, 8 * rank)
+
+
+class RoughAccumulator(Accumulator):
+    """An `Accumulator` for rules that keep only `rank` directions, and need no exact zeros.
+
+    A wide matrix keeps twice `rank` of its strongest directions as it goes, and only the sum of
+    the energy in all others.
+    """
+
+    def __init__(self, groups: int, dim: int, bias: bool, rank: int) -> None:
+        super().__init__(groups, dim, bias)
+        self._kept = None if sums_in_full(dim, rank) else 2 * rank
+        self._sum = np.zeros((groups, 0, dim + bias), np.float32)
+        self._weights: list[np.ndarray] = []
+        self._lost, self._matched = np.zeros((2, groups))
+
+    def _add_rows(self, rows: np.ndarray, weight: float) -> None:
+        block = max(BLOCK_ROWS, self._kept or 0)
+        step = block if self._kept else max(1, rows.shape[1])
+        for start in range(0, rows.shape[1], step):
+            part = rows[:, start : start + step].astype(np.float32, copy=False)
+            self._waiting.append(part)
+            self._weights.append(np.full(part.shape[1], weight**0.5, np.float32))
+            self._waiting_rows += part.shape[1]
+            if self._waiting_rows >= block:
+                self._fold_waiting()
+
+    def match(self, rows: np.ndarray) -> None:
+        """Adds rows, scaled to the energy of all that `add` has had since the last call.
+
+        They have their own entry for the bias, and do not raise `count`.
+        """
+        self._fold_waiting()
+        energy, own = self.moment().energy(), Moment("rows", rows).energy()
+        wanted = np.maximum(energy - self._matched, 0) * (own > 0)
+        scale = np.sqrt(wanted / np.where(own > 0, own, 1))
+        self._fold_in((rows * scale[:, None, None]).astype(np.float32))
+        self._matched = energy + wanted
+
+    def moment(self) -> Moment:
+        if not self._sum.size and self._waiting_rows < self._dim:  # Then the rows are smaller.
+            rows = self._take_waiting(self._bias)
+            self._waiting, self._waiting_rows = [rows[:, :, : self._dim]], rows.shape[1]
+            return Moment("rows", rows * self._row_weights())
+        self._fold_waiting()
+        return Moment("rows" if self._kept else "gram", self._sum, self._lost)
+
+    def _fold_waiting(self) -> None:
+        rows = self._take_waiting(self._bias)
+        rows *= self._row_weights()
+        self._weights = []
+        self._fold_in(rows)
+
+    def _row_weights(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.float32), *self._weights])[:, None]
+
+    def _fold_in(self, rows: np.ndarray) -> None:
+        if self._kept:
+            rows = np.concatenate([self._sum, rows], axis=1)
+        with np.errstate(invalid="ignore", over="ignore"):
+            product = rows @ rows.mT if self._kept else rows.mT @ rows
+        if not np.isfinite(np.einsum("gdd->", product)):
+            raise FloatingPointError
+        if self._kept:
+            energies, weights = eigen(product)
+            self._sum = np.ascontiguousarray(weights[:, :, : self._kept].mT) @ rows
+            self._lost = self._lost + energies[:, self._kept :].sum(axis=1)
+        else:
+            self._sum = np.add(product, self._sum, out=product) if self._sum.size else product
+
+
+# Above this many entries per matrix, a symmetric eigensolver is many times faster than the SVD.
+SVD_MAX_ENTRIES = 2**12
+# From this width on, it pays to look for the leading directions alone.
+LEADING_MIN_DIM = 1024
+
+
+def spectrum(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
+    """Returns energies `[groups, r]`, falling, and their directions `[groups, d, r]`."""
+    _, rows, dim = moment.values.shape
+    return by_svd(moment) if rows * dim <= SVD_MAX_ENTRIES else by_eigensolver(moment)
+
+
+def by_svd(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
+    _, values, directions = np.linalg.svd(moment.values, full_matrices=False)
+    return values ** (2 if moment.form == "rows" else 1), directions.mT
+
+
+def eigen(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the eigenvalues of second moments, falling and not below 0, and their vectors."""
+    values, vectors = np.linalg.eigh(matrices)
+    return np.maximum(values[:, ::-1], 0.0), vectors[:, :, ::-1]
+
+
+def by_eigensolver(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
+    values = moment.values
+    energies, directions = eigen(values @ values.mT if moment.form == "rows" else values)
+    if moment.form == "rows":
+        lengths = np.sqrt(np.where(energies > 0, energies, 1.0))
+        directions = values.mT @ (directions / lengths[:, None, :])
+    return energies, directions
+
+
+def iterated(
+    times: Callable[[np.ndarray], np.ndarray], groups: int, dim: int, rank: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `eigen`, for `rank` leading vectors of the matrices that `times` multiplies by.
+
+    This is subspace iteration (Halko, Martinsson and Tropp, 2011), in float32. The vectors are
+    close to the true ones, and each value is the energy along its vector.
+    """
+    span = np.random.default_rng(0).standard_normal((groups, dim, rank), np.float32)
+    for _ in range(3):
+        span = np.stack([scipy.linalg.qr(one, mode="economic")[0] for one in times(span)])
+    values, turn = eigen(span.mT @ times(span))
+    return values, span @ np.ascontiguousarray(turn)
+
+
+def spectrum_until(moment: Moment, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `spectrum` for a `gram`, but it may stop where the energy left is `allowed`.
+
+    That energy is then given last. Float32 finds the directions, where what may be left is far
+    above its rounding.
+    """
+    (groups, _, dim), total, rank = moment.values.shape, moment.energy(), 128
+    if groups > 1 or dim < LEADING_MIN_DIM or not 1e-3 * total[0] < allowed[0] < total[0]:
+        return spectrum(moment)
+    unit = (moment.values / total[0]).astype(np.float32)
+    while rank <= dim // 4:
+        values, vectors = iterated(unit.__matmul__, 1, dim, rank)
+        sure = values[:, : rank * 3 // 4] * total  # The last vectors are the least accurate.
+        left = total - sure.sum(axis=1)
+        if left <= allowed:
+            return np.hstack([sure, left[:, None]]), vectors
+        fewest = sure.shape[1] + (left - allowed)[0] / max(sure[0, -1], 1e-30)
+        rank = max(2 * rank, int(min(2 * fewest, dim)))
+    values, vectors = scipy.linalg.eigh(unit[0], driver="evd")  # NumPy would take float64.
+    return np.maximum(values[None, ::-1], 0) * total, vectors[None, :, ::-1]

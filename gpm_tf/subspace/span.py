@@ -6,9 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from gpm_tf.subspace.moments import Moment
-from gpm_tf.subspace.products import inner, mix_into, mixed
-from gpm_tf.subspace.spectrum import spectrum, spectrum_until
+from gpm_tf.subspace.moments import Moment, inner, mix_into, mixed, spectrum, spectrum_until
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import gpm_tf
-from gpm_tf.classes import ridge
+from gpm_tf.classes import solve
 from tests.classes.blobs import learned
 
 TAGS = np.array(["blue", "new", "sale", "wool"])
@@ -32,7 +32,7 @@ def test_each_label_gets_ordinary_ridge_regression():
     rows = np.array(head.lifted(X), "f8")
     rows -= rows.mean(0)
     expected = np.linalg.solve(rows.T @ rows + 0.3 * 400 * np.eye(rows.shape[1]), rows.T @ ROWS)
-    found = ridge.fit(head.state.sums, np.ones(rows.shape[1]), 0.3)
+    found = solve.fit(head.state.sums, np.ones(rows.shape[1]), 0.3)
     np.testing.assert_allclose(found.weights, expected, atol=1e-5)
 
 

@@ -324,12 +324,6 @@ np.testing.assert_allclose(keras.ops.convert_to_numpy(model(data["x"])), data["y
     python("-c", script, cwd=tmp_path)
 
 
-def test_a_function_of_keras_that_has_moved_stops_the_import():
-    for name, parameters in ("_gone", ()), ("_save_state", ("other",)):
-        with pytest.raises(ImportError, match=f"{name} has moved"):
-            internals.around(internals.saving_lib, name, *parameters)
-
-
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="it has all of these")
 def test_what_only_tensorflow_can_do_says_so(tmp_path):
     with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
@@ -348,4 +342,49 @@ def test_the_head_gains_classes_under_a_traced_predict_and_is_saved(tmp_path):
         warnings.simplefilter("ignore")
         gpm_tf.learn_classes(model, x, correct_only=True, verbose=False)
     loaded = uncompiled(model, tmp_path)
+    outer = keras.Sequential([keras.Input((12,)), model])
+    model.layers[0].bias.assign_add(np.ones(16, "f4"))
+    with pytest.raises(ValueError, match="weights have changed"):
+        outer.predict(x, verbose=0)
     assert list(loaded.layers[1].classes[outputs(loaded, x).argmax(-1)]) == list(y)
+
+
+@pytest.mark.parametrize("learn", [fit, lambda model: train(model, model.optimizer, NEW)])
+def test_an_attached_memory_replaces_that_of_the_models_optimizer(tmp_path, learn):
+    model, empty = recorded(mlp), ProjectionMemory()
+    old = model.optimizer.memory
+    assert_protects_and_learns(model, learn)
+    empty.attach(model)
+    assert moves(model, learn)[0] > 1e-3
+    assert compiled(uncompiled(model, tmp_path)).memory.tasks == 0
+    model.optimizer.update_memory(model, OLD, 1.0, name="afresh")
+    assert (old.names, empty.names) == (["1"], ["afresh"])
+    assert_protects_and_learns(model, learn)
+
+
+@pytest.mark.parametrize("built", ["before", "after"])
+def test_a_model_around_a_recorded_one_is_watched_without_being_compiled(tmp_path, built):
+    def around(inner):
+        return keras.Sequential([keras.Input((12,)), inner, L.Dense(3)])
+
+    inner = mlp()
+    outer = around(inner) if built == "before" else None
+    ProjectionMemory().update(inner, OLD, 1.0)
+    outer, clone = outer or around(inner), around(mlp())
+    with pytest.warns(ProtectionWarning, match=r"\.h5 format cannot hold the memory"):
+        outer.save(tmp_path / "m.h5")
+    clone.set_weights(outer.get_weights())
+    with pytest.warns(ProtectionWarning, match="copies of protected weights"):
+        train(clone, compiled(clone), NEW, steps=1)
+
+
+def test_tasks_keep_their_names_and_no_name_is_given_twice(tmp_path):
+    compiled(model := mlp())
+    callback = UpdateMemory(OLD[:1], 1.0, name="2")
+    fit(model, callbacks=keras.callbacks.CallbackList([callback], True, model=model))
+    assert model.optimizer.update_memory(model, OLD, 1.0).name == "3"
+    assert compiled(uncompiled(model, tmp_path)).memory.names == ["2", "3"]
+    with pytest.raises(ValueError, match="named '2' already"):
+        fit(model, callbacks=[callback])
+    with pytest.raises(ValueError, match="must be a string"):
+        model.optimizer.update_memory(model, OLD, name=2026)

@@ -8,8 +8,10 @@ import keras
 import numpy as np
 import pytest
 from keras import layers as L
+from keras import ops
 
 from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
+from gpm_tf.rehearsal import buffer
 from tests.helpers import BACKEND, normal, outputs, skip_without_channels_first, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")
@@ -160,6 +162,26 @@ def test_a_firm_rule_that_is_not_hard_keeps_the_promise_too(rule, name, share):
         np.abs(outputs(model, x) - y).max() for x, y in zip((old, new), before, strict=True)
     )
     assert (moved > 1e-3 and kept < share * moved) if CASES[name][2] else kept < 1e-3
+
+
+# One of these is frozen, and the other is a language model, which rehearses its own texts.
+DRAWN = [name for name in FAMILIES if name not in ("Dense/constraint", "ReversibleEmbedding")]
+
+
+@pytest.mark.parametrize("name", FEW if BACKEND == "jax" else DRAWN)
+def test_rehearsal_tells_how_far_the_old_outputs_have_moved(name, rng, monkeypatch):
+    monkeypatch.setattr(buffer, "MAX_ROWS", 256)
+    monkeypatch.setattr(buffer, "TEACHER_ROWS", 256)
+    model, _, new = build(name)
+    x = rng.integers(0, 4, (256, 3)) if new.dtype.kind == "i" else normal(rng, 256, *new.shape[1:])
+    model.compile(optimizer := GPMOptimizer("adam", rule="anchored"), "mse")
+    assert "drawn" in optimizer.update_memory(model, x, batch_size=256).rehearsal
+    before = outputs(model, x)
+    assert float(ops.stop_gradient(optimizer.rehearsal_loss(model, x))) < 1e-9
+    for weight in model.trainable_weights:
+        weight.assign_add(normal(rng, *weight.shape) / 20)
+    term = float(ops.stop_gradient(optimizer.rehearsal_loss(model, x)))
+    assert term == pytest.approx(np.mean((outputs(model, x) - before) ** 2), rel=0.3)
 
 
 @pytest.mark.parametrize("name", ["Dense", "BatchNormalization", "SpectralNormalization"])

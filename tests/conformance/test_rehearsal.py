@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from typing import ClassVar
 
 import keras
 import numpy as np
@@ -11,11 +12,10 @@ from keras import ops
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
-from gpm_tf.optimizer import anchored as anchored_matrices
-from gpm_tf.optimizer import rehearsal
-from gpm_tf.optimizer.divergence import LossScale
-from gpm_tf.recording.outputs import describe
-from gpm_tf.rehearsal import writing
+from gpm_tf.optimizer import pull as anchored_matrices
+from gpm_tf.outputs import describe
+from gpm_tf.rehearsal import buffer, writing
+from gpm_tf.rehearsal.loss import LossScale
 from tests.helpers import BACKEND, normal, outputs, train
 
 pytestmark = pytest.mark.filterwarnings(
@@ -62,13 +62,60 @@ def test_the_term_is_the_squared_change_on_inputs_like_the_old_ones(rng):
     assert term_after(model, change, x) == pytest.approx(np.mean((x @ change) ** 2), rel=0.05)
 
 
-def test_a_high_strength_is_stable_under_sgd(rng):
+class OwnSGD(keras.optimizers.SGD):
+    pass
+
+
+def two_sgds(rate):
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip("not in this version of Keras")
+    kernels, biases = keras.optimizers.SGD(rate), keras.optimizers.SGD(rate)
+    return keras.optimizers.MultiOptimizer(lambda one: kernels if one.name == "kernel" else biases)
+
+
+@pytest.mark.parametrize("sgd", [keras.optimizers.SGD, OwnSGD, two_sgds])
+def test_a_high_strength_is_stable_under_sgd(rng, sgd):
     model = keras.Sequential([keras.Input((2,)), L.Dense(8, "tanh"), L.Dense(1)])
-    model.compile(GPMOptimizer(keras.optimizers.SGD(0.1), rule=AnchoredRule(100)), "mse")
+    model.compile(GPMOptimizer(sgd(0.1), rule=AnchoredRule(100)), "mse")
     model.optimizer.update_memory(model, x := normal(rng, 200, 2))
     before = outputs(model, x)
     model.fit(x, -before, batch_size=50, epochs=20, verbose=0)
     assert 0.005 < np.linalg.norm(outputs(model, x) - before) / np.linalg.norm(before) < 0.04
+
+
+class Counting(L.Identity):
+    """Notes the size of each batch that it is traced with, or under PyTorch called with."""
+
+    sizes: ClassVar[list] = []
+
+    def call(self, x):
+        Counting.sizes.append(x.shape[0])
+        return x
+
+
+def test_later_tasks_reuse_the_step_and_each_counts_as_much_as_the_new_one(rng, monkeypatch):
+    """The tasks have the same inputs, so the best answer is the mean of their labels."""
+    x, traces = normal(rng, 256, 2), []
+    model = keras.Sequential([keras.Input((2,)), Counting(), L.Dense(1)])
+    anchored(model, inner=keras.optimizers.Adam(0.05), jit_compile=BACKEND != "torch")
+    for count, label in enumerate([0, 2, 4, 6], 1):
+        monkeypatch.setattr(Counting, "sizes", [])
+        model.fit(x, np.full((256, 1), label), batch_size=64, epochs=25, verbose=0)
+        traces.append(Counting.sizes.count(64))
+        assert outputs(model, x).mean() == pytest.approx(count - 1, abs=0.1)
+        model.optimizer.update_memory(model, x)
+    assert traces == [100] * 4 if BACKEND == "torch" else traces[1] > 0 == traces[2] == traces[3]
+
+
+def test_fit_fills_the_buffer_again_when_its_rows_are_used_up(rng, monkeypatch):
+    monkeypatch.setattr(buffer, "MAX_ROWS", 64)
+    monkeypatch.setattr(buffer, "TEACHER_ROWS", 64)
+    model, x, steps = keras.Sequential([keras.Input((2,)), L.Dense(1)]), normal(rng, 96, 2), []
+    anchored(model).update_memory(model, x)
+    fill = buffer.Rehearsal.fill
+    monkeypatch.setattr(buffer.Rehearsal, "fill", lambda *a: steps.append(a[-1]) or fill(*a))
+    model.fit(x, x[:, :1], batch_size=16, epochs=3, verbose=0)
+    assert steps == [0, 8, 16]
 
 
 def own_loss(y, logits):
@@ -171,14 +218,14 @@ def test_a_language_model_writes_its_own_text():
     model = keras.Sequential([keras.Input((4,), dtype="int32"), L.Embedding(6, 6), L.Dense(6)])
     model.set_weights([np.eye(6), 50 * np.roll(np.eye(6), 1, axis=1), np.zeros(6)])
     assert "own samples" in anchored(model, LOGITS).update_memory(model).rehearsal
-    (texts,) = model.optimizer.memory.binding.layers[id(model.layers[0])].memory.pools
+    (texts,) = model.optimizer.memory.live.tasks[0].pools
     assert (np.diff(texts.means) % 6 == 1).all()
     assert term_after(model, np.roll(2 * np.eye(6), 1, axis=0), np.zeros((8, 4), "i4")) > 10
 
 
 @pytest.mark.parametrize(("batch", "rehearsed"), [((2, 64), 32), ((2, 400), 64), ((1, 8), 16)])
 def test_a_costly_language_model_rehearses_a_quarter_of_the_tokens(monkeypatch, batch, rehearsed):
-    monkeypatch.setattr(rehearsal, "COSTLY", 0)
+    monkeypatch.setattr(buffer, "COSTLY", 0)
     shapes = []
 
     class Spy(L.Identity):

@@ -76,6 +76,24 @@ def test_keras_files_and_memory_files_of_every_version_open_whole(version):
     )
 
 
+def learn_task(model, number):
+    """Each task has larger inputs along an axis of its own, and other answers."""
+    x = normal(np.random.default_rng(number), 512, 3) * (1 + np.eye(3, dtype="f4")[number])
+    model.fit(x, (number - 1) * x[:, :2], batch_size=128, epochs=40, shuffle=False, verbose=0)
+    return x
+
+
+@pytest.mark.parametrize("version", range(5, FORMAT_VERSION + 1))
+def test_stored_stand_ins_are_rehearsed_with_the_weights_that_they_had(version):
+    model = load_stored(STORED / f"v{version}/rehearsing.keras")
+    memory, start = model.optimizer.memory, np.vstack(model.get_weights())
+    assert memory.names == ["1", "2"] and "20 kept inputs" in memory.summary()
+    learn_task(model, 2)
+    expected = np.load(STORED / f"v{version}/rehearsing.npy")
+    missed = np.linalg.norm(np.vstack(model.get_weights()) - expected)
+    assert missed < 0.1 * np.linalg.norm(expected - start)
+
+
 def write():
     keras.utils.set_random_seed(0)
     middle = L.Conv1D(8, 2), L.BatchNormalization(momentum=0.5), L.GRU(8), L.Dense(2)

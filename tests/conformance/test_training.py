@@ -92,7 +92,7 @@ def test_an_output_that_is_sure_is_anchored_by_its_logits(rng, activation):
             ProjectionMemory(rule="anchored"),
         )
         memory.update(model, x, outputs=None if own else kind or "logits")
-        (bound,) = memory.binding.layers.values()
+        (bound,) = memory.live.layers.values()
         found.append(bound.memory.matrices["kernel"].curvature.outputs.values)
     np.testing.assert_allclose(*found, rtol=1e-3, atol=1e-3 * found[1].max())
 

@@ -341,11 +341,10 @@ def test_checkpoints_and_exports_of_every_format_version_open_whole(version):
 
 
 @pytest.mark.parametrize("version", range(3, storage.FORMAT_VERSION + 1))
-def test_a_stored_anchored_model_trains_on_as_it_would_have(version, monkeypatch):
+def test_a_stored_anchored_model_trains_on_as_it_would_have(version):
+    """The weights that are expected of the older files are those that commit 5aadaa7 reaches."""
     from tests.stored.make import trained_on
 
-    # The stored weights are those of steps of any length.
-    monkeypatch.setattr("gpm_tf.optimizer.step.LONGEST_STEP_PAST_NORMS", 1e9)
     stored = STORED / f"v{version}"
     model = load_stored(stored / "anchored.keras")
     assert model.optimizer.memory.rule == gpm_tf.AnchoredRule(strength=30)

@@ -161,9 +161,6 @@ def test_two_replicas_match_one_device(unbroken, name, tmp_path, mirrored):
     shutil.copytree(folder / "killed", tmp_path / "checkpoints")
     spread, again = run(name, tmp_path, strategy=mirrored)
     assert again.footprint == results.footprint
-    if name == "anchored":  # Each replica draws its own inputs to rehearse.
-        assert np.abs(logits(spread) - logits(method)).mean() < 0.2 * np.abs(logits(method)).mean()
-        return
     np.testing.assert_allclose(logits(spread), logits(method), atol=2e-3)
     # A memory's bytes differ with the signs of its bases. tests/runner compares those.
     states = [keras.tree.flatten({**one.get_state(), "memory": None}) for one in (spread, method)]

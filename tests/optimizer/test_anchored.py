@@ -9,7 +9,7 @@ from keras import optimizers as O
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, ProtectionWarning
-from gpm_tf.subspace import spring
+from gpm_tf.subspace import curvature
 from tests.helpers import matrix, mlp, normal, train
 from tests.memory import test_saving as saving
 
@@ -31,7 +31,7 @@ def test_a_linear_model_ends_where_training_on_both_tasks_would(
     rng, monkeypatch, inner, interval, error
 ):
     """Its loss is quadratic, and one task counts twice, so half the strength is exact."""
-    monkeypatch.setattr(spring, "BLEND", 0.0)
+    monkeypatch.setattr(curvature, "BLEND", 0.0)
     old, new = normal(rng, 2, 1000, 4) * np.float32([[[2, 1, 0.5, 0.1]], [[0.3, 1, 1, 1]]])
     model = keras.Sequential([keras.Input((4,)), L.Dense(2)])
     model.compile(
@@ -84,7 +84,7 @@ def test_what_positions_have_in_common_counts_more_where_they_are_pooled(rng):
     layers = [L.Dense(8, use_bias=False), L.GlobalAveragePooling1D()]
     memory = ProjectionMemory(rule="anchored")
     memory.update(keras.Sequential([keras.Input((16, 2)), *layers]), x, outputs="regression")
-    (bound,) = memory.binding.layers.values()
+    (bound,) = memory.live.layers.values()
     found = bound.memory.matrices["kernel"].curvature.inputs.normalised().times(np.eye(2)[None])
     np.testing.assert_allclose(found[0], np.diag([0.75, 0.25]), atol=0.03)
 
@@ -94,7 +94,7 @@ def test_a_matrix_counts_once_for_each_matrix_that_is_recorded_with_it(rng):
     for layers in model.layers[:1], model.layers:
         memory = ProjectionMemory(rule="anchored")
         memory.update(model, x, include=layers, outputs="logits")
-        first = memory.binding.layers[id(model.layers[0])].memory.matrices["kernel"]
+        first = memory.live.layers[id(model.layers[0])].memory.matrices["kernel"]
         traces.append(first.curvature.outputs.trace())
     np.testing.assert_allclose(traces[1] / traces[0], len(model.layers), rtol=1e-4)
 
@@ -105,7 +105,7 @@ def test_frozen_matrices_do_not_count(rng):
     for include in None, "trainable":
         memory = ProjectionMemory(rule="anchored")
         memory.update(model, x, include=include, outputs="logits")
-        first = memory.binding.layers[id(model.layers[0])].memory.matrices["kernel"]
+        first = memory.live.layers[id(model.layers[0])].memory.matrices["kernel"]
         traces.append(first.curvature.outputs.trace())
     np.testing.assert_allclose(*traces, rtol=1e-4)
 
@@ -117,7 +117,7 @@ def curvatures(activation=None, loss=None, **options):
         model.compile("sgd", loss)
     memory = ProjectionMemory(rule="anchored")
     memory.update(model, 3 * normal(np.random.default_rng(0), 40, 6), **options)
-    (bound,) = memory.binding.layers.values()
+    (bound,) = memory.live.layers.values()
     return bound.memory.matrices["kernel"].curvature.outputs.values
 
 

@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from keras import ops
 
 from gpm_tf import privacy
 from gpm_tf.rehearsal import moments, pools
-from gpm_tf.rehearsal.drawing import Drawer
 from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
 from tests.helpers import ROOT
 
@@ -21,7 +19,7 @@ def fitted(rows, dtype="float32"):
 
 
 def drawn(pool, count=4000, step=0):
-    return np.array(Drawer(pool, ops.convert_to_tensor)(count, step, 0))
+    return pools.draw([(pool, 1.0)], count, np.random.default_rng(step))
 
 
 def moments_of(pool):
@@ -53,18 +51,15 @@ def test_merging_keeps_the_mean_and_the_variances_within_the_budget(seed, room):
     means, directions = rng.normal(size=(6, 5)), rng.normal(size=(6, 2, 5))
     arrays = rng.random(6) + 0.1, means, directions, rng.random((6, 3, 5)), np.zeros((6, 0, 16))
     pool = Pool("drawn", Layout((Leaf((5,), "float32"),), 0), *(a.astype("f4") for a in arrays))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(moments, "MOMENTS_BUDGET", 31 * room)
-        small = moments.merged(pool, rng)
+    small = moments.reduced(pool, room, rng)
     assert sum(array.size for array in small.arrays.values()) == 31 * room
     np.testing.assert_allclose(small.shares.sum(), pool.shares.sum(), rtol=1e-5)
     np.testing.assert_allclose(moments_of(small), moments_of(pool), rtol=1e-3, atol=1e-4)
 
 
-def test_kept_rows_are_thinned_by_their_shares(rng, monkeypatch):
-    monkeypatch.setattr(pools, "KEPT_BUDGET", 20)
+def test_kept_rows_are_thinned_by_their_shares(rng):
     rows = np.repeat([[0.0], [1.0]], [90, 30], axis=0)
-    kept = pools.thinned(Pool("kept", None, np.repeat([1 / 90, 1 / 30], [90, 30]), rows), rng)
+    kept = moments.reduced(Pool("kept", None, np.repeat([1 / 90, 1 / 30], [90, 30]), rows), 20, rng)
     assert len(kept.shares) == 20 and kept.shares @ kept.means == pytest.approx(1)
 
 

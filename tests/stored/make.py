@@ -60,8 +60,20 @@ def write_anchored(folder):
     model.optimizer.memory.rule = gpm_tf.AnchoredRule(strength=30)
     model.optimizer.update_memory(model, np.array([[1, 2, 3, 4], [4, 4, 1, 0]]))
     model.save(folder / "anchored.keras")
-    with mock.patch("gpm_tf.optimizer.step.LONGEST_STEP_PAST_NORMS", 1e9):  # As in older files.
-        np.save(folder / "anchored.npy", trained_on(model))
+    np.save(folder / "anchored.npy", trained_on(model))
+
+
+def write_rehearsing(folder):
+    """Writes a model with stand-ins for two tasks, and where the next task takes its weights."""
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, name="out")])
+    model.compile(gpm_tf.GPMOptimizer(keras.optimizers.Adam(0.02), rule="anchored"), "mse")
+    for task, keep in enumerate([None, 20]):
+        x = test_stored.learn_task(model, task)
+        model.optimizer.update_memory(model, x, keep=keep)
+    model.save(folder / "rehearsing.keras")
+    test_stored.learn_task(model, 2)
+    np.save(folder / "rehearsing.npy", np.vstack(model.get_weights()))
 
 
 def write_run(folder):
@@ -83,4 +95,5 @@ if __name__ == "__main__":
     target.mkdir()
     write_library_files(target)
     write_anchored(target)
+    write_rehearsing(target)
     write_run(target / "run")

@@ -6,9 +6,9 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpm_tf import AnchoredRule
-from gpm_tf.recording import outputs
-from gpm_tf.subspace import Moment, RoughAccumulator, Spring, curvature, rough, spring
+from gpm_tf import AnchoredRule, outputs
+from gpm_tf.optimizer.spring import Spring
+from gpm_tf.subspace import Moment, RoughAccumulator, curvature, moments
 from gpm_tf.subspace.curvature import Curvature, Factor
 
 seeds = st.integers(0, 2**32 - 1)
@@ -32,21 +32,19 @@ def dense(factor):
     return factor.times(np.eye(factor.dim)[None])[0]
 
 
-def spring_and_hessian(rng, dim, out, rank, strength):
+def spring_and_hessian(rng, dim, out, rank):
     a, g = gram(rng, dim), gram(rng, out)
     sides = (Factor.of(Moment("gram", side[None]), ONE, rank) for side in (a, g))
-    tasks = int(rng.integers(1, 50))
-    curvature = Curvature(*sides, np.zeros((1, dim, out)), 1, strength, None, tasks, tasks)
-    ours = Spring(curvature, tf.constant)
+    ours = Spring(Curvature(*sides, np.zeros((1, dim, out)), 1), tf.constant)
     a, g = truncated(a, rank), truncated(g, rank)
-    g = (1 - spring.BLEND) * g + spring.BLEND * np.trace(g) / out * np.eye(out)
-    return ours, 2 * strength / np.sqrt(tasks) * np.kron(a / np.trace(a), g)
+    g = (1 - curvature.BLEND) * g + curvature.BLEND * np.trace(g) / out * np.eye(out)
+    return ours, np.kron(a / np.trace(a), g)
 
 
 @given(seeds, st.integers(1, 7), st.integers(1, 7), st.integers(1, 7), st.floats(-3, 3))
 def test_a_pull_is_the_exact_proximal_step(seed, dim, out, rank, power):
     rng, gain = np.random.default_rng(seed), 10.0**power
-    ours, hessian = spring_and_hessian(rng, dim, out, rank, 2.0)
+    ours, hessian = spring_and_hessian(rng, dim, out, rank)
     distance = rng.normal(size=(1, dim, out))
     expected = np.linalg.solve(np.eye(dim * out) + gain * hessian, distance.ravel())
     found = distance - ours.pull(tf.constant(distance), tf.constant(gain, tf.float64))
@@ -57,7 +55,7 @@ def test_a_pull_is_the_exact_proximal_step(seed, dim, out, rank, power):
 @given(seeds, st.integers(1, 4))
 def test_a_pull_on_either_lora_factor_is_the_proximal_step_for_their_product(seed, rank):
     rng, gain = np.random.default_rng(seed), tf.constant(0.2, tf.float64)
-    ours, hessian = spring_and_hessian(rng, 4, 3, rank, 1.0)
+    ours, hessian = spring_and_hessian(rng, 4, 3, rank)
     distance, left, right = (rng.normal(size=(1, *shape)) for shape in [(4, 3), (4, 2), (2, 3)])
 
     def expected(jacobian):
@@ -76,10 +74,11 @@ def test_a_pull_on_either_lora_factor_is_the_proximal_step_for_their_product(see
 @given(seeds)
 def test_joined_springs_pull_as_each_does_alone(seed):
     rng = np.random.default_rng(seed)
-    springs = [spring_and_hessian(rng, 5, 4, 3, 10.0**power)[0] for power in (-6, 0, 4)]
+    springs = [spring_and_hessian(rng, 5, 4, 3)[0] for _ in range(3)]
     distance, left, right = (rng.normal(size=(3, *shape)) for shape in [(5, 4), (5, 2), (2, 4)])
     distance[1] = 0
-    given = [tf.constant(one) for one in (distance, left, right, rng.random((3, 1, 1)))]
+    gains = rng.random((3, 1, 1)) * np.reshape([1e-6, 1, 1e4], (3, 1, 1))
+    given = [tf.constant(one) for one in (distance, left, right, gains)]
 
     def pulls(one, distance, left, right, gain):
         from_right = one.pull_right(distance, left, gain, tf.identity, tf.identity)
@@ -103,8 +102,8 @@ def test_tasks_merge_at_a_constant_size_and_lose_no_energy(seed, dim, rank):
 
 
 def test_a_wide_matrix_keeps_its_leading_directions_without_its_whole_moment(rng, monkeypatch):
-    monkeypatch.setattr(rough, "GRAM_MAX_DIM", 8)
-    monkeypatch.setattr(rough, "BLOCK_ROWS", 64)
+    monkeypatch.setattr(moments, "GRAM_MAX_DIM", 8)
+    monkeypatch.setattr(moments, "BLOCK_ROWS", 64)
     monkeypatch.setattr(curvature, "EXACT_MAX_DIM", 8)
     rows = rng.normal(size=(1, 500, 80)) * np.r_[9, 7, 5, 4, np.full(76, 0.3)]
     total = RoughAccumulator(1, 80, False, 4)

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpm_tf.methods.covariance import CovarianceRule
-from gpm_tf.subspace import Moment, Projector, Rule, ScaledRule, Subspace, rules
+from gpm_tf.optimizer.projection import Projector
+from gpm_tf.subspace import Moment, Rule, ScaledRule, Subspace, rules
 from tests.helpers import normal, paper_rule
 
 seeds = st.integers(0, 2**31)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.names import display_name
 from gpm_tf.benchmarks.readers import listing
 
 _CHUNK_VALUES = 2**22
@@ -128,7 +129,7 @@ def encode_labels(
 def label_name(value: str | float) -> str:
     """Returns the name of a label's class: 1.0 is `1`."""
     if isinstance(value, str):
-        return listing.display_name(value)
+        return display_name(value)
     return str(int(value) if value == int(value) else value)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.names import loose_key
 from gpm_tf.benchmarks.readers import listing
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ def _rows(
 
 def _header(path: Path, text: str, form: TableFormat) -> tuple[str, pd.DataFrame, int]:
     """Returns the separator that makes the label column's name a cell, the top rows and its row."""
-    given, label = form.csv_options.get("sep"), listing.loose_key(form.label_column)
+    given, label = form.csv_options.get("sep"), loose_key(form.label_column)
     lines = text.split("\n")
     present = [one for one in _SEPARATORS if one in text]
     found, failure = [], None
@@ -141,7 +142,7 @@ def _header(path: Path, text: str, form: TableFormat) -> tuple[str, pd.DataFrame
             continue
         for at, row in top.iterrows():
             names = row.dropna().tolist()
-            if len(names) > 1 and label in map(listing.loose_key, names):
+            if len(names) > 1 and label in map(loose_key, names):
                 found.append((len(names), separator, top, at))
                 break
         first = max([first, *(row.dropna().tolist() for _, row in top.head(1).iterrows())], key=len)
@@ -169,10 +170,10 @@ def _named(path: Path, header: list[str], rows: pd.DataFrame, form: TableFormat)
                 "Name every column, and put a cell that holds the separator in quotes."
             )
         header = ["", *header]  # R writes each row's name first, and nothing above them.
-    keys, label = list(map(listing.loose_key, header)), listing.loose_key(form.label_column)
+    keys, label = list(map(loose_key, header)), loose_key(form.label_column)
     if twice := [header[place] for place, key in enumerate(keys) if key and keys.count(key) > 1]:
         raise DataError(f"{path} has several columns named {twice[0]}. Rename or remove them.")
-    ignored = {listing.loose_key(str(name)) for name in form.ignore_columns} - {label}
+    ignored = {loose_key(str(name)) for name in form.ignore_columns} - {label}
     names = {}
     for place, key in enumerate(keys):
         if key and not key.startswith("unnamed:") and key not in ignored:

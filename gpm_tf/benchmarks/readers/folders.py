@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.names import display_name, name_key
 from gpm_tf.benchmarks.readers import cache, images, listing
 from gpm_tf.benchmarks.readers.progress import ProgressBar
 
@@ -17,7 +18,7 @@ SPLIT_NAMES = {
     "test": ("test", "testing"),
 }
 
-# The files of each class, under its `listing.name_key`.
+# The files of each class, under its `name_key`.
 ClassFiles = dict[str, list[str]]
 
 
@@ -36,7 +37,7 @@ def class_files(folder: Path) -> ClassFiles:
     classes: ClassFiles = {}
     for path in listing.subfolders(folder):
         files = filter(images.may_be_image, listing.files_under(path))
-        classes.setdefault(listing.name_key(path.name), []).extend(files)
+        classes.setdefault(name_key(path.name), []).extend(files)
     return classes
 
 
@@ -107,7 +108,7 @@ class ImageFiles:
         for path in paths:
             images.check_size(path)
         unreadable = []
-        title = f"Converting {listing.display_name(self.root.name)}"
+        title = f"Converting {display_name(self.root.name)}"
         with ProgressBar(desc=title, total=len(paths), unit="image", delay=1) as bar:
             for split, classes in self.splits.items():
                 empty = []

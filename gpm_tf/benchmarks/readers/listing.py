@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.names import display_name, loose_key, name_key
 
 _SYSTEM_NAMES = {
     "$recycle.bin",
@@ -22,21 +22,6 @@ _SYSTEM_NAMES = {
     "system volume information",
     "thumbs.db",
 }
-
-
-def display_name(name: str) -> str:
-    """Returns a file name in composed Unicode, printable even if it is not valid UTF-8."""
-    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
-
-
-def name_key(name: str) -> str:
-    """Returns what two spellings of one class's name have in common."""
-    return display_name(name).casefold()
-
-
-def loose_key(name: str) -> str:
-    """Like `name_key` without separators, for names that we fix: `CIFAR-100` is `cifar100`."""
-    return re.sub(r"[-_ ]", "", name_key(name))
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.names import name_key
 from gpm_tf.benchmarks.readers import (
     arrays,
     cache,
@@ -140,7 +141,7 @@ def _from_class_folders(home: Path) -> cache.Dataset | None:
         return None
     # Look before listing every file: this may be a folder of other data sets, or all of ImageNet.
     found = [listing.subfolders(part) for part in parts.values()]
-    count = len({listing.name_key(path.name) for paths in found for path in paths})
+    count = len({name_key(path.name) for paths in found for path in paths})
     if not 5 <= count <= SOURCE.classes or not any(map(_holds_images, found[0][:5])):
         return None
     return _from_files(home, {part: folders.class_files(path) for part, path in parts.items()})

@@ -14,6 +14,7 @@ from typing import IO
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.names import loose_key
 from gpm_tf.benchmarks.readers import arrays, listing
 
 _SUFFIXES = {
@@ -41,7 +42,7 @@ class NpzFile:
         self._inputs: dict[str, str] = {}
         with self._archive() as archive:
             stems = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            members = {listing.loose_key(stem): name for stem, name in stems.items()}
+            members = {loose_key(stem): name for stem, name in stems.items()}
             for split, suffixes in _SUFFIXES.items():
                 x, y = (
                     next((members[k] for s in suffixes for k in (a + s, s + a) if k in members), "")

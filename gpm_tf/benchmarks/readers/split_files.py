@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.names import loose_key, name_key
 from gpm_tf.benchmarks.readers import images, listing
 from gpm_tf.benchmarks.readers.folders import ClassFiles
 
@@ -27,7 +28,7 @@ def read_rows(path: Path) -> list[tuple[str, str]]:
             reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
             for at, (_, row) in enumerate(rows):
-                header = [listing.loose_key(cell) for cell in row[:50]]
+                header = [loose_key(cell) for cell in row[:50]]
                 if "filename" in header and "label" in header:
                     columns = header.index("filename"), header.index("label")
                     return _pairs(path, rows[at + 1 :], *columns)
@@ -60,7 +61,7 @@ def _pairs(
                 f"{path}, line {line}: {','.join(row)[:80]!r} lacks a filename or a label. "
                 "Complete the line or remove it."
             )
-        if (listing.loose_key(name), listing.loose_key(label)) != ("filename", "label"):
+        if (loose_key(name), loose_key(label)) != ("filename", "label"):
             pairs.append((name, label))
     if not pairs:
         raise DataError(f"{path} lists no images. Download the split files again.")
@@ -74,8 +75,8 @@ def locate(path: Path, root: Path) -> ClassFiles:
     classes: ClassFiles = {}
     missing = []
     for written, written_label in read_rows(path):
-        name = listing.name_key(written.replace("\\", "/").rsplit("/", 1)[-1])
-        label = listing.name_key(written_label)
+        name = name_key(written.replace("\\", "/").rsplit("/", 1)[-1])
+        label = name_key(written_label)
         if label not in in_class:
             in_class[label] = _class_folder(entries.get(label))
         ordered, by_name = in_class[label]
@@ -103,4 +104,4 @@ def _class_folder(folder: str | None) -> tuple[list[str], dict[str, str]]:
     if folder is None or not os.path.isdir(folder):
         return [], {}
     files = list(filter(images.may_be_image, listing.files_under(folder)))
-    return files, {listing.name_key(os.path.basename(file)): file for file in files}
+    return files, {name_key(os.path.basename(file)): file for file in files}

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
+from gpm_tf.benchmarks.names import loose_key
 from gpm_tf.benchmarks.readers import arrays, cache, folders, images, listing
 from gpm_tf.benchmarks.readers.catalog import Source
 from gpm_tf.benchmarks.readers.npz import NpzFile
@@ -52,7 +53,7 @@ def read(source: Source, data_dir: Path | None) -> cache.Dataset | None:
         return read_npz(source, path)
     for home in candidates:
         # `data_dir` may be the data set's own folder, but then only its name can say so.
-        named = listing.loose_key(home.absolute().name) in map(listing.loose_key, names)
+        named = loose_key(home.absolute().name) in map(loose_key, names)
         if named and (splits := folders.split_folders(home)):
             if not {"train", "test"} <= set(splits):
                 raise DataError(f"{home} needs both train/CLASS/* and test/CLASS/*. Add the other.")
@@ -117,8 +118,8 @@ def shaped(source: Source, where: str, x: np.ndarray, resize: bool = False) -> n
 def _with_labels(source: Source, home: Path, dataset: cache.Dataset) -> cache.Dataset:
     """Gives class folders the data set's labels: by name, by number, or else by their order."""
     names = label_names(source)
-    known = {listing.loose_key(name): label for label, name in enumerate(names)}
-    keys = [listing.loose_key(name) for name in dataset.classes]
+    known = {loose_key(name): label for label, name in enumerate(names)}
+    keys = [loose_key(name) for name in dataset.classes]
     if all(key in known for key in keys):
         labels = [known[key] for key in keys]
     elif all(key.isdecimal() and int(key) < source.classes for key in keys):

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpm_tf.benchmarks.base import DataError
 from gpm_tf.benchmarks.encoding import Column
+from gpm_tf.benchmarks.names import loose_key
 from gpm_tf.benchmarks.readers import arrays, cache, cells, listing, numbers, spelling
 from gpm_tf.benchmarks.readers.cells import Cells, TableFormat
 
@@ -68,8 +69,8 @@ def read(files: Mapping[str, Path], form: TableFormat, columns: Sequence[Column]
 
 
 def _in_order(table: Cells, names: Sequence[str]) -> Cells:
-    own = {listing.loose_key(name): name for name in table.inputs}
-    wanted = {listing.loose_key(name): name for name in names}
+    own = {loose_key(name): name for name in table.inputs}
+    wanted = {loose_key(name): name for name in names}
     if odd := [name for key, name in (own | wanted).items() if (key in own) != (key in wanted)]:
         raise DataError(
             f"{table.path} and the first table differ in the columns {listing.some(odd)}. One "
@@ -82,8 +83,8 @@ def _in_order(table: Cells, names: Sequence[str]) -> Cells:
 
 def _first_columns(where: str, table: pd.DataFrame, form: TableFormat) -> list[Column]:
     """Decides for all tasks which columns are text, and how many inputs each of those takes."""
-    declared = {listing.loose_key(str(name)): name for name in form.text_columns}
-    if absent := [declared[key] for key in declared.keys() - set(map(listing.loose_key, table))]:
+    declared = {loose_key(str(name)): name for name in form.text_columns}
+    if absent := [declared[key] for key in declared.keys() - set(map(loose_key, table))]:
         raise DataError(
             f"`text_columns` names {listing.some(absent)}, but the inputs of {where} are: "
             f"{listing.some(table, 30)}."
@@ -92,7 +93,7 @@ def _first_columns(where: str, table: pd.DataFrame, form: TableFormat) -> list[C
     for name, column in table.items():
         count, filled = column.nunique(), column[column != ""]
         text = Column(name, (), min(2 * count + _SPARE_INPUTS, _MOST_INPUTS), form.gaps)
-        if listing.loose_key(name) in declared:
+        if loose_key(name) in declared:
             columns.append(text)
         elif len(filled) and filled.str.match(_DATE_OR_TIME).all():
             columns.append(_left_out(where, filled, "dates or times"))

@@ -1,0 +1,187 @@
+"""The optimizer's part in `fit`: rehearsal in the loss, new stand-ins, and a final update."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from gpm_tf.backend import backend, internals
+from gpm_tf.memory.reports import UpdateReport
+from gpm_tf.optimizer import checks
+from gpm_tf.optimizer.guard import Guard
+from gpm_tf.optimizer.optimizer import GPMOptimizer, optimizer_of
+from gpm_tf.recording.batches import Data
+from gpm_tf.recording.survey import Request
+
+Method = Callable[..., Any]
+_FIT_ARGUMENTS = "x", "y", "batch_size", "epochs", "verbose", "callbacks"
+_LOSS_ARGUMENTS = "x", "y", "y_pred", "sample_weight", "training"
+
+
+class UpdateMemory(keras.callbacks.Callback):
+    """Calls `update_memory` at the end of `fit`, after every other callback.
+
+    So it sees the weights that `EarlyStopping(restore_best_weights=True)` restores, wherever it
+    stands in the list.
+
+    Args:
+        data: The inputs of the task that `fit` learns. Labels are not needed.
+        threshold: As for `ProjectionMemory.update`.
+        **options: Its other arguments, such as the task's `name`.
+
+    Attributes:
+        report: The result of the last update.
+
+    Raises:
+        ValueError: When `fit` starts, if the model has no `GPMOptimizer` or an argument is wrong.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
+    >>> model.compile(gpm_tf.GPMOptimizer("adam", rule="anchored"), loss="mse")
+    >>> x, y = np.eye(8)[:3], np.ones((3, 2))
+    >>> history = model.fit(x, y, callbacks=[gpm_tf.UpdateMemory(x)], verbose=0)
+    >>> model.optimizer.memory.tasks
+    1
+    """
+
+    def __init__(self, data: Data, threshold: Any = None, **options: Any) -> None:
+        super().__init__()
+        inspect.signature(Request).bind(threshold, **options)
+        self.report: UpdateReport | None = None
+        self._data, self._options = data, {"threshold": threshold, **options}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        """Finds mistakes now, rather than after the training."""
+        memory = self._optimizer().memory
+        if self.model.built:
+            memory.check(self.model, **self._options)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        """Records the task."""
+        self.report = self._optimizer().update_memory(self.model, self._data, **self._options)
+
+    def _optimizer(self) -> GPMOptimizer:
+        optimizer = optimizer_of(self.model)
+        if optimizer is None:
+            raise ValueError("UpdateMemory needs a model that is compiled with a GPMOptimizer.")
+        return optimizer
+
+
+def extend(model: keras.Model) -> None:
+    """Adds to the methods of a model that has a memory, or is compiled with a `GPMOptimizer`."""
+    internals.extend(model, "fit", _fit)
+    # Keras' steps call `_compute_loss`, which tells even an older `compute_loss` from evaluation.
+    knows_mode = "training" in inspect.signature(model.compute_loss).parameters
+    internals.extend(model, "compute_loss" if knows_mode else "_compute_loss", _compute_loss)
+    if backend.stateless:
+        internals.extend(model, "compute_loss_and_updates", _stateless_loss)
+
+
+def _has_stock_step(model: keras.Model) -> bool:
+    return type(model).train_step is keras.Model.train_step
+
+
+def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
+    if (optimizer := optimizer_of(model)) is None:
+        plain = getattr(model, "optimizer", None)
+        # A step of the user's may never use the compiled optimizer, so there its `apply` decides.
+        if isinstance(plain, keras.Optimizer) and _has_stock_step(model):
+            checks.check_plain(getattr(plain, "inner_optimizer", plain), model.trainable_variables)
+        return fit(*args, **kwargs)
+    guard, given = optimizer.guard, dict(zip(_FIT_ARGUMENTS, args, strict=False)) | kwargs
+    guard.compiled(model)
+    room = None
+    if guard.live.tasks and "blocked" not in guard.told:
+        room = checks.Room(model, guard.live.layers, given.get("x"), given.get("y"))
+    own = _Training(guard, given.get("batch_size") or 32)
+    theirs: Any = given.get("callbacks")
+    is_list = isinstance(theirs, keras.callbacks.CallbackList)
+    callbacks = [one for one in keras.tree.flatten(theirs.callbacks if is_list else theirs) if one]
+    callbacks = [*sorted(callbacks, key=lambda one: isinstance(one, UpdateMemory)), own]
+    with (
+        internals.shadowed(theirs, "callbacks", callbacks) if is_list else contextlib.nullcontext()
+    ):
+        if is_list:
+            own.set_model(model)
+        elif len(args) >= len(_FIT_ARGUMENTS):
+            args = *args[: len(_FIT_ARGUMENTS) - 1], callbacks, *args[len(_FIT_ARGUMENTS) :]
+        elif _takes_callbacks(fit):
+            kwargs["callbacks"] = callbacks
+        history = fit(*args, **kwargs)
+    if room is not None and room.warn_if_blocked():
+        guard.told.add("blocked")
+    return history
+
+
+def _takes_callbacks(fit: Method) -> bool:
+    parameters = inspect.signature(fit).parameters.values()
+    return any(one.name == "callbacks" or one.kind is one.VAR_KEYWORD for one in parameters)
+
+
+class _Training(keras.callbacks.Callback):
+    """Tells the memory that a task is being learned, and fills the buffers between steps."""
+
+    def __init__(self, guard: Guard, batch_size: int) -> None:
+        super().__init__()
+        self._guard, self._batch_size = guard, batch_size
+        self._unrecorded = guard.live.unrecorded
+        self._epoch_start, self._next_fill = 0, math.inf
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        # A callback that has just loaded a file from within a `fit` is resuming that task.
+        self._guard.live.unrecorded, self._guard.live.learning = self._unrecorded, True
+        if self.model.optimizer.built:
+            self._guard.catch_up()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        model, guard = self.model, self._guard
+        # TensorFlow would trace a step twice if that step made the optimizer's variables.
+        unbuilt = not model.optimizer.built and internals.nodes_of(model) and _has_stock_step(model)
+        if unbuilt and (weights := model.trainable_weights):
+            with backend.scope_of(weights[0]):
+                model.optimizer.build(weights)
+        if backend.stateless and model.optimizer.built and guard.has_new_state():
+            backend.renew_step(model)
+        self._epoch_start, self._next_fill = guard.step_count, math.inf
+        if rehearsal := guard.rehearsal(model):
+            self._next_fill = rehearsal.filled_at + rehearsal.steps_per_fill(self._batch_size)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # Under JAX, reading `self.model` brings the variables back from the running step.
+        if self._epoch_start + batch >= self._next_fill and (
+            rehearsal := self._guard.rehearsal(self.model)
+        ):
+            self._guard.fill(rehearsal)
+            self._next_fill = rehearsal.filled_at + rehearsal.steps_per_fill(self._batch_size)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._guard.live.learning = False
+
+
+def _compute_loss(model: keras.Model, compute_loss: Method, *args: Any, **kwargs: Any) -> Any:
+    return _with_rehearsal(compute_loss(*args, **kwargs), model, args, kwargs)
+
+
+@backend.untraced
+def _with_rehearsal(loss: Any, model: keras.Model, args: Any, kwargs: Any) -> Any:
+    optimizer, given = optimizer_of(model), dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
+    if optimizer is None or not given.get("training", True):
+        return loss
+    x, *batch = map(given.get, _LOSS_ARGUMENTS[:4])
+    return optimizer.guard.with_rehearsal(loss, model, x, tuple(batch))
+
+
+def _stateless_loss(model: keras.Model, compute: Method, *args: Any, **kwargs: Any) -> Any:
+    """JAX's step computes its loss without the optimizer's variables, which rehearsal reads."""
+    optimizer, values = optimizer_of(model), kwargs.get("optimizer_variables")
+    if optimizer is None or values is None:
+        return compute(*args, **kwargs)
+    by_id = dict(zip(map(id, model.optimizer.variables), values, strict=True))
+    with internals.shadowed(optimizer.guard, "step_values", by_id):
+        return compute(*args, **kwargs)

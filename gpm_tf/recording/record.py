@@ -1,0 +1,365 @@
+"""Record: runs a model over data, and gives each matrix's statistics. It changes nothing."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from gpm_tf import outputs
+from gpm_tf.adapters.layers import takes_any_batch
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Tensor, Workers
+from gpm_tf.messages import listed, warn
+from gpm_tf.privacy import Distinct, concealed, rare_columns
+from gpm_tf.recording import budget
+from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
+from gpm_tf.recording.capture import Capture
+from gpm_tf.recording.sums import GradientSum, InputSums, Summed, rows_of, too_large
+from gpm_tf.recording.survey import Survey, Target
+from gpm_tf.rehearsal import tasks, writing
+from gpm_tf.rehearsal.pools import Layout
+from gpm_tf.rehearsal.sampling import Sample
+from gpm_tf.rehearsal.stages import Chain
+from gpm_tf.rehearsal.tasks import Answer, Task
+from gpm_tf.subspace import Moment, Statistics, TooLargeError
+
+# Each batch gives one gradient to learn from, so a rule that needs errors takes small batches.
+ERROR_BATCH_SIZE = 32
+# The first batches draw errors several times, until about this many outputs have been scored.
+WARM_UP_OUTPUTS, MAX_DRAWS = 256, 8
+# A language model rehearses all of its own texts, so the pull is measured on only so many batches.
+OWN_BATCHES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """The outcome of one pass over the data.
+
+    Attributes:
+        examples: How many were read, by all workers together.
+        called: Ids of the layers that ran.
+        tied: Ids of the weights that were also read outside their layer.
+        input_spec: The structure, shapes and types of a batch.
+        statistics: Yields each target of this pass that the data reached. A target's sums are
+            released as it is yielded, so this can be read only once.
+        task: What the task leaves to rehearse, with each layer named by its `id` as a string.
+        obstacle: Why that has no pools, if it should have some.
+    """
+
+    examples: int
+    called: frozenset[int]
+    tied: frozenset[int]
+    input_spec: Any
+    statistics: Iterator[tuple[Target, Statistics]]
+    task: Task = dataclasses.field(default_factory=lambda: Task(""))
+    obstacle: str = ""
+
+
+def record(
+    survey: Survey, data: Data, statistics: bool, known: Mapping[int, Layout]
+) -> Iterator[Recording]:
+    """Yields one recording, or one for every few layers if RAM is short. See `Sample.known`."""
+    request, workers = survey.request, backend.workers(survey.model.weights[0])
+    largest = ERROR_BATCH_SIZE if survey.rule.needs_errors else 256
+    with _telling_others(workers):
+        writes = survey.rehearses or data is None
+        texts = writing.own_samples(survey.model, request.seed) if writes else None
+        if data is None and texts is None:
+            texts = _made_up_pairs(survey)
+        if data is None and (texts is None or request.keep):
+            raise ValueError(
+                "Pass the inputs of the task that the model has learned. Only a language model can "
+                "do without, by writing its own, and only if it takes text alone. There is then "
+                "nothing to `keep`."
+            )
+        steps = request.steps
+        if data is None and survey.rehearses and not any(t.site.quantized for t in survey.targets):
+            steps = OWN_BATCHES if steps is None else steps
+        conceals = survey.conceals and data is not None  # A model's own texts are nobody's.
+        data = texts if data is None else data
+        batches = Batches(survey.model, data, request.batch_size, steps, largest)
+    sample, rehearsed = None, dict[str, Any]()
+    if survey.rehearses:
+        sample = Sample(survey.model, known, request.keep or 0, texts, request.seed)
+    passes = [survey.targets]
+    if not workers.several:
+        passes = budget.passes(
+            survey.targets, statistics, batches.repeatable, lambda: _count_rows(survey, batches)
+        )
+    for number, targets in enumerate(passes, 1):
+        title = "Recording" + (f", pass {number} of {len(passes)}" if passes[1:] else "")
+        one = _Pass(survey, targets, workers, conceals, announces=number == 1)
+        with _telling_others(workers), backend.exact():
+            one.read(batches.inputs(title if request.verbose else None), sample)
+        if batches.cut_short and number == 1:
+            warn(
+                f"The data's length is unknown, and only its first {MAX_UNKNOWN_BATCHES:,} batches "
+                "were recorded. Pass `steps` to read another number."
+            )
+        outcome = one.outcome()
+        if sample is not None:
+            pools = tuple(sample.pools(workers))
+            share = tasks.pull_share(pools, sample.count)
+            task = Task("", pools=pools, answers=tuple(one.answers), pull_share=share)
+            rehearsed = {"task": task, "obstacle": sample.obstacle}
+            sample = None
+        yield dataclasses.replace(outcome, **rehearsed)
+
+
+def _made_up_pairs(survey: Survey) -> Any:
+    """Returns an encoder-decoder's own sources and answers, or `None` for any other model."""
+    pairs = writing.own_pairs(survey.model, survey.request.seed)
+    if pairs is not None:
+        warn(
+            "This model answers a source text, and without data it had to make the sources up. "
+            "If its real ones differ, as a translator's do, pass some of them as the data."
+        )
+    return pairs
+
+
+@contextlib.contextmanager
+def _telling_others(workers: Workers) -> Iterator[None]:
+    """Reports a failure to the other workers, who would wait for ever."""
+    try:
+        yield
+    except BaseException:
+        workers.sum([1.0, 0.0])
+        raise
+
+
+def _count_rows(survey: Survey, batches: Batches) -> dict[Target, float] | None:
+    """Takes every batch to have as many rows as the first."""
+    first = batches.first() if batches.count else None
+    if first is None:
+        return None
+    capture = Capture(survey.model, {id(target.layer) for target in survey.targets})
+    with capture.hooks():
+        calls = capture.calls(first, capture.run(first))
+    found: collections.Counter[tuple[int, str]] = collections.Counter()
+    for layer, call in calls:
+        for name, rows in rows_of(layer, call):
+            found[id(layer), name] += rows.shape[-2] if rows.ndim > 1 else len(rows)
+    examples = (batches.count or 0) * size_of(first)
+    return {
+        target: found[id(target.layer), target.site.name]
+        * min(examples, target.first_examples or math.inf)
+        / size_of(first)
+        for target in survey.targets
+    }
+
+
+class _Pass:
+    """One reading of the data, for some of the targets."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        targets: list[Target],
+        workers: Workers,
+        conceals: bool,
+        announces: bool,
+    ) -> None:
+        self._survey, self._targets, self._workers = survey, targets, workers
+        self._rng, self._announces = np.random.default_rng(survey.request.seed), announces
+        self._inputs = InputSums(targets, survey.request, not workers.several, conceals)
+        self._drops_copies = conceals and takes_any_batch(survey.model)
+        anchored = [t for t in targets if survey.rule.needs_errors and not t.site.quantized]
+        self._gradients = {target: GradientSum(target, self._rng) for target in anchored}
+        self._weights = {
+            id(p.variable): p.variable for target in anchored for p in target.site.parts
+        }
+        self._capture = Capture(survey.model, self._inputs.layers)
+        self._outputs: list[outputs.Output] | None = None
+        self._examples = self._copies = self._scored = 0
+        self._input_spec: Any = None
+        self._chain = Chain(survey.model)
+        self.answers: list[Answer] = []
+
+    def read(self, batches: Iterator[Any], sample: Sample | None) -> None:
+        distinct = Distinct(batches)
+        with self._capture.hooks():
+            for batch in distinct if self._drops_copies else batches:
+                if not self._examples and all(map(ops.is_tensor, tree.flatten(batch))):
+                    self._input_spec = tree.map_structure(
+                        lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
+                    )
+                self._read(batch)
+                if sample is not None:
+                    with self._capture.muted():
+                        sample.add(batch, size_of(batch))
+                self._examples += size_of(batch)
+        self._copies = distinct.copies
+
+    def _read(self, batch: Any) -> None:
+        weights, found = list(self._weights.values()), None
+        scored: list[tuple[Tensor, str, float, np.ndarray | None]] = []
+
+        def run(values: list[Tensor]) -> list[Tensor]:
+            nonlocal found
+            found = self._capture.run(batch, list(zip(weights, values, strict=True)))
+            scored.extend(self._scores(found) if weights else [])
+            return [scores for scores, *_ in scored]
+
+        pullback = backend.differentiate(run, weights)
+        rows = self._inputs.add(self._capture.calls(batch, found), self._examples, size_of(batch))
+        if not scored:
+            return
+        positions = max(math.prod(scores.shape[:-1] or scores.shape) for scores, *_ in scored)
+        self._scored += positions
+        draws = int(np.clip(WARM_UP_OUTPUTS // max(1, self._scored), 1, MAX_DRAWS))
+        for _ in range(draws):
+            errors = [outputs.errors(*arguments, self._rng) for arguments in scored]
+            gradients = dict(zip(self._weights, pullback(errors), strict=True))
+            for target, total in self._gradients.items():
+                if (matrix := _matrix(target, gradients)) is not None:
+                    total.add(matrix, 1 / draws, rows.get(target, positions))
+        repeated = {target for target in self._gradients if rows.get(target, 0) > size_of(batch)}
+        self._inputs.add_gradients(lambda target: _matrix(target, gradients), repeated)
+
+    def _scores(self, found: Any) -> list[tuple[Tensor, str, float, np.ndarray | None]]:
+        """Returns the arguments of `outputs.errors` for each output that has a gradient."""
+        pairs = [pair for pair in enumerate(tree.flatten(found)) if outputs.is_scored(pair[1])]
+        if self._outputs is None:
+            model, given = self._survey.model, self._survey.request.outputs
+            self._outputs = outputs.describe(model, found, given)
+            unknown = [f"'{self._outputs[i].name}'" for i, _ in pairs if not self._outputs[i].kind]
+            if unknown and self._announces:
+                warn(
+                    f"Neither a compiled loss nor an activation tells what the output "
+                    f"{listed(unknown)} is, so it is protected as a regression. Compile the model "
+                    f"with its loss, or pass `outputs=` as one of {outputs.KINDS}."
+                )
+        scored, self.answers = [], []
+        heads = self._chain.heads(len(self._outputs))
+        for index, value in pairs:
+            kind, weight = self._outputs[index].kind or "regression", self._outputs[index].weight
+            width = self._chain.width(index)
+            if index < len(heads) and heads[index] is not None:
+                head, position = str(id(heads[index])), heads[:index].count(heads[index])
+                width = width if width == value.shape[-1] else None
+                self.answers.append(Answer(head, position, kind, weight, width))
+            mask = self._capture.mask_of_output(value, index)
+            scored.append((outputs.scores(value, kind), kind, weight, mask))
+        return scored
+
+    def outcome(self) -> Recording:
+        """Agrees on the outcome with the other workers."""
+        failed, examples = self._workers.sum([0.0, self._examples])
+        if failed:
+            raise ValueError("The memory update failed on another worker. The memory is unchanged.")
+        if not examples:
+            raise ValueError("The data is empty. Pass examples of the task that was just learned.")
+        layers, (copies,) = self._survey.layers, self._workers.sum([self._copies])
+        weights = [w for layer in layers for w in internals.own_weights(layer).values()]
+
+        def anywhere(seen: set[int], things: list[Any]) -> frozenset[int]:
+            flags = self._workers.sum([id(thing) in seen for thing in things])
+            return frozenset(id(thing) for thing, flag in zip(things, flags, strict=True) if flag)
+
+        called = anywhere(self._capture.called, layers)
+        tied = anywhere(self._capture.outsiders, weights)
+        statistics = self._statistics(int(examples), called, tied)
+        return Recording(int(examples + copies), called, tied, self._input_spec, statistics)
+
+    def _statistics(
+        self, examples: int, called: frozenset[int], tied: frozenset[int]
+    ) -> Iterator[tuple[Target, Statistics]]:
+        reused = tied | self._survey.shared
+        known = [target for target in self._survey.targets if not target.loose]
+        training = sum(any(v.trainable for v in target.site.variables) for target in known)
+        matrices = training or max(1, len(known))
+        loose = (([target], None) for target in self._targets if target.loose)
+        for group, summed in itertools.chain(self._inputs.take(), loose):
+            group = [
+                t for t in group if id(t.layer) in called or id(t.site.kernel.variable) in tied
+            ]
+            if not group:
+                continue
+            inputs, rows, shared, left_out = None, 0.0, 0.0, 0
+            if summed is not None:
+                summed = self._of_all_workers(group[0], summed)
+                inputs, rows, left_out = _to_keep(group[0], summed), summed.rows, summed.left_out
+                shared = float(np.square(summed.total).sum() / max(rows, 1))
+            del summed
+            measured = {target: self._gradient_moments(target, examples) for target in group}
+            mass = np.asarray(sum(pair[0].energy() for pair in measured.values() if pair))
+            for target in group:
+                errors, own_rows = measured.pop(target) or (None, None)
+                weights = _weights(target)
+                elsewhere = any(id(v) in reused for v in target.site.variables)
+                if errors and own_rows and (target.site.lookup or elsewhere):
+                    # Inputs are not all that this matrix is used on, so its gradients stand in.
+                    seen = Statistics(own_rows, rows, examples, weights, errors, errors.energy())
+                elif inputs is not None and id(target.site.kernel.variable) not in reused:
+                    seen = Statistics(inputs, rows, examples, weights, errors, mass)
+                else:
+                    continue
+                yield (
+                    target,
+                    dataclasses.replace(seen, matrices=matrices, shared=shared, left_out=left_out),
+                )
+
+    def _gradient_moments(self, target: Target, examples: int) -> tuple[Moment, Moment] | None:
+        """Returns the mean of ∇ᵀ∇, and the energy in each row of ∇."""
+        total = self._gradients.pop(target, None)
+        if total is None or not self._workers.sum([total.reached])[0]:
+            return None
+        moments = total.moment(), Moment("counts", total.rows)
+        errors, rows = (self._total(target, moment).scaled(1 / examples) for moment in moments)
+        return errors, rows
+
+    def _of_all_workers(self, target: Target, own: Summed) -> Summed:
+        add = self._workers.sum
+        rows, left_out = add([own.rows, own.left_out])
+        powers = None if own.powers is None else add(own.powers)
+        return Summed(self._total(target, own.moment), rows, add(own.total), powers, int(left_out))
+
+    def _total(self, target: Target, moment: Moment) -> Moment:
+        if not self._workers.several:
+            return moment
+        try:
+            moment = moment.expanded()
+        except TooLargeError as error:
+            raise too_large(target, error) from None
+        return Moment(moment.form, *map(self._workers.sum, (moment.values, moment.lost)))
+
+
+def _to_keep(target: Target, summed: Summed) -> Moment:
+    """Returns the moment that the rule may see."""
+    if summed.powers is None or not summed.rows:
+        return summed.moment
+    try:
+        return concealed(summed.moment, summed.total, summed.rows, rare_columns(summed.powers))
+    except TooLargeError as error:
+        raise too_large(target, error) from None
+
+
+def _matrix(target: Target, gradients: dict[int, Any]) -> np.ndarray | None:
+    """Returns a site's gradient as `[groups, d, out]`, if its kernel has one."""
+    if gradients[id(target.site.kernel.variable)] is None:
+        return None
+    parts = []
+    for part in target.site.parts:
+        gradient = gradients[id(part.variable)]
+        zeros = np.zeros(part.variable.shape, np.float32) if gradient is None else None
+        parts.append(part.to_matrix(backend.to_numpy(gradient) if zeros is None else zeros))
+    matrix = np.concatenate(parts, axis=1) if parts[1:] else parts[0]
+    return matrix.astype(np.promote_types(matrix.dtype, np.float32), copy=False)
+
+
+def _weights(target: Target) -> np.ndarray | None:
+    weights = target.site.matrix()
+    if not np.isfinite(weights).all():
+        raise ValueError(
+            f"'{target.path}' holds NaN or infinity: training diverged. The memory is unchanged."
+        )
+    return None if target.site.quantized else weights

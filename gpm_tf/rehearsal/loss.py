@@ -1,0 +1,129 @@
+"""How far an output is from an earlier one, and how the user's loss scales with that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from gpm_tf import outputs
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Tensor
+from gpm_tf.outputs import Output
+
+# The scale is measured in each of a fit's first steps, and then once in so many.
+FIRST_STEPS, PERIOD = 8, 32
+# A loss whose curvature is below this share of its value is taken to have none.
+ROUNDING = 1e-4
+# A classifier that is sure shows no change until it errs, so its scores are divided by this. It was
+# chosen on the validation set of turned digits. Scores for each token of a text need none.
+TEMPERATURE = 3.0
+
+
+def divergence(now: Tensor, then: Tensor, kind: str, width: int | None = None) -> Tensor:
+    """Returns the mean KL divergence of two outputs' scores, or a regression's squared error.
+
+    Only the first `width` columns of `then` count. A softmax had no class beyond them.
+    """
+    now, then = (ops.cast(x if len(x.shape) > 1 else x[:, None], "float32") for x in (now, then))
+    then = then[..., :width]
+    if kind in ("logits", "probabilities"):
+        now, then = ops.log_softmax(now)[..., :width], ops.log_softmax(then)
+        return ops.mean(ops.sum(ops.exp(then) * (then - now), axis=-1))
+    now = now[..., :width]
+    if kind == "regression":
+        return ops.mean(ops.square(now - then))
+    return ops.mean(ops.softplus(now) - ops.softplus(then) - ops.sigmoid(then) * (now - then))
+
+
+def softened_divergence(now: Tensor, then: Tensor, kind: str, width: int | None) -> Tensor:
+    """Returns the `divergence` of the model's scores from the teacher's, at the temperature."""
+    then = ops.stop_gradient(then)
+    if kind == "regression" or len(now.shape) > 2:
+        return divergence(now, then, kind, width)
+    return TEMPERATURE**2 * divergence(now / TEMPERATURE, then / TEMPERATURE, kind, width)
+
+
+class LossScale:
+    """The compiled loss's curvature, against that of `divergence`. It is 1 for the usual losses.
+
+    The loss is given the batch's labels and weights with three made-up outputs, and their second
+    difference tells its scale. So a factor, a sum, class weights or another shape of loss leave the
+    balance of old and new tasks as it is.
+
+    Attributes:
+        state: The mean scale, and the number of its measurements.
+    """
+
+    def __init__(self, beside: keras.Variable) -> None:
+        self.state = backend.variable(np.array([1, 0], np.float32), beside)
+
+    def read(self) -> Tensor:
+        return backend.read(self.state)[0]
+
+    def restart(self) -> None:
+        self.state.assign(np.array([1, 0], np.float32))
+
+    def measure(
+        self, model: keras.Model, found: Sequence[Output], batch: tuple[Any, ...], step: Tensor
+    ) -> None:
+        """Takes in a batch of labels, outputs and sample weights, if that is due."""
+
+        def probe() -> None:
+            mean, count = ops.unstack(before := backend.read(self.state))
+            scale, valid = _probed(model, found, *batch)
+            own = ops.stack([ops.where(valid, scale, 0.0), ops.cast(valid, "float32")])
+            total, voters = ops.unstack(backend.over_processes(own, model))
+            scale, valid = total / ops.maximum(voters, 1.0), voters > 0
+            mean = mean + (scale * backend.replicas() - mean) * ops.maximum(1 / (count + 1), 0.1)
+            self.state.assign(ops.where(valid, ops.stack([mean, count + 1]), before))
+
+        due = (backend.read(self.state)[1] < FIRST_STEPS) | (step % PERIOD == 0)
+        backend.when(due, probe, [self.state])
+
+
+def _probed(
+    model: keras.Model, found: Sequence[Output], y: Any, predictions: Any, weights: Any
+) -> tuple[Tensor, Tensor]:
+    flat, labels = tree.flatten(predictions), tree.flatten(y)
+    if isinstance(y, Mapping):
+        labels = [y.get(output.name) for output in found]
+    labels = labels if len(labels) == len(flat) else [None] * len(flat)
+    made, reference = [], 0.0
+    for output, value, label in zip(found, flat, labels, strict=True):
+        if not output.trained or not outputs.is_scored(value):
+            made.append([value if value is None else ops.zeros_like(value)] * 3)
+            continue
+        zeros, kind = ops.zeros(ops.shape(value)), output.kind or "regression"
+        width = ops.shape(value)[-1] if len(value.shape) > 1 else 1
+        change = ops.cast(ops.arange(width) % 2, "float32")[None] - 0.5
+        centre = 0.0
+        if kind == "regression" and _alike(label, value):
+            centre = ops.reshape(ops.cast(label, "float32"), ops.shape(value))
+            change = change * ops.where(ops.std(centre) > 0, ops.std(centre), 1.0)
+        for side in change, -change:
+            reference += output.weight * divergence(side, 0 * change, kind)
+        squash = {"probabilities": ops.softmax, "sigmoid": ops.sigmoid}.get(kind, lambda x: x)
+        made.append([zeros + centre + squash(sign * change)[0] for sign in (1, 0, -1)])
+    # The scope keeps these calls out of the losses that `fit` logs.
+    with internals.stateless_scope(internals.scope_values()):
+        up, level, down = (
+            internals.loss_function(model)(
+                y, tree.pack_sequence_as(predictions, list(one)), weights
+            )
+            for one in zip(*made, strict=True)
+        )
+    curvature = ops.cast(up + down - 2 * level, "float32")
+    valid = curvature > ROUNDING * ops.cast(ops.abs(up) + ops.abs(down), "float32")
+    return curvature / reference, valid & ops.isfinite(curvature)
+
+
+def _alike(label: Any, value: Tensor) -> bool:
+    """Whether a label has a number for each of an output's."""
+    if not ops.is_tensor(label):
+        return False
+    sizes = ([size for size in one.shape[1:] if size != 1] for one in (label, value))
+    return bool(next(sizes) == next(sizes))

@@ -1,0 +1,231 @@
+"""A task as a record, and the one function that gives the anchored rule's weights.
+
+Records are immutable, and name layers by `LayerMemory.name`. A memory's tasks are a tuple of them,
+in the order in which they were recorded.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+import numpy as np
+
+from gpm_tf.privacy import MIN_EXAMPLES
+from gpm_tf.rehearsal import moments
+from gpm_tf.rehearsal.pools import Pool
+from gpm_tf.subspace import AnchoredRule
+
+# This many tasks pull as hard as the sum of their curvatures. Fewer pull harder than their sum, and
+# more pull less. It was tuned on 10 and on 50 tasks of permuted MNIST.
+EVEN_TASKS = 4
+# A task that is rehearsed well leaves this share to the pull. More held back the forecaster of
+# ETTh1 and the digits, on their validation sets.
+LEAST_PULL = 0.001
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """An output of the model that rehearsal holds.
+
+    Attributes:
+        head: The layer that makes it.
+        position: Its place among that layer's outputs.
+        kind: One of `outputs.KINDS`.
+        weight: That of its loss, against the heaviest output's.
+        width: The length of its last axis when it was recorded, unless that varies by itself.
+    """
+
+    head: str
+    position: int
+    kind: str
+    weight: float
+    width: int | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """What one update has recorded, beside the sums that it added to the layers.
+
+    Attributes:
+        name: Unique within a memory.
+        anchored: The layers whose curvatures include this task.
+        continues: Whether the model had not learned since the update before. The two then count as
+            parts of one task.
+        pools: What its stand-ins are drawn from. Old tasks share a pool once the budget is spent.
+        answers: The outputs that it was recorded with.
+        pull_share: The share of the pull that it still needs while it is rehearsed.
+    """
+
+    name: str
+    anchored: tuple[str, ...] = ()
+    continues: bool = False
+    pools: tuple[Pool, ...] = ()
+    answers: tuple[Answer, ...] = ()
+    pull_share: float = 1.0
+
+    def on_layers(self, names: Mapping[str, str]) -> Task:
+        """Returns the record with new `names` for its layers, and without the other layers."""
+        replace = dataclasses.replace
+        return replace(
+            self,
+            anchored=tuple(names[name] for name in self.anchored if name in names),
+            pools=tuple(replace(p, entry=names[p.entry]) for p in self.pools if p.entry in names),
+            answers=tuple(replace(a, head=names[a.head]) for a in self.answers if a.head in names),
+        )
+
+
+Tasks = tuple[Task, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """How much each part of the anchored rule counts, against the new task's loss.
+
+    Attributes:
+        rehearsal: The weight of each task's divergence, by its name.
+        pull: The weight of each layer's curvature, in a step that does not rehearse. A layer that
+            no record names counts as one task's.
+        pull_share: What that is multiplied by in a step that does.
+    """
+
+    rehearsal: dict[str, float]
+    pull: dict[str, float]
+    pull_share: float
+
+
+def weights(
+    tasks: Tasks, rule: AnchoredRule, rehearsed: Collection[str] = (), sgd: bool = False
+) -> Weights:
+    """Returns every weight of the anchored rule.
+
+    In rehearsal each old task counts `strength` times as much as the new one. The pull grows only
+    as the root of the number of tasks: a plain sum is too weak for the first few, whose weights
+    still have far to move, and after dozens it leaves no room to learn. The curvatures are summed
+    over the tasks, so the pull is as strong as the task that needs it most.
+
+    Args:
+        tasks: The records.
+        rule: Gives the strength.
+        rehearsed: The names of the tasks whose stand-ins reach all layers that train.
+        sgd: Whether the optimizer is SGD, whose steps grow with the gradient. Rehearsal then
+            weighs at most as much as the new task, and the pull does the rest.
+    """
+    runs = list(itertools.accumulate(not task.continues for task in tasks))
+    parts = {t.name: 1 / runs.count(run) for t, run in zip(tasks, runs, strict=True)}
+    anchored = [task for task in tasks if task.anchored]
+    total = min(1.0, rule.strength) * sum(parts[task.name] for task in anchored)
+    allowed = 1 / max(1.0, total) if sgd else 1.0
+    in_layer = collections.defaultdict[str, list[float]](list)
+    for task in anchored:
+        for layer in task.anchored:
+            in_layer[layer].append(parts[task.name])
+
+    def pull(updates: list[float]) -> float:
+        return rule.strength * (EVEN_TASKS * sum(updates)) ** 0.5 / len(updates)
+
+    needed = (task.pull_share if task.name in rehearsed else 1.0 for task in anchored)
+    return Weights(
+        {name: rule.strength * allowed * part for name, part in parts.items()},
+        collections.defaultdict(lambda: pull([1.0]), {k: pull(v) for k, v in in_layer.items()}),
+        max(1 - allowed, max(needed, default=1.0)),
+    )
+
+
+def pull_share(pools: Sequence[Pool], examples: float) -> float:
+    """Returns the share of the pull that a task needs, beside rehearsal from its `pools`.
+
+    The pull makes up for the variance that the moments miss, and for moments of few examples. Its
+    share falls smoothly from all of it, at the fewest examples that have moments at all.
+    """
+    missed = [pool.missed for pool in pools if pool.kind == "drawn"]
+    if not missed:
+        return 1.0
+    return max(LEAST_PULL, max(missed) ** 3, min(1.0, MIN_EXAMPLES / examples) ** 4)
+
+
+def free_name(tasks: Tasks, wanted: str | None) -> str:
+    """Returns the name of the next task: `wanted`, or else the next number."""
+    taken = [task.name for task in tasks]
+    if wanted is None:
+        return next(str(n) for n in itertools.count(len(tasks) + 1) if str(n) not in taken)
+    if not isinstance(wanted, str) or not wanted:
+        raise ValueError(f'`name` must be a string, such as "2026-03". Received: {wanted!r}')
+    if wanted in taken:
+        raise ValueError(f"The memory has a task named {wanted!r} already. Choose another `name`.")
+    return wanted
+
+
+def joined(ours: Tasks, theirs: Tasks) -> Tasks:
+    """Joins the records of two parts of one model. Those with the same name become one."""
+    found = {task.name: task for task in ours}
+    for task in theirs:
+        if own := found.get(task.name):
+            task = dataclasses.replace(
+                own,
+                anchored=own.anchored + task.anchored,
+                pools=own.pools + task.pools,
+                answers=own.answers + task.answers,
+                pull_share=max(own.pull_share, task.pull_share),
+            )
+        found[task.name] = task
+    return tuple(found.values())
+
+
+def pools_of(tasks: Tasks) -> list[Pool]:
+    """Returns the tasks' pools, the oldest first. One that several tasks share is listed once."""
+    return list({id(pool.means): pool for task in tasks for pool in task.pools}.values())
+
+
+def answers_of(tasks: Tasks) -> dict[tuple[str, int], Answer]:
+    """Returns the newest record of each output, by its head and position."""
+    return {(one.head, one.position): one for task in tasks for one in task.answers}
+
+
+def outline(tasks: Tasks) -> Hashable:
+    """Is equal for two sets of records that the same compiled step can rehearse."""
+    answers = ((key, one.kind, one.width) for key, one in answers_of(tasks).items())
+    return frozenset(pool.place for pool in pools_of(tasks)), frozenset(answers)
+
+
+def within_budget(tasks: Tasks) -> Tasks:
+    """Shrinks the pools until all tasks' moments, and all their rows, fit into their budgets.
+
+    The pools with the most groups lose some first. Once each has only one, the oldest are joined.
+    """
+    rng = np.random.default_rng(0)
+    for drawn, budget in (True, moments.MOMENTS_BUDGET), (False, moments.KEPT_BUDGET):
+        while True:
+            pools = [pool for pool in pools_of(tasks) if (pool.kind == "drawn") == drawn]
+            sizes = np.array([sum(array[0].size for array in p.arrays.values()) for p in pools])
+            alike = (pair for pair in itertools.combinations(pools, 2) if _alike(*pair))
+            if sizes.sum() <= budget or (oldest := next(alike, None)) is None:
+                break
+            tasks = _with_one_pool(tasks, oldest, 1, rng)
+        counts = np.array([len(pool.shares) for pool in pools])
+        most = int(counts.max(initial=1))
+        while most > 1 and sizes @ np.minimum(counts, most) > budget:
+            most -= 1
+        for pool in (pool for pool in pools if len(pool.shares) > most):
+            tasks = _with_one_pool(tasks, [pool], most, rng)
+    return tasks
+
+
+def _alike(one: Pool, other: Pool) -> bool:
+    return (one.entry, one.kind, one.layout) == (other.entry, other.kind, other.layout)
+
+
+def _with_one_pool(
+    tasks: Tasks, pools: Sequence[Pool], groups: int, rng: np.random.Generator
+) -> Tasks:
+    """Puts one pool, of at most so many `groups`, in the place of `pools` in every task."""
+    old = {id(pool.means) for pool in pools}
+    uses = collections.Counter(id(p.means) for t in tasks for p in t.pools if id(p.means) in old)
+    parts = [p.with_arrays({"shares": p.shares * uses[id(p.means)] / uses.total()}) for p in pools]
+    new = moments.reduced(sum(parts[1:], parts[0]), groups, rng)
+    return tuple(
+        dataclasses.replace(t, pools=tuple(new if id(p.means) in old else p for p in t.pools))
+        for t in tasks
+    )

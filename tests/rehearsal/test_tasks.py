@@ -1,0 +1,71 @@
+"""The task records: the weights that they give, and how they keep to their budget."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpm_tf import AnchoredRule, ProjectionMemory
+from gpm_tf.rehearsal import moments, tasks
+from gpm_tf.rehearsal.pools import Layout, Leaf
+from gpm_tf.rehearsal.tasks import Task
+from tests.helpers import normal
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=9), st.floats(0.01, 100), st.booleans())
+def test_the_weights_do_not_depend_on_how_many_updates_recorded_a_task(updates, strength, sgd):
+    records = tuple(
+        Task(f"{task}.{part}", ("body",), part > 0, pull_share=0.01)
+        for task, count in enumerate(updates)
+        for part in range(count)
+    )
+    names, count = [task.name for task in records], len(updates)
+    found = tasks.weights(records, AnchoredRule(strength), names, sgd)
+    allowed = min(1, 1 / (min(1, strength) * count)) if sgd else 1
+    for task in range(count):
+        whole = sum(w for name, w in found.rehearsal.items() if name.startswith(f"{task}."))
+        assert whole == pytest.approx(strength * allowed)
+    assert found.pull["body"] * len(records) == pytest.approx(2 * strength * count**0.5)
+    assert found.pull_share == pytest.approx(max(0.01, 1 - allowed))
+    assert tasks.weights(records, AnchoredRule(strength), names[1:], sgd).pull_share == 1
+
+
+def test_the_pull_has_no_cliff_where_a_task_is_too_small_for_moments(rng):
+    shares, x = [], normal(rng, 400, 3)
+    for count in 39, 40, 44, 60, 100, 400:
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        memory = ProjectionMemory(rule="anchored")
+        for data in x[-200:], x[:count]:
+            report = memory.update(model, data, outputs="regression")
+        assert "Rank" not in str(report) and "`strength`" in str(report)
+        shares.append(tasks.weights(memory.live.tasks, memory.rule, memory.names).pull_share)
+    assert shares[0] == shares[1] == 1 and shares[2] > 0.5 and shares[-1] < 0.002
+    assert shares == sorted(shares, reverse=True)
+
+
+@pytest.mark.parametrize(("room", "groups"), [(8, [2, 2, 2, 2]), (5, [1, 1, 1, 2]), (2, [1, 1])])
+def test_past_the_budget_groups_are_joined_and_then_the_oldest_tasks(
+    rng, monkeypatch, room, groups
+):
+    layout, records = Layout((Leaf((2,), "float32"),), 0), ()
+    monkeypatch.setattr(moments, "MOMENTS_BUDGET", 13 * room)  # A group has 13 numbers.
+    monkeypatch.setattr(moments, "MAX_RANK", 2)
+    for number in range(4):
+        with monkeypatch.context() as patch:
+            patch.setattr(moments, "MOMENTS_BUDGET", 2**20)
+            pool = moments.fitted(layout, normal(rng, 300, 2) + 10 * number, rng)
+        records = tasks.within_budget((*records, Task(str(number), pools=(pool,))))
+    assert [len(pool.shares) for pool in tasks.pools_of(records)] == groups
+    means = [task.pools[0].shares @ task.pools[0].means[:, 0] for task in records]
+    np.testing.assert_allclose(means, [10, 10, 10, 30] if room == 2 else [0, 10, 20, 30], atol=0.3)
+
+
+def test_the_records_of_a_models_parts_join_by_name():
+    whole = Task("a", ("body", "head"), answers=(tasks.Answer("head", 0, "logits", 1.0, 2),))
+    parts = [(whole.on_layers({name: name}),) for name in whole.anchored]
+    assert not parts[0][0].answers
+    (found,) = tasks.joined(*parts)
+    assert dataclasses.asdict(found) == dataclasses.asdict(whole)
