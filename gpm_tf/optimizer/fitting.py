@@ -104,10 +104,9 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
     is_list = isinstance(theirs, keras.callbacks.CallbackList)
     callbacks = [one for one in keras.tree.flatten(theirs.callbacks if is_list else theirs) if one]
     callbacks = [*sorted(callbacks, key=lambda one: isinstance(one, UpdateMemory)), own]
-    with (
-        internals.shadowed(theirs, "callbacks", callbacks) if is_list else contextlib.nullcontext()
-    ):
+    with contextlib.ExitStack() as stack:
         if is_list:
+            stack.enter_context(internals.shadowed(theirs, "callbacks", callbacks))
             own.set_model(model)
         elif len(args) >= len(_FIT_ARGUMENTS):
             args = *args[: len(_FIT_ARGUMENTS) - 1], callbacks, *args[len(_FIT_ARGUMENTS) :]
@@ -148,16 +147,16 @@ class _Training(keras.callbacks.Callback):
                 model.optimizer.build(weights)
         if backend.stateless and model.optimizer.built and guard.has_new_state():
             backend.renew_step(model)
-        self._epoch_start, self._next_fill = guard.step_count, math.inf
+        self._epoch_start, self._next_fill = guard.rehearser.step_count, math.inf
         if rehearsal := guard.rehearsal(model):
             self._next_fill = rehearsal.filled_at + rehearsal.steps_per_fill(self._batch_size)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._epoch_start + batch < self._next_fill:
+            return
         # Under JAX, reading `self.model` brings the variables back from the running step.
-        if self._epoch_start + batch >= self._next_fill and (
-            rehearsal := self._guard.rehearsal(self.model)
-        ):
-            self._guard.fill(rehearsal)
+        if rehearsal := self._guard.rehearsal(self.model):
+            self._guard.rehearser.fill(rehearsal)
             self._next_fill = rehearsal.filled_at + rehearsal.steps_per_fill(self._batch_size)
 
     def on_train_end(self, logs: Any = None) -> None:

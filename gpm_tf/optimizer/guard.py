@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -17,27 +16,13 @@ from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory import matching
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in
-from gpm_tf.messages import listed, warn
+from gpm_tf.messages import listed
 from gpm_tf.optimizer import checks
 from gpm_tf.optimizer.plan import Plan
-from gpm_tf.optimizer.step import protected_apply, scales_the_gradient, sgd_members
+from gpm_tf.optimizer.pull import Pull
+from gpm_tf.optimizer.rehearser import Rehearser
+from gpm_tf.optimizer.step import protected_apply, scales_the_gradient
 from gpm_tf.rehearsal.buffer import Rehearsal
-from gpm_tf.rehearsal.loss import LossScale
-
-
-@dataclasses.dataclass(frozen=True)
-class _Note:
-    """What a step's loss tells the step.
-
-    Attributes:
-        rehearsal: What it has rehearsed, if anything.
-        scale: The scale that a custom loop gave. Keras' own loss is measured instead.
-        measured: Under JAX, the new state of that measurement, which only the step can assign.
-    """
-
-    rehearsal: Rehearsal | None
-    scale: float | None = None
-    measured: Tensor = None
 
 
 @dataclasses.dataclass
@@ -45,17 +30,17 @@ class _Prepared:
     """What an optimizer has derived from one shape of a memory. A new shape drops it all.
 
     Attributes:
-        notes: One for each replica whose loss waits for its step. A custom loop's note stays,
-            since its loss and its step may be traced apart.
+        key: The memory, and its `shape_version`.
+        plans: By the keys of the variables that a step trains.
         state: Under JAX, the variables that a step must be given.
+        copies: Those among them that stand for weights that do not train.
     """
 
     key: tuple[LiveMemory, int]
+    rehearser: Rehearser
     plans: dict[frozenset[int], Plan] = dataclasses.field(default_factory=dict)
-    rehearsals: dict[Hashable, Rehearsal] = dataclasses.field(default_factory=dict)
-    copies: list[_Copy] = dataclasses.field(default_factory=list)
-    notes: list[_Note] = dataclasses.field(default_factory=list)
     state: list[Any] | None = None
+    copies: list[_Copy] = dataclasses.field(default_factory=list)
 
 
 class Guard:
@@ -71,27 +56,27 @@ class Guard:
         self._inner, self._variables = optimizer.inner_optimizer, list[Any]()
         self._model: Callable[[], keras.Layer | None] = lambda: None
         self._first_rate = checks.rate_of(self._inner)
-        self._scale: LossScale | None = None
         self._kept: _Prepared | None = None
         # The state of the slots, and that of the memory, when it last caught up with them.
         self._slots_seen: int | None = None
         self._memory_seen: tuple[LiveMemory, int] | None = None
         self._state_seen: list[Any] | None = None
         self.told: set[str] = set()
-        self.step_values: dict[int, Any] | None = None
+        self.step_values: dict[int, Any] = {}
 
     @property
     def live(self) -> LiveMemory:
         return self._optimizer.memory.live
 
     @property
-    def step_count(self) -> int:
-        return int(backend.to_numpy(internals.step_counter(self._inner)))
+    def rehearser(self) -> Rehearser:
+        return self._prepared.rehearser
 
     @property
     def _prepared(self) -> _Prepared:
         if self._kept is None or self._kept.key != (self.live, self.live.shape_version):
-            self._kept = _Prepared((self.live, self.live.shape_version))
+            rehearser = Rehearser(self.live, self._inner, self.told)
+            self._kept = _Prepared((self.live, self.live.shape_version), rehearser)
             self.live.readers.add(self)
         return self._kept
 
@@ -177,41 +162,23 @@ class Guard:
             plans[keys] = plan
         return plans[keys]
 
-    def rehearsal(self, model: keras.Layer) -> Rehearsal | None:
-        """Returns what `model` rehearses, with its buffers filled, if the memory has anything."""
-        live, variables = self.live, model.trainable_variables
-        wanted = live.anchoring.rehearse and any(task.answers for task in live.tasks)
-        if not wanted or (pull := self.plan(variables).pull) is None:
-            return None
-        rehearsals, key = self._prepared.rehearsals, (id(model), *map(backend.key, variables))
-        if key not in rehearsals:
-            # A copy or a wider layer has the name of the layer that it took over from.
-            inside = set(map(id, internals.all_layers(model)))
-            ranked = sorted(
-                live.layers.values(), key=lambda b: (id(b.layer) in inside, not b.superseded)
-            )
-            layers = {
-                b.memory.name: (b.layer, getattr(Slot.of(b.layer), "model", None)) for b in ranked
-            }
-            with backend.outside_trace():
-                stores = model is self._model()
-                new = Rehearsal(model, live.tasks, layers, pull.anchors, pull.example_cost, stores)
-                self.fill(new)
-            rehearsals[key] = new
-        return rehearsals[key]
+    def _pull(self, model: keras.Layer) -> Pull | None:
+        """Returns the pull on a model's weights, if the memory has anchored any."""
+        matrices = (m for one in self.live.layers.values() for m in one.memory.matrices.values())
+        anchored = any(matrix.curvature for matrix in matrices)
+        return self.plan(model.trainable_variables).pull if anchored else None
 
-    def fill(self, rehearsal: Rehearsal) -> None:
-        """Fills the buffers with new stand-ins. Call it between steps."""
-        sgd = bool(sgd_members(self._inner))
-        rehearsal.fill(self.live.tasks, self.live.anchoring, sgd, self.step_count)
+    def rehearsal(self, model: keras.Layer) -> Rehearsal | None:
+        """Returns what a model rehearses, if anything."""
+        pull = self._pull(model)
+        return self.rehearser.of(model, pull, model is self._model()) if pull else None
 
     def refresh(self) -> None:
         """Takes in a new task that has left the shape of its steps as it was."""
         for plan in self._prepared.plans.values():
             if plan.pull:
                 plan.pull.weigh(self.live.pull_weights())
-        for rehearsal in self._prepared.rehearsals.values():
-            self.fill(rehearsal)
+        self.rehearser.fill()
 
     def state(self) -> list[Any]:
         """Returns the variables that a stateless step needs beside those of the inner optimizer.
@@ -222,16 +189,14 @@ class Guard:
         self.catch_up()
         prepared, beside = self._prepared, self._variables[0]
         if prepared.state is None:
-            plan, model = (
-                self.plan(self._variables),
-                self._model() or next(iter(self.live.roots), None),
-            )
+            plan = self.plan(self._variables)
+            model = self._model() or next(iter(self.live.roots), None)
             rehearsal = None if model is None else self.rehearsal(model)
             prepared.copies = list(map(_Copy, plan.fixed))
             prepared.state = [
                 backend.variable(np.zeros((0, self.live.shape_version), np.float32), beside),
                 *self.live.variables,
-                *([self._loss_scale(beside).state, *plan.pull.state] if plan.pull else []),
+                *([self.rehearser.loss_scale(beside).state, *plan.pull.state] if plan.pull else []),
                 *(rehearsal.variables if rehearsal else []),
                 *(copy.variable for copy in prepared.copies),
             ]
@@ -245,63 +210,29 @@ class Guard:
         changed, self._state_seen = state is not self._state_seen, state
         return changed
 
-    def _loss_scale(self, beside: keras.Variable) -> LossScale:
-        self._scale = self._scale or LossScale(beside)
-        return self._scale
-
     # The loss.
 
-    def _pulls(self, model: keras.Layer) -> bool:
-        """Catches up before a loss is computed. Returns whether the model's steps are pulled."""
+    def _before_loss(self, model: keras.Layer) -> None:
         with backend.outside_trace():
             _check_in_time(self.catch_up() if self._variables else self.enter(model))
-        anchored = any(
-            m.curvature for b in self.live.layers.values() for m in b.memory.matrices.values()
-        )
-        return anchored and self.plan(model.trainable_variables).pull is not None
 
     def with_rehearsal(
         self, loss: Tensor, model: keras.Model, x: Any, batch: tuple[Any, ...]
     ) -> Tensor:
-        """Returns Keras' `loss` with its own value, and with the gradient of rehearsal added.
-
-        `batch` is the labels, outputs and sample weights, by which the loss's scale is measured.
-        """
-        scored = next(filter(outputs.is_scored, tree.flatten(batch[1])), None)
-        unseen = backend.stateless and self.step_values is None
-        if scored is None or unseen or not self._pulls(model):
+        """Adds rehearsal to Keras' `loss` of a `batch` of labels, outputs and sample weights."""
+        unseen = backend.stateless and not self.step_values
+        if unseen or not any(map(outputs.is_scored, tree.flatten(batch[1]))):
             return loss
-        rehearsal, scale = self.rehearsal(model), self._loss_scale(model.trainable_variables[0])
-        found = outputs.describe(model, batch[1], None)
-        found = rehearsal.described(found) if rehearsal else found
-        values = internals.scope_values() | self.step_values if self.step_values else None
-        with internals.stateless_scope(values) if values else contextlib.nullcontext():
-            step = backend.read(internals.step_counter(self._inner))
-            if internals.loss_function(model) is not None:
-                with backend.in_step():
-                    scale.measure(model, found, batch, step)
-            measured = backend.snapshot(scale.state)
-            term = rehearsal.term(found, x, ops.shape(scored)[0], step) if rehearsal else None
-        note = _Note(None if term is None else rehearsal, None, measured if values else None)
-        waiting = [one for one in self._prepared.notes if one.scale is None]
-        self._prepared.notes = [*waiting, note][-backend.replicas() :]
-        if term is None:
-            return loss
-        term = term * (measured[0] / backend.replicas())
-        return loss + ops.cast(term - ops.stop_gradient(term), loss.dtype)
+        self._before_loss(model)
+        pull = self._pull(model)
+        return self.rehearser.added(loss, model, pull, x, batch, self.step_values) if pull else loss
 
     def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float) -> Tensor:
         """See `GPMOptimizer.rehearsal_loss`."""
         if not isinstance(scale, int | float) or not 0 < scale < float("inf"):
             raise ValueError(f"`scale` must be a number above 0. Received: {scale!r}")
-        term, rehearsal = None, self.rehearsal(model) if self._pulls(model) else None
-        if rehearsal:
-            step = backend.read(internals.step_counter(self._inner))
-            term = rehearsal.term(
-                outputs.of_graph(model), x, ops.shape(tree.flatten(x)[0])[0], step
-            )
-        self._prepared.notes = [_Note(None if term is None else rehearsal, float(scale))]
-        return ops.zeros((), "float32") if term is None else scale * term
+        self._before_loss(model)
+        return self.rehearser.for_loop(model, self.rehearsal(model), x, float(scale))
 
     # The step.
 
@@ -320,46 +251,18 @@ class Guard:
         token = checks.GUARDED.set(True)
         try:
             with backend.in_step():
-                protected_apply(self._inner, grads, variables, self.plan, self._balance)
+                protected_apply(self._inner, grads, variables, self.plan, self.rehearser.balance)
         finally:
             checks.GUARDED.reset(token)
 
-    def _balance(self) -> tuple[Tensor, float | None]:
-        """See `step.Balance`."""
-        notes, live = self._prepared.notes, self.live
-        has_stand_ins = live.anchoring.rehearse and any(task.pools for task in live.tasks)
-        if has_stand_ins and not notes and "no rehearsal" not in self.told:
-            self.told.add("no rehearsal")
-            warn(
-                "This loop does not rehearse, so only the pull protects the old tasks. Add "
-                "`optimizer.rehearsal_loss(model, x)` to its loss, or to go without, use "
-                "AnchoredRule(rehearse=False)."
-            )
-        note = _Note(None) if not notes else notes[0] if notes[0].scale else notes.pop(0)
-        if note.measured is not None and self._scale:
-            self._scale.state.assign(note.measured)
-        scale = note.scale or (self._scale.read() if self._scale else 1.0)
-        if note.rehearsal is None:
-            return scale, None
-        return scale * note.rehearsal.pull_share, max(1.0, live.anchoring.strength)
-
     def finish(self, variables: Sequence[Any]) -> Plan:
-        """Ends a run of steps on `variables`, and returns their plan.
-
-        It pulls for the steps that are still waiting, and gives a custom loop new stand-ins. The
-        loss's scale is forgotten, since the next `fit` may have other weights or labels.
-        """
+        """Ends a run of steps on `variables`, with any pull that is due. Returns their plan."""
         self.catch_up()
         result = self.plan(variables)
         for plan in self._prepared.plans.values():
             if plan.pull:
                 plan.guard(plan.pull.settle, list(plan.variables.values()))
-        if self._scale:
-            self._scale.restart()
-        between_steps = backend.is_eager() and not self.live.learning
-        for rehearsal in self._prepared.rehearsals.values() if between_steps else ():
-            if rehearsal.filled_at != self.step_count:
-                self.fill(rehearsal)
+        self.rehearser.finish()
         return result
 
 

@@ -1,0 +1,173 @@
+"""Brings rehearsal into an optimizer's steps, at the scale of the user's loss."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from gpm_tf import outputs
+from gpm_tf.backend import backend, internals
+from gpm_tf.backend.base import Tensor
+from gpm_tf.memory.live import LiveMemory, Slot
+from gpm_tf.messages import warn
+from gpm_tf.optimizer.pull import Pull
+from gpm_tf.optimizer.step import sgd_members
+from gpm_tf.rehearsal.buffer import Rehearsal
+from gpm_tf.rehearsal.loss import LossScale
+
+
+@dataclasses.dataclass(frozen=True)
+class _Note:
+    """What a step's loss tells the step.
+
+    Attributes:
+        rehearsal: What it has rehearsed, if anything.
+        scale: The scale that a custom loop gave. Keras' own loss is measured instead.
+        measured: Under JAX, the new state of that measurement, which only the step can assign.
+    """
+
+    rehearsal: Rehearsal | None
+    scale: float | None = None
+    measured: Tensor = None
+
+
+class Rehearser:
+    """One optimizer's buffers, for one shape of its memory, and what its losses tell its steps.
+
+    Args:
+        live: The memory.
+        inner: The wrapped optimizer.
+        told: The warnings that the optimizer gives only once, and has given.
+    """
+
+    def __init__(self, live: LiveMemory, inner: keras.optimizers.Optimizer, told: set[str]) -> None:
+        self._live, self._inner, self._told = live, inner, told
+        self._rehearsals: dict[Hashable, Rehearsal] = {}
+        self._scale: LossScale | None = None
+        # A note for each replica whose loss waits for its step. A custom loop's note stays, since
+        # its loss and its step may be traced apart.
+        self._notes: list[_Note] = []
+
+    @property
+    def step_count(self) -> int:
+        return int(backend.to_numpy(internals.step_counter(self._inner)))
+
+    def loss_scale(self, beside: keras.Variable) -> LossScale:
+        self._scale = self._scale or LossScale(beside)
+        return self._scale
+
+    def of(self, model: keras.Layer, pull: Pull, compiled: bool) -> Rehearsal | None:
+        """Returns what a model rehearses, with its buffers filled, if the memory has anything.
+
+        `pull` is that on its weights. `compiled` is whether it was compiled with this optimizer.
+        """
+        live, key = self._live, (id(model), pull)
+        if not live.anchoring.rehearse or not any(task.answers for task in live.tasks):
+            return None
+        if key not in self._rehearsals:
+            # A copy or a wider layer has the name of the layer that it took over from.
+            inside, layers = set(map(id, internals.all_layers(model))), {}
+            for _, bound in sorted(
+                live.layers.items(), key=lambda x: (x[0] in inside, not x[1].superseded)
+            ):
+                slot = Slot.of(bound.layer)
+                layers[bound.memory.name] = bound.layer, slot.model if slot else None
+            with backend.outside_trace():
+                new = Rehearsal(
+                    model, live.tasks, layers, pull.anchors, pull.example_cost, compiled
+                )
+                self.fill(new)
+            self._rehearsals[key] = new
+        return self._rehearsals[key]
+
+    def fill(self, *rehearsals: Rehearsal) -> None:
+        """Fills these buffers with new stand-ins, or by default all. Call it between steps."""
+        sgd = bool(sgd_members(self._inner))
+        for rehearsal in rehearsals or self._rehearsals.values():
+            rehearsal.fill(self._live.tasks, self._live.anchoring, sgd, self.step_count)
+
+    def finish(self) -> None:
+        """Ends a run of steps, and gives a custom loop new stand-ins for its next.
+
+        The loss's scale is forgotten, since the next `fit` may have other weights or labels.
+        """
+        if self._scale:
+            self._scale.restart()
+        if backend.is_eager() and not self._live.learning:
+            for rehearsal in self._rehearsals.values():
+                if rehearsal.filled_at != self.step_count:
+                    self.fill(rehearsal)
+
+    def added(
+        self,
+        loss: Tensor,
+        model: keras.Model,
+        pull: Pull,
+        x: Any,
+        batch: tuple[Any, ...],
+        values: dict[int, Any],
+    ) -> Tensor:
+        """Returns Keras' `loss` with its own value, and with the gradient of rehearsal added.
+
+        Args:
+            loss: The batch's loss.
+            model: The compiled model.
+            pull: That on its weights.
+            x: The batch's inputs.
+            batch: Its labels, outputs and sample weights, by which the loss's scale is measured.
+            values: Under JAX, those of the optimizer's variables, by their ids.
+        """
+        rehearsal, scale = self.of(model, pull, True), self.loss_scale(model.trainable_variables[0])
+        found = outputs.describe(model, batch[1], None)
+        found = rehearsal.described(found) if rehearsal else found
+        size = ops.shape(next(filter(outputs.is_scored, tree.flatten(batch[1]))))[0]
+        scope = internals.stateless_scope(internals.scope_values() | values)
+        with scope if values else contextlib.nullcontext():
+            step = backend.read(internals.step_counter(self._inner))
+            if internals.loss_function(model) is not None:
+                with backend.in_step():
+                    scale.measure(model, found, batch, step)
+            measured = backend.snapshot(scale.state)
+            term = rehearsal.term(found, x, size, step) if rehearsal else None
+        note = _Note(None if term is None else rehearsal, None, measured if values else None)
+        waiting = [one for one in self._notes if one.scale is None]
+        self._notes = [*waiting, note][-backend.replicas() :]
+        if term is None:
+            return loss
+        term = term * (measured[0] / backend.replicas())
+        return loss + ops.cast(term - ops.stop_gradient(term), loss.dtype)
+
+    def for_loop(
+        self, model: keras.Layer, rehearsal: Rehearsal | None, x: Any, scale: float
+    ) -> Tensor:
+        """Returns the term that a custom loop adds to its loss, which has this `scale`."""
+        term, size = None, ops.shape(tree.flatten(x)[0])[0]
+        if rehearsal:
+            step = backend.read(internals.step_counter(self._inner))
+            term = rehearsal.term(outputs.of_graph(model), x, size, step)
+        self._notes = [_Note(None if term is None else rehearsal, scale)]
+        return ops.zeros((), "float32") if term is None else scale * term
+
+    def balance(self) -> tuple[Tensor, float | None]:
+        """See `step.Balance`."""
+        notes, live = self._notes, self._live
+        has_stand_ins = live.anchoring.rehearse and any(task.pools for task in live.tasks)
+        if has_stand_ins and not notes and "no rehearsal" not in self._told:
+            self._told.add("no rehearsal")
+            warn(
+                "This loop does not rehearse, so only the pull protects the old tasks. Add "
+                "`optimizer.rehearsal_loss(model, x)` to its loss, or to go without, use "
+                "AnchoredRule(rehearse=False)."
+            )
+        note = _Note(None) if not notes else notes[0] if notes[0].scale else notes.pop(0)
+        if note.measured is not None and self._scale:
+            self._scale.state.assign(note.measured)
+        scale = note.scale or (self._scale.read() if self._scale else 1.0)
+        if note.rehearsal is None:
+            return scale, None
+        return scale * note.rehearsal.pull_share, max(1.0, live.anchoring.strength)
