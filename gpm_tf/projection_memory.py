@@ -242,7 +242,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         Each figure is ‖X W - X W₀‖ / ‖X W₀‖ over all recorded tasks, where X are the inputs that
         the matrix had when its task was recorded and W₀ its weights then. It does not include
         changes in X that come from drift in earlier layers. Under the anchored rule W₀ is the
-        matrix at the last update, and X is weighted by how much the outputs feel each task.
+        matrix at the last update, and X weighs each task by the size of its gradients.
 
         Raises:
             ValueError: The memory was recorded with `keep_statistics=False`.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
@@ -28,6 +29,7 @@ from gpm_tf.rehearsal.tasks import Tasks
 from gpm_tf.subspace import AnchoredRule, Rule, rules
 
 POLICIES = ("freeze", "free", "error")
+_SHAPE_VERSIONS = itertools.count()
 
 
 class Slot:
@@ -151,7 +153,8 @@ class LiveMemory:
             had, without rehearsal, since the anchored tasks are still pulled.
         tasks: A record of each update.
         version: Counts every change.
-        shape_version: Counts the changes after which a step must be planned and traced again.
+        shape_version: Is new after each change for which a step must be planned and traced again.
+            No two memories have the same.
         derived: A cache for what optimizers compute from the memory, until such a change.
         readers: Those optimizers.
         copied_out: Whether a stateless loop may hold the variables' values, and so would miss an
@@ -170,7 +173,7 @@ class LiveMemory:
         self.unprojectable, self.keep_statistics = "freeze", True
         self.rule, self.anchoring = Rule(), AnchoredRule(rehearse=False)
         self.tasks: Tasks = ()
-        self.version = self.shape_version = 0
+        self.version, self.shape_version = 0, next(_SHAPE_VERSIONS)
         self.derived: dict[Hashable, Any] = {}
         self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
         self.traces, self.copied_out = backend.Traces(), False
@@ -268,7 +271,7 @@ class LiveMemory:
             return
         used = set(map(id, _step_arrays(layers)))
         self._variables = {key: pair for key, pair in self._variables.items() if key in used}
-        self.shape_version, self.derived, self.copied_out = self.shape_version + 1, {}, False
+        self.shape_version, self.derived, self.copied_out = next(_SHAPE_VERSIONS), {}, False
         self.traces.retire(changed)
 
     def _assign(self, old: list[np.ndarray], new: list[np.ndarray]) -> None:

@@ -55,7 +55,7 @@ class CovarianceRule(ScaledRule):
 class Covariance(GPM):
     """GPM with `CovarianceRule`, and optionally the same idea on each layer's outputs.
 
-    The rule makes a change small where old inputs would feel it. `output_weight` also steers it
+    The rule makes a change small where it would move old responses. `output_weight` also steers it
     to the outputs that old predictions depend on least: a hidden layer's gradient is multiplied
     from the right by (I + output_weight E)⁻¹. E is the mean over tasks of the second moment of the
     layer's errors, for labels drawn from the network's own predictions. E and that inverse are

@@ -14,6 +14,7 @@ from keras import ops, tree
 
 from gpm_tf.backend.base import Tensor
 
+# Its multiples, modulo 1, are spread more evenly than those of any other number.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import scipy.linalg
 
+# A tall array is copied to float64 this many entries at a time.
 CHUNK_ENTRIES = 2**21
 
 
@@ -46,6 +47,7 @@ def mix_into(out: np.ndarray, *terms: tuple[np.ndarray, np.ndarray]) -> None:
         )
 
 
+# The most that one matrix's sums may take.
 MAX_BYTES = 2**31
 # From this width on, a moment that is kept for good is kept as a float32 square root.
 ROOT_MIN_DIM = 512
