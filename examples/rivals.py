@@ -1,4 +1,4 @@
-"""What the small examples share: tasks in turn, by the anchored rule and by each of its rivals."""
+"""What the examples share: tasks in turn, by the anchored rule and by each of its rivals."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -28,6 +29,7 @@ class Settings:
         strength: The anchored rule's.
         replayed: How many old examples replay mixes in for each new one.
         share: How much of each task's change the averaged weights keep.
+        decay: Whether the learning rate falls to 0 in the second half of each task.
         loss_factor: Multiplies the loss, which should change nothing.
     """
 
@@ -37,6 +39,7 @@ class Settings:
     strength: float = 1.0
     replayed: float = 1.0
     share: float = 0.5
+    decay: bool = False
     loss_factor: float = 1.0
 
 
@@ -44,14 +47,31 @@ def joined(pairs: Sequence[Pair]) -> Pair:
     return np.concatenate([x for x, _ in pairs]), np.concatenate([y for _, y in pairs])
 
 
-def with_replay(new: Pair, old: Sequence[Pair], kept: float, replayed: float) -> Pair:
-    """Mixes in the first `kept` share of each old task's examples, as often as it takes."""
+def with_replay(
+    new: Pair, old: Sequence[Pair], kept: float, replayed: float
+) -> tuple[np.ndarray, ...]:
+    """Mixes in the first `kept` share of each old task's examples, as often as it takes.
+
+    Also returns sample weights, under which each old task counts as much as the new one.
+    """
     x, y = joined([(x[: round(kept * len(x))], y[: round(kept * len(x))]) for x, y in old])
     rows = np.arange(round(replayed * len(new[0]))) % len(x)
-    return joined([new, (x[rows], y[rows])])
+    weights = np.repeat([1, len(old) * len(new[0]) / len(rows)], [len(new[0]), len(rows)])
+    return *joined([new, (x[rows], y[rows])]), weights / weights.mean()
 
 
-def learn(model: keras.Model, loss: str, tasks: list[Pair], way: str, settings: Settings) -> None:
+def fit(
+    model: keras.Model, x: np.ndarray, y: np.ndarray, settings: Settings, weights: Any = None
+) -> None:
+    def rate(epoch: int) -> float:
+        return settings.rate * min(1.0, 2 - (2 * epoch + 1) / settings.epochs)
+
+    callbacks = [keras.callbacks.LearningRateScheduler(rate)] if settings.decay else []
+    options = {"batch_size": settings.batch_size, "epochs": settings.epochs, "verbose": 0}
+    model.fit(x, y, sample_weight=weights, callbacks=callbacks, **options)
+
+
+def learn(model: keras.Model, loss: Any, tasks: list[Pair], way: str, settings: Settings) -> None:
     """Teaches the tasks in turn. Their examples must be in random order."""
     rule = gpm_tf.AnchoredRule(settings.strength, rehearse=way != "pull alone")
     rules = {name: name for name in ("gpm", "sgp")}
@@ -60,10 +80,12 @@ def learn(model: keras.Model, loss: str, tasks: list[Pair], way: str, settings: 
     optimizer = gpm_tf.GPMOptimizer(optimizer, rule=rules[way]) if way in rules else optimizer
     model.compile(optimizer, loss, loss_weights=settings.loss_factor, steps_per_execution=16)
     for number, (x, y) in enumerate([joined(tasks)] if way == "joint" else tasks):
-        before = model.get_weights()
+        before, weights = model.get_weights(), None
         if number and way.startswith("replay"):
-            x, y = with_replay((x, y), tasks[:number], int(way[-2]) / 100, settings.replayed)
-        model.fit(x, y, batch_size=settings.batch_size, epochs=settings.epochs, verbose=0)
+            x, y, weights = with_replay(
+                (x, y), tasks[:number], int(way[-2]) / 100, settings.replayed
+            )
+        fit(model, x, y, settings, weights)
         if number and way == "averaged":
             pairs = zip(before, model.get_weights(), strict=True)
             model.set_weights([a + settings.share * (b - a) for a, b in pairs])
@@ -82,7 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser, settings: Settings) -> None:
 
 def compare(
     build: Callable[[], keras.Model],
-    loss: str,
+    loss: Any,
     tasks: list[Pair],
     score: Callable[[keras.Model], dict[str, float]],
     options: argparse.Namespace,

@@ -5,6 +5,7 @@ from gpm_tf.adapters import Adapter, Call, Part, Site, register_adapter
 from gpm_tf.classes import IncrementalHead, learn_classes, unlearn_examples
 from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.memory.surgery import merge_lora, widen
+from gpm_tf.merging import merge
 from gpm_tf.messages import ProtectionWarning
 from gpm_tf.optimizer import GPMOptimizer, UpdateMemory
 from gpm_tf.projection_memory import ProjectionMemory
@@ -29,6 +30,7 @@ __all__ = [
     "UpdateReport",
     "export",
     "learn_classes",
+    "merge",
     "merge_lora",
     "register_adapter",
     "unlearn_examples",

@@ -18,6 +18,7 @@ from matplotlib.ticker import NullFormatter, PercentFormatter
 from gpm_tf.adapters.layers import layer_paths, weighted_layers
 from gpm_tf.adapters.sites import LowRank
 from gpm_tf.backend import backend, internals
+from gpm_tf.memory.checking import Check
 from gpm_tf.memory.live import LiveMemory
 from gpm_tf.memory.reports import SATURATED, table
 from gpm_tf.memory.state import BoundLayer, Layers, current
@@ -72,7 +73,11 @@ def sizes(live: LiveMemory) -> tuple[int, int]:
     """Returns the bytes of protection and of statistics. An array that is shared counts once."""
     memories = [bound.memory for bound in current(live.layers)]
     protection = {id(a): a for pool in tasks.pools_of(live.tasks) for a in pool.arrays.values()}
-    statistics: dict[int, np.ndarray] = {}
+    held_out = [task.held_out.means for task in live.tasks if task.held_out]
+    held_out += [
+        a.decisions for task in live.tasks for a in task.answers if a.decisions is not None
+    ]
+    statistics = {id(array): array for array in held_out}
     for matrix in (matrix for memory in memories for matrix in memory.matrices.values()):
         protection.update((id(array), array) for array in matrix.arrays)
         statistics.update((id(a), a) for a in (matrix.history.arrays if matrix.history else []))
@@ -150,13 +155,16 @@ class _Row:
     drift: float | None
 
 
-def draw(layers: Layers) -> Figure:
-    """Draws three panels, in which each matrix keeps one colour."""
+def draw(layers: Layers, check: Check | None) -> Figure:
+    """Draws three panels, in which each matrix keeps one colour, and a fourth for any `check`."""
     rows = _rows(layers)
     if not rows:
         raise ValueError("The memory has no matrix to draw yet. Call `update_memory` first.")
-    figure = Picture(figsize=(12, max(3.2, 1.2 + 0.2 * len(rows))), layout="constrained")
-    fullness, spectra, drift = figure.subplots(1, 3)
+    panels, bars = (4, max(len(rows), len(check))) if check else (3, len(rows))
+    figure = Picture(figsize=(4 * panels, max(3.2, 1.2 + 0.2 * bars)), layout="constrained")
+    fullness, spectra, drift, *more = figure.subplots(1, panels)
+    if check:
+        _draw_check(more[0], check)
     colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(rows)))
     _draw_fullness(fullness, rows, colours)
     _draw_spectra(spectra, rows, colours)
@@ -234,6 +242,18 @@ def _draw_drift(axes: Axes, rows: list[_Row], colours: np.ndarray) -> None:
     axes.set(xlim=(0, max(0.01, 1.25 * widths.max())), ylim=(len(rows) - 0.5, -0.5), yticks=[])
     axes.locator_params(axis="x", nbins=4)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _draw_check(axes: Axes, check: Check) -> None:
+    values, places = np.array(list(check.values())), np.arange(len(check))
+    colours = ["silver" if name in check.doubts else "tab:blue" for name in check]
+    bars = axes.barh(places, np.nan_to_num(values, posinf=0), color=colours)
+    axes.bar_label(
+        bars, ["unknown" if np.isnan(x) else f"{x:.3g}" for x in values], padding=3, size=8
+    )
+    axes.set_yticks(places, [name[-NAME_LENGTH:] for name in check], size=8, parse_math=False)
+    axes.set(title="Check", xlabel="Change of each task's answers (grey: in doubt)")
+    axes.set(xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(len(check) - 0.5, -0.5))
 
 
 def _explain(axes: Axes) -> None:

@@ -22,13 +22,22 @@ from keras import ops, tree
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 
-KINDS = ("logits", "probabilities", "sigmoid_logits", "sigmoid", "regression")
+KINDS = ("logits", "probabilities", "sigmoid_logits", "sigmoid", "regression", "embedding")
+# The kinds that choose one of several classes, and those that choose nothing.
+SOFTMAX, CONTINUOUS = KINDS[:2], KINDS[4:]
 # One of `KINDS` for all outputs, or one for each in a list or a dict by name.
 Kinds = str | Sequence[str] | Mapping[str, str] | None
 
-_SOFTMAX = ("categorical_crossentropy", "categorical_focal", "categorical_generalized", "kl_diver")
-_SIGMOID = ("binary_crossentropy", "binary_focal", "dice", "tversky")
-_REGRESSION = ("mean_", "huber", "log_cosh", "poisson", "cosine")
+# By a part of the name of the loss's function. The first that fits counts.
+_BY_LOSS = {
+    "logits": ("categorical_hinge", "ctc"),
+    "probabilities": ("categorical_", "kl_divergence"),
+    "sigmoid_logits": ("hinge",),
+    "sigmoid": ("binary_crossentropy", "binary_focal", "dice", "tversky"),
+    "regression": ("mean_", "huber", "log_cosh", "poisson"),
+    "embedding": ("cosine", "circle"),
+}
+_FROM_LOGITS = {"probabilities": "logits", "sigmoid": "sigmoid_logits"}
 _TINY = 1e-30
 _CHUNK_ENTRIES = 2**19
 
@@ -94,7 +103,7 @@ def describe(model: keras.Layer, outputs: Any, given: Kinds) -> list[Output]:
 def of_graph(model: keras.Layer) -> list[Output]:
     """Describes the outputs of a Functional or Sequential model. Those of any other are unknown."""
     return (
-        describe(model, internals.graph_outputs(model), None) if internals.nodes_of(model) else []
+        describe(model, internals.graph_ends(model)[1], None) if internals.nodes_of(model) else []
     )
 
 
@@ -108,17 +117,18 @@ def _from_loss(loss: Any) -> str | None:
     loss = loss() if isinstance(loss, type) else loss
     name = getattr(getattr(loss, "fn", loss), "__name__", "")
     from_logits = isinstance(loss, keras.Loss) and loss.get_config().get("from_logits")
-    if any(word in name for word in _SOFTMAX):
-        return "logits" if from_logits else "probabilities"
-    if any(word in name for word in _SIGMOID):
-        return "sigmoid_logits" if from_logits else "sigmoid"
-    return "regression" if name.startswith(_REGRESSION) else None
+    for kind, words in _BY_LOSS.items():
+        if any(word in name for word in words):
+            return _FROM_LOGITS.get(kind, kind) if from_logits else kind
+    return None
 
 
 def _from_activation(operation: Any, value: Any) -> str | None:
     name = getattr(getattr(operation, "activation", None), "__name__", type(operation).__name__)
     if name.lower() in ("softmax", "sigmoid"):
         return "probabilities" if name.lower() == "softmax" else "sigmoid"
+    if isinstance(operation, keras.layers.UnitNormalization):
+        return "embedding"
     logits = internals.noted(value, "logits") if ops.is_tensor(value) else None
     if logits is not None and backend.is_eager(value):  # A subclassed model's.
         is_sigmoid = np.allclose(backend.to_numpy(value), backend.to_numpy(ops.sigmoid(logits)))
@@ -142,6 +152,11 @@ def scores(value: Tensor, kind: str) -> Tensor:
     return log if kind == "probabilities" else log - ops.log(1 - value + 1e-7)
 
 
+def from_scores(values: Tensor, kind: str) -> Tensor:
+    """Undoes `scores`."""
+    return {"probabilities": ops.softmax, "sigmoid": ops.sigmoid}.get(kind, lambda x: x)(values)
+
+
 def errors(
     values: Tensor, kind: str, weight: float, mask: np.ndarray | None, rng: np.random.Generator
 ) -> Tensor:
@@ -159,13 +174,19 @@ def errors(
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
         drawn[part] = rows[part]
-        if kind in ("logits", "probabilities"):
+        if kind in SOFTMAX:
             _softmax_errors(drawn[part], scale[part], rng)
         else:
-            curvature = 2.0 if kind == "regression" else _bound(np.abs(drawn[part]))
+            curvature = _curvature(drawn[part], kind)
             signs = 2 * rng.integers(2, size=drawn[part].shape, dtype=np.int8) - 1
             drawn[part] = signs * np.sqrt(curvature / rows.shape[1]) * scale[part, None]
     return ops.cast(drawn.reshape(array.shape), values.dtype)
+
+
+def _curvature(rows: np.ndarray, kind: str) -> np.ndarray | float:
+    if kind == "embedding":
+        return 1 / np.maximum(np.square(rows).mean(axis=1, keepdims=True), 1e-12)
+    return 2.0 if kind == "regression" else _bound(np.abs(rows))
 
 
 def _bound(margin: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import keras
 from gpm_tf import inspection
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.memory import growth, matching, reports, storage, stores
+from gpm_tf.memory import checking, forgetting, growth, matching, reports, storage, stores, widening
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in
 from gpm_tf.memory.state import BoundLayer, LayerMemory, current, named_matrices
 from gpm_tf.messages import warn
@@ -154,8 +154,8 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
                 protection at a threshold of 1, takes every patch.
             seed: For that sampling, and for the anchored rule's random errors.
             outputs: For the anchored rule, what the model gives: `"logits"`, `"probabilities"`,
-                `"sigmoid_logits"`, `"sigmoid"` or `"regression"`, or a list or dict of these. By
-                default it is read from the compiled loss, or else from the last activation.
+                `"sigmoid_logits"`, `"sigmoid"`, `"regression"` or `"embedding"`, or a list or dict
+                of these. By default the compiled loss tells, or else the last activation.
             steps: The most batches to read. By default all, and 10,000 if their number is unknown.
             verbose: Whether a recording that takes over three seconds shows a progress bar.
             keep: For the anchored rule, how many random inputs to store as they are, and rehearse.
@@ -178,13 +178,14 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         live, statistics = self.live, self.live.keep_statistics
         if live.waiting:
             live.attach(model)
-        old = matching.with_widened(live.layers, model)
-        layouts = {pool.entry: pool.layout for pool in tasks.pools_of(live.tasks)}
+        old = widening.with_widened(live.layers, model)
+        earlier = widening.with_new_columns(live.tasks, old, [model])
+        layouts = {pool.entry: pool.layout for pool in tasks.pools_of(earlier)}
         known = {
             k: layouts[one.memory.name] for k, one in old.items() if one.memory.name in layouts
         }
         recordings = record(survey, data, statistics, known)
-        grown = growth.grow(old, live.tasks, survey, recordings, live.unprojectable, statistics)
+        grown = growth.grow(old, earlier, survey, recordings, live.unprojectable, statistics)
         live.commit(grown.layers, grown.tasks, [model])
         live.input_specs = {id(model): grown.input_spec}
         live.learning = live.unrecorded = False
@@ -196,7 +197,41 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             )
         return grown.report
 
-    def check(self, model: keras.Layer, threshold: Any = None, **options: Any) -> None:
+    def check(self, model: keras.Layer) -> checking.Check:
+        """Measures, without old data, how far a model's answers on each task have moved.
+
+        It compares them to the answers at the task's update, on stand-ins that are never rehearsed.
+
+        Args:
+            model: The recorded model, or another with its inputs and outputs, such as a copy that
+                was trained without protection, or quantized. Neither it nor the memory changes.
+
+        Returns:
+            A mapping from each task's name, which prints as a table. For a classifier it has the
+            share of answers that have changed. For a regression it has their root mean square
+            change, in the output's units. Of several outputs, that with the heaviest loss counts.
+            A task that cannot be checked has NaN. Its `doubts` say by name which figures are
+            missing or not to be trusted, and why.
+
+        Raises:
+            ValueError: No task has stand-ins, or none fits the model.
+        """
+        return checking.check(self.live, model)
+
+    def forget(self, name: str) -> None:
+        """Stops protecting an anchored task, and deletes its stand-ins.
+
+        The weights keep what they have learned of it, and so does the anchor, until later training
+        overwrites that. The pull becomes as weak as it would be without the task, but its
+        directions still include the task's. So this is no way to erase data.
+
+        Raises:
+            ValueError: There is no such task, or it was recorded under another rule.
+        """
+        live = self.live
+        live.commit(*forgetting.without(live.layers, live.tasks, name), live.roots)
+
+    def check_arguments(self, model: keras.Layer, threshold: Any = None, **options: Any) -> None:
         """Raises what `update` would for these arguments, without any data, before training."""
         self._survey(model, Request(threshold, **options))
 
@@ -256,8 +291,14 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         return found
 
     def plot(self) -> inspection.Figure:
-        """Returns a Matplotlib figure: how full each matrix is, its inputs' spectrum, its drift."""
-        return inspection.draw(self.live.layers)
+        """Returns a Matplotlib figure: how full each matrix is, its inputs' spectrum, its drift.
+
+        If the tasks have stand-ins, a fourth panel shows the `check` of the memory's model.
+        """
+        live = self.live
+        has_check = live.roots and any(task.held_out for task in live.tasks)
+        check = checking.Checker(live, live.roots[0]).check() if has_check else None
+        return inspection.draw(live.layers, check)
 
     def set_threshold(
         self, threshold: PerLayer[float], max_rank: PerLayer[float] | None = None

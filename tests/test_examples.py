@@ -10,8 +10,9 @@ from examples import (
     digits,
     forecast,
     language_model,
-    new_domain,
+    photographs,
     regression_loop,
+    rivals,
 )
 from gpm_tf import GPMOptimizer
 from tests.helpers import ROOT
@@ -40,23 +41,31 @@ def test_attention_gains_a_head_in_a_new_process(tmp_path):
     assert model.optimizer.memory.tasks == 2
 
 
-def test_the_new_domain_comparison_with_a_small_stand_in_for_its_network(rng, monkeypatch):
-    """The domains' inputs overlap, and their labels follow different rules."""
+def test_the_photographs_are_read_into_tasks_that_share_no_image(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(photographs, "OF_DOMAIN", (3, 2, 5))
+    monkeypatch.setattr(photographs, "OF_CLASS", 2)
+    monkeypatch.setitem(photographs.SPLITS, "scratch", (2, 2, 3))
+    for part in *photographs.DOMAINS, "train", "test":
+        for label in range(2):
+            (folder := tmp_path / part / str(label)).mkdir(parents=True)
+            for number in range(5):
+                image = rng.integers(50, size=(8, 8, 3)) + 200 * label
+                keras.utils.save_img(folder / f"{number}.png", image, scale=False)
+    for tasks, (x, y) in (
+        photographs.new_domains(tmp_path, validation=True),
+        photographs.new_classes(tmp_path, "scratch", validation=True),
+    ):
+        train, labels = rivals.joined(tasks)
+        assert len(np.unique([*train, *x], axis=0)) == len(train) + len(x) in (28, 10)
+        assert np.array_equal([*labels, *y], np.mean([*train, *x], axis=(1, 2, 3)) > 0)
+    options = ["scratch", str(tmp_path), "--seeds=0", "--ways", "joint"]
+    assert photographs.main(options)["joint"]["accuracy"] == 100
 
-    def domain(center):
-        x = (rng.normal(size=(400, 4)) + center).astype("f4")
-        y = (x @ np.roll([1, -1, 0, 0], center.argmax()) > 3).astype(int)
-        return new_domain.Domain((x[:320], y[:320]), (x[320:], y[320:]))
 
-    monkeypatch.setattr(new_domain, "RATE", 0.03)
-    inputs = keras.Input((4,))
-    model = keras.Model(inputs, keras.layers.Dense(2)(keras.layers.Dense(32, "relu")(inputs)))
-    domains = [domain(3 * np.eye(4)[axis]) for axis in (0, 1)]
-    results = new_domain.compare(
-        model, domains, ["fine-tuning", "replay 5%", "anchored", "joint"], new_domain.Settings(8)
-    )
-    assert np.mean(results["anchored"]) > np.mean(results["fine-tuning"]) + 5
-    assert min(results["joint"]) > 85
+def test_replay_weighs_each_old_task_as_the_new_one():
+    tasks = [(np.zeros((100, 1)), np.full(100, label)) for label in range(3)]
+    _, y, weights = rivals.with_replay(tasks[2], tasks[:2], 0.05, 0.5)
+    np.testing.assert_allclose(np.bincount(y, weights), [50, 50, 50])
 
 
 def test_the_language_comparison_with_a_small_stand_in_for_its_model(rng, tmp_path, monkeypatch):

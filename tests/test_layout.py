@@ -11,8 +11,8 @@ from tests.helpers import ROOT
 # Each part of the library may import those before it.
 LIBRARY = [
     "files", "messages", "backend", "subspace", "adapters", "privacy", "outputs", "rehearsal",
-    "recording", "memory", "inspection", "projection_memory", "saved_model", "optimizer", "classes",
-    "hooks", "__init__",
+    "recording", "memory", "inspection", "projection_memory", "saved_model", "merging",
+    "optimizer", "classes", "hooks", "__init__",
 ]  # fmt: skip
 MAY_IMPORT = {part: set(LIBRARY[:place]) for place, part in enumerate(LIBRARY)} | {
     "subspace": set(),

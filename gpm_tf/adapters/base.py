@@ -106,6 +106,10 @@ class Adapter:
         """
         return ()
 
+    def widened(self, layer: Any, size: int) -> dict[str, Any]:
+        """Returns the settings of the layer's config that give it `size` outputs, for `widen`."""
+        return {name: size for name in ("units", "filters") if name in layer.get_config()}
+
     def covers(self, layer: Any, arguments: dict[str, Any]) -> bool:
         """Whether `rows` describes this call. The weights that any other reads count as tied."""
         return True
@@ -194,6 +198,14 @@ def sites_of(layer: keras.Layer) -> list[Site]:
     if mode and not all(site.quantized for site in sites):
         raise Unprojectable("quantized")
     return sites
+
+
+def known_sites(layer: keras.Layer) -> list[Site]:
+    """Lists a layer's sites, or none if it cannot be projected."""
+    try:
+        return sites_of(layer)
+    except Unprojectable:
+        return []
 
 
 def loose_sites(layer: keras.Layer, sites: list[Site]) -> list[Site]:

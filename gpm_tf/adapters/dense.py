@@ -63,6 +63,9 @@ class EinsumDenseAdapter(Adapter):
             for axis in equation.input
         )
 
+    def widened(self, layer: Any, size: int) -> dict[str, Any]:
+        return {"output_shape": (*layer.partial_output_shape[:-1], size)}
+
     def _bias(self, layer: Any, equation: _Equation) -> Part | None:
         """Returns the bias if it has one value per output; any other bias is in no site."""
         if layer.bias is None or set(layer.bias_axes) != set(equation.kept):
@@ -96,6 +99,9 @@ class EinsumDenseAdapter(Adapter):
 class EmbeddingAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
         return [with_lora(layer, "embeddings", Part, lookup=True)]
+
+    def widened(self, layer: Any, size: int) -> dict[str, Any]:
+        return {"input_dim": size}
 
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         if layer.mask_zero:

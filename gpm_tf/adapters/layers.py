@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -42,8 +43,24 @@ def layer_paths(model: keras.Layer) -> dict[int, str]:
     return paths
 
 
-def start_with(weight: keras.Variable, values: np.ndarray) -> None:
-    """Assigns the leading entries of a weight, which may be larger than `values`."""
+def old_entries(
+    old: Sequence[int], new: Sequence[int], places: np.ndarray | None = None
+) -> np.ndarray:
+    """Marks the entries that a weight had before it grew from the shape `old` to `new`.
+
+    They come first, but along an axis that `places` fits, they are where that is True.
+    """
+    mask = np.ones((), bool)
+    for before, after in zip(old, new, strict=True):
+        fits = places is not None and (places.sum(), len(places)) == (before, after)
+        mask = mask[..., None] & (places if fits else np.arange(after) < before)
+    return mask
+
+
+def start_with(
+    weight: keras.Variable, values: np.ndarray, places: np.ndarray | None = None
+) -> None:
+    """Assigns the `old_entries` of a weight, which may be larger than `values`."""
     whole = backend.to_numpy(weight).copy()
-    whole[tuple(map(slice, values.shape))] = values
+    whole[old_entries(values.shape, whole.shape, places)] = values.ravel()
     weight.assign(whole)

@@ -66,6 +66,12 @@ def restart(layer: keras.Layer) -> None:
     up.assign(np.zeros(up.shape))
 
 
+def fold(layer: keras.Layer) -> None:
+    """Adds the product of the factors to the weight, and starts fresh ones."""
+    factors_of(layer)[0].assign(merged(layer))
+    restart(layer)
+
+
 def is_dead(layer: keras.Layer) -> bool:
     """Keras saves the factors merged into the weight, and loads two zeros, which cannot learn."""
     enabled = getattr(layer, "lora_enabled", False) and hasattr(layer, "lora_alpha")

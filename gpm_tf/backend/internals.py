@@ -265,9 +265,10 @@ def graph_inputs(model: keras.Model, inputs: Any) -> list[Any]:
     return list((getattr(model, "_functional", None) or model)._standardize_inputs(inputs))
 
 
-def graph_outputs(model: keras.Model) -> Any:
-    """Returns a Functional or Sequential model's symbolic outputs, nested as it returns them."""
-    return (getattr(model, "_functional", None) or model)._outputs_struct
+def graph_ends(model: keras.Model) -> tuple[Any, Any]:
+    """Returns a Functional or Sequential model's symbolic inputs and outputs, in their nesting."""
+    graph = getattr(model, "_functional", None) or model
+    return graph._inputs_struct, graph._outputs_struct
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 
 import keras
 
-from gpm_tf.adapters import lora
+from gpm_tf.adapters import lora, vocabularies
 from gpm_tf.backend import internals
 from gpm_tf.memory import matching, storage, stores
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in, slots_for
@@ -108,6 +108,8 @@ def extend(layer: keras.Layer) -> None:
     """Adds to the methods of a layer that has a slot, or of a model around such a layer."""
     internals.extend(layer, "get_weights", _get_weights)
     internals.extend(layer, "adapt", _adapt)
+    if layer in vocabularies.lookups(layer):
+        internals.extend(layer, "set_vocabulary", _set_vocabulary)
     if isinstance(layer, keras.Model):
         internals.extend(layer, "get_state_tree", _get_state_tree)
         internals.extend(layer, "get_config", _get_config)
@@ -151,9 +153,29 @@ def _adapt(layer: keras.Layer, adapt: Method, *args: Any, **kwargs: Any) -> Any:
             "To adapt it again, which changes their outputs, call `memory.release(layer)` first."
         )
         return None
+    if slot and slot.live and slot.live.tasks and isinstance(layer, vocabularies.LOOKUPS):
+        warn(
+            f"The recorded tasks rely on the order of the vocabulary of '{layer.name}', so it "
+            f"stays as it is. {vocabularies.HOW_TO_GROW}"
+        )
+        return None
     if slot and slot.live and not layer.weights and slot.live.tasks:
         warn(
             f"Adapting '{layer.name}' changes the inputs of the layers after it, and no memory "
             "protects the recorded tasks from that. Adapt it once, before the first task."
         )
     return adapt(*args, **kwargs)
+
+
+def _set_vocabulary(layer: Any, set_vocabulary: Method, *args: Any, **kwargs: Any) -> None:
+    slot = Slot.of(layer)
+    before = layer.get_vocabulary() if slot and slot.live and slot.live.tasks else []
+    weighted = before and layer.output_mode == "tf_idf"
+    weights = {"idf_weights": layer.idf_weights.numpy()} if weighted else {}
+    set_vocabulary(*args, **kwargs)
+    if before and layer.get_vocabulary()[: len(before)] != before:
+        set_vocabulary(before, **weights)
+        raise ValueError(
+            f"That would give the known tokens of '{layer.name}' other numbers, and so the weights "
+            f"of others. Its vocabulary stays as it is. {vocabularies.HOW_TO_GROW}"
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from gpm_tf.adapters import vocabularies
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Workers
 from gpm_tf.memory.reports import SiteReport, UpdateReport, warn_of_limits
@@ -31,7 +33,7 @@ from gpm_tf.recording.survey import (
     rank_cap,
     rule_per_layer,
 )
-from gpm_tf.rehearsal import pools, tasks
+from gpm_tf.rehearsal import features, pools, tasks
 from gpm_tf.rehearsal.tasks import Task, Tasks
 from gpm_tf.subspace import Factor, History, MatrixMemory, Rule, Statistics, Subspace, TooLargeError
 
@@ -74,7 +76,7 @@ def grow(
     twins: dict[Hashable, tuple[MatrixMemory, MatrixMemory]] = {}
     grown: dict[Target, MatrixMemory] = {}
     rows: dict[Target, SiteReport] = {}
-    anchored: dict[str, None] = {}
+    traces = collections.defaultdict[str, float](float)
     name, learned, left_out = tasks.free_name(earlier, survey.request.name), False, 0
     for recording in recordings:
         inputs = None
@@ -93,7 +95,7 @@ def grow(
             )
             twins[key] = before, after
             if after.curvature and after.curvature is not before.curvature:
-                anchored[bound.memory.name] = None
+                traces[bound.memory.name] += after.trace - before.trace
                 old_anchor = before.curvature.anchor if before.curvature else np.zeros(0)
                 learned = learned or not np.array_equal(old_anchor, after.curvature.anchor)
             if not after.is_vector:
@@ -127,7 +129,12 @@ def grow(
     warn_of_limits(ordered)
     task = recording.task.on_layers({str(key): one.memory.name for key, one in layers.items()})
     task = dataclasses.replace(
-        task, name=name, anchored=tuple(anchored), continues=bool(anchored) and not learned
+        task,
+        name=name,
+        anchored=tuple(traces),
+        traces=dict(traces),
+        continues=bool(traces) and not learned,
+        vocabularies=vocabularies.identified(survey.model),
     )
     records = tasks.within_budget((*earlier, task))
     rehearsal = _rehearsal(records, task, recording.obstacle) if survey.rehearses else ""
@@ -140,11 +147,13 @@ def _rehearsal(records: Tasks, task: Task, obstacle: str) -> str:
     if not task.pools:
         return f"No inputs of this task are rehearsed, since {obstacle}. The pull protects it."
     lines = [pools.described(tasks.pools_of(records))]
-    for pool in (pool for pool in task.pools if pool.kind == "drawn"):
+    if task.held_out and not any(pool.kind == "sampled" for pool in task.pools):
         lines.append(
-            f"This task's moments describe {1 - pool.missed:.0%} of how its inputs vary. If that "
-            "is little, record with `keep=N`, which stores N inputs as well."
+            f"The features of this task's stand-ins are off by {task.mismatch:.0%} of the real "
+            "ones' variance."
         )
+    if task.mismatch > features.POOR:
+        lines[-1] += " That is poor: to rehearse N real inputs as well, record with `keep=N`."
     return "\n".join(lines)
 
 

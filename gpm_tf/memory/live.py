@@ -20,7 +20,7 @@ import numpy as np
 from gpm_tf.adapters import lora
 from gpm_tf.adapters.layers import weighted_layers
 from gpm_tf.backend import backend, internals
-from gpm_tf.memory import matching
+from gpm_tf.memory import matching, widening
 from gpm_tf.memory.state import BoundLayer, Identity, Layers, Snapshot, current, joined, with_part
 from gpm_tf.messages import warn
 from gpm_tf.rehearsal import tasks as records
@@ -254,6 +254,7 @@ class LiveMemory:
         if waiting is None:
             names = {bound.memory.name: bound.memory.name for bound in layers.values()}
             tasks = tuple(task.on_layers(names) for task in tasks)
+            tasks = widening.with_new_columns(tasks, layers, roots)
         touched = slots_for(bound.layer for bound in {**self._layers, **layers}.values())
         old, self.saved = _step_arrays(self._layers), self.saved and len(tasks) == len(self.tasks)
         for root in reversed(roots) if records.answers_of(tasks) else ():  # The outermost wins.
@@ -330,7 +331,7 @@ class LiveMemory:
         if snapshot:
             placed = matching.matched(snapshot, models, skip_missing=restored, check=not restored)
             layers = _replaced(layers, placed, models)
-        self.commit(matching.with_widened(layers, models[0]), self.tasks, list(models))
+        self.commit(widening.with_widened(layers, models[0]), self.tasks, list(models))
         self.take(internals.all_layers(*models))
 
     def restore(self, snapshot: Snapshot, placed: Layers | None, models: list[keras.Layer]) -> None:
@@ -379,6 +380,10 @@ class LiveMemory:
         tasks = tuple(
             dataclasses.replace(task, pools=tuple(p for p in task.pools if p.entry in names))
             for task in tasks
+        )
+        tasks = tuple(
+            t if t.held_out and t.held_out.entry in names else records.with_held_out(t, 0)
+            for t in tasks
         )
         described = self.settings, self.anchoring, tasks, len(positions), identities, memories
         return Snapshot(*described, self.learning or self.unrecorded, self.unconcealed)

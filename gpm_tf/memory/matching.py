@@ -8,26 +8,18 @@ of its weights must fit, though it may have grown.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 import keras
-import numpy as np
 
-from gpm_tf.adapters.base import sites_of
 from gpm_tf.adapters.layers import weighted_layers
-from gpm_tf.backend import backend, internals
+from gpm_tf.memory import widening
 from gpm_tf.memory.state import (
-    WIDENING_AXES,
-    BoundLayer,
     Identity,
-    LayerMemory,
     Layers,
     Snapshot,
-    current,
 )
 from gpm_tf.messages import listed, warn
-from gpm_tf.subspace import History, MatrixMemory, Moment, Subspace
 
 
 def match(
@@ -67,7 +59,7 @@ def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
     """Puts each stored memory on its layer, and checks that the layer has the recorded matrices."""
     triples = zip(snapshot.memories, snapshot.identities, live, strict=True)
     layers = {
-        id(layer): _fitted(memory, one, layer)
+        id(layer): widening.fitted(memory, one, layer)
         for memory, one, layer in triples
         if layer is not None
     }
@@ -103,6 +95,11 @@ def matched(
     strangers = [key for key, found in drifts.items() if found and min(found) > UNRELATED]
     if skip_missing and len(strangers) < sum(bool(b.memory.matrices) for b in layers.values()):
         return {key: bound for key, bound in layers.items() if key not in strangers}
+    if grown := [layers[key].layer.name for key in strangers if layers[key].old_inputs is not None]:
+        raise ValueError(
+            f"The memory belongs to another model: {listed(grown)} have more inputs than were "
+            "recorded, and do not begin with the recorded weights. Add inputs by `gpm_tf.widen`."
+        )
     if strangers:
         warn(
             f"The weights of {listed([layers[key].layer.name for key in strangers])} are not those "
@@ -110,60 +107,3 @@ def matched(
             "learned them: load those first. To drop a replaced layer, pass `skip_missing=True`."
         )
     return layers
-
-
-def with_widened(layers: Layers, model: keras.Layer) -> Layers:
-    """Adds those layers of `model` that start with the very weights of a narrower recorded one."""
-    live = weighted_layers(model)
-    inside, new = set(map(id, live)), [layer for layer in live if id(layer) not in layers]
-    for old in current(layers) if new else []:
-        if old.memory.matrices and id(old.layer) not in inside:
-            heirs = (one for one in new if id(one) not in layers and _widens(old.layer, one))
-            if (heir := next(heirs, None)) is not None:
-                layers = handed_over(layers, old, heir)
-    return layers
-
-
-def _widens(old: keras.Layer, new: keras.Layer) -> bool:
-    narrow, wide = Identity.of(old), Identity.of(new)
-    if narrow.fits(wide) or not narrow.fits(wide, wider=True):
-        return False
-    before, after = internals.own_weights(old), internals.own_weights(new)
-    return all(
-        np.array_equal(before[key], backend.to_numpy(after[key])[tuple(map(slice, shape))])
-        for key, shape in narrow.shapes.items()
-    )
-
-
-def handed_over(layers: Layers, old: BoundLayer, new: keras.Layer) -> Layers:
-    """Extends the memory of `old` to `new`, which takes its place."""
-    heir = _fitted(old.memory, Identity.of(old.layer), new)
-    superseded = {
-        key: dataclasses.replace(bound, superseded=True)
-        for key, bound in layers.items()
-        if bound.memory.name == old.memory.name
-    }
-    return {**layers, **superseded, id(new): heir}
-
-
-def _fitted(memory: LayerMemory, stored: Identity, layer: keras.Layer) -> BoundLayer:
-    """Leaves free the rows or outputs that `layer` has gained since it was `stored`."""
-    matrices, frozen, shapes = dict(memory.matrices), dict(memory.frozen), Identity.of(layer).shapes
-    for name, axis in WIDENING_AXES.get(stored.kind, {}).items():
-        if name not in shapes or (axis and layer.quantization_mode):  # Outputs may be packed.
-            continue
-        old, new = stored.shapes[name][axis], shapes[name][axis]
-        if axis == 0 and new > old and frozen.get(name, "").startswith("tied"):
-            matrices[name] = _fixed_rows(sites_of(layer)[0].matrix()[:, :old])
-            frozen = {key: why for key, why in frozen.items() if not why.startswith("tied")}
-        if (matrix := matrices.get(name)) and axis == 0 and new > matrix.subspace.dim:
-            matrices[name] = matrix.longer(new)
-        elif matrix and axis and new > old:
-            matrices[name] = dataclasses.replace(matrix, outputs=matrix.outputs or old)
-    return BoundLayer(layer, dataclasses.replace(memory, matrices=matrices, frozen=frozen))
-
-
-def _fixed_rows(table: np.ndarray) -> MatrixMemory:
-    """Protects every row of a frozen table, so that the rows that it has gained can be free."""
-    rows = np.ones(table.shape[:2], table.dtype)
-    return MatrixMemory(Subspace(rows), History.of(Moment("counts", rows), table))

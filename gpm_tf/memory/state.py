@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
-from gpm_tf.adapters.base import Unprojectable, loose_sites, sites_of
+from gpm_tf.adapters.base import known_sites, loose_sites
 from gpm_tf.adapters.layers import SKIPPED, rewrites_itself
 from gpm_tf.adapters.sites import Site
 from gpm_tf.backend import backend, internals
@@ -48,18 +49,17 @@ class BoundLayer:
     Attributes:
         superseded: Whether a wider layer or a copy has taken over this memory. The layer stays
             protected, but reports leave it out, and so do the files of other models.
+        old_inputs: If it has gained inputs since the last update, True for each that it had.
     """
 
     layer: keras.Layer
     memory: LayerMemory
     superseded: bool = False
+    old_inputs: np.ndarray | None = None
 
     def sites(self) -> Iterator[tuple[Site, MatrixMemory]]:
         """Yields the recorded sites that the layer still has."""
-        try:
-            sites = sites_of(self.layer)
-        except Unprojectable:
-            sites = []
+        sites = known_sites(self.layer)
         for site in [*sites, *loose_sites(self.layer, sites)]:
             matrix = self.memory.matrices.get(site.name)
             known = matrix is not None and (site in sites or matrix.curvature is not None)
@@ -153,14 +153,6 @@ def with_part(layers: Layers, records: Tasks, more: Layers, theirs: Tasks) -> tu
     return whole, tasks.joined(records, tuple(task.on_layers(names) for task in theirs))
 
 
-# The axis of each weight along which a layer may have grown since it was recorded.
-WIDENING_AXES = {
-    "Dense": {"kernel": -1, "bias": -1},
-    "Embedding": {"embeddings": 0},
-    "ReversibleEmbedding": {"embeddings": 0, "reverse_embeddings": -1},
-}
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Identity:
     """How a stored layer is recognised.
@@ -201,14 +193,15 @@ class Identity:
         return int(number[1]) if number else 0
 
     def fits(self, other: Identity, wider: bool = False) -> bool:
-        """Whether `other` is of this type and these shapes, or else, if allowed, has grown."""
+        """Whether `other` is of this type and these shapes, or if allowed, wider along one axis."""
         if self.kind != other.kind or self.shapes.keys() != other.shapes.keys():
             return False
         for key, old in self.shapes.items():
-            new = list(other.shapes[key])
-            if wider and (axis := WIDENING_AXES.get(self.kind, {}).get(key)) is not None:
-                new[axis] = min(new[axis], old[axis])
-            if new != old:
+            new = other.shapes[key]
+            if len(new) != len(old):
+                return False
+            gains = [b - a for a, b in zip(old, new, strict=True) if a != b]
+            if gains and not (wider and len(gains) == 1 and gains[0] > 0):
                 return False
         return True
 
@@ -248,5 +241,7 @@ class Snapshot:
         for one in self.memories:
             matrices = {k: dataclasses.replace(m, history=None) for k, m in one.matrices.items()}
             memories.append(dataclasses.replace(one, matrices=matrices))
-        records = tuple(dataclasses.replace(task, pools=()) for task in self.tasks)
+        records = tuple(
+            dataclasses.replace(tasks.with_held_out(t, 0), pools=()) for t in self.tasks
+        )
         return dataclasses.replace(self, memories=memories, tasks=records)

@@ -80,7 +80,12 @@ def _pool_entry(pool: Pool, prefix: str, out: _Writer) -> dict[str, Any]:
 
 def _task_entry(task: Task, prefix: str, out: _Writer) -> dict[str, Any]:
     pools = [_pool_entry(pool, f"{prefix}.{n}", out) for n, pool in enumerate(task.pools)]
-    return vars(task) | {"pools": pools, "answers": list(map(dataclasses.asdict, task.answers))}
+    held_out = task.held_out and _pool_entry(task.held_out, f"{prefix}.held_out", out)
+    answers = []
+    for number, answer in enumerate(task.answers):
+        out.put(f"{prefix}.answer.{number}", decisions=answer.decisions)
+        answers.append(vars(answer) | {"decisions": f"{prefix}.answer.{number}.decisions"})
+    return vars(task) | {"pools": pools, "answers": answers, "held_out": held_out}
 
 
 def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
@@ -187,17 +192,22 @@ def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
 
 def _task(entry: Any, arrays: _Reader) -> Task:
     pools = tuple(_pool(one, one["entry"], arrays) for one in entry["pools"])
-    answers = tuple(Answer(**one) for one in entry["answers"])
+    answers = tuple(
+        Answer(**one | {"decisions": arrays.get(one["decisions"])}) for one in entry["answers"]
+    )
+    held_out = entry["held_out"] and _pool(entry["held_out"], entry["held_out"]["entry"], arrays)
     if not 0 < entry["pull_share"] <= 1:
         raise ValueError("a task's share of the pull is not in (0, 1]")
     described = str(entry["name"]), tuple(entry["anchored"]), bool(entry["continues"])
-    return Task(*described, pools, answers, entry["pull_share"])
+    sizes = tuple((int(size), int(checksum)) for size, checksum in entry["vocabularies"])
+    checked = held_out, float(entry["mismatch"]), int(entry["checksum"]), sizes
+    return Task(*described, pools, answers, entry["pull_share"], dict(entry["traces"]), *checked)
 
 
 def _pool(entry: Any, layer: str, arrays: _Reader) -> Pool:
     leaves = tuple(Leaf(**{**leaf, "shape": tuple(leaf["shape"])}) for leaf in entry["leaves"])
     names = ["shares", "means"] + ["directions", "margins", "tables"] * (entry["kind"] == "drawn")
-    names += ["gaps"] * any(leaf.gaps for leaf in leaves)
+    names += ["gaps"] * (entry["kind"] == "drawn" and any(leaf.gaps for leaf in leaves))
     found = [arrays[f"{entry['arrays']}.{name}"] for name in names]
     pool = Pool(entry["kind"], Layout(leaves, entry["structure"]), *found, entry=layer)
     checked = found if pool.kind == "drawn" else found[:1]  # A kept example may have gaps.

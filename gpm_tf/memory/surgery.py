@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 
 from gpm_tf.adapters import hub, lora
-from gpm_tf.adapters.base import adapter_for, sites_of
-from gpm_tf.adapters.layers import layer_paths, start_with, weighted_layers
-from gpm_tf.backend import backend, internals
-from gpm_tf.memory import matching
-from gpm_tf.memory.live import Slot, slots_for
-from gpm_tf.memory.state import WIDENING_AXES
+from gpm_tf.adapters.layers import layer_paths, weighted_layers
+from gpm_tf.backend import internals
+from gpm_tf.memory import rebuilding, widening
+from gpm_tf.memory.live import Slot, memories_in, slots_for
 from gpm_tf.messages import listed
 
 
-def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Model:
-    """Gives a Dense layer more outputs, or an Embedding more rows.
+def widen(
+    model: keras.Model,
+    layer: keras.Layer | str,
+    size: int | Iterable[Any] | None = None,
+    *,
+    inputs: int | None = None,
+) -> keras.Model:
+    """Gives a layer more outputs or rows, a vocabulary more words, or the model more columns.
 
-    The old outputs or rows keep their weights and their protection. The new ones start from the
-    layer's initialiser, and learn freely until the next update.
-    LoRA factors are folded into the wider layer, which starts fresh ones.
+    What was there keeps its weights and its protection. New outputs and rows start from the layer's
+    initialiser. Layers that so get more inputs are widened too, with weights of 0 for those. All
+    that is new learns freely until the next update. LoRA factors are folded into a wider layer,
+    which starts fresh ones.
 
     Args:
         model: A Sequential or Functional model. The layer may be in such a model within it. Or
             a KerasHub task or backbone, with its token embedding.
         layer: The layer, or its name.
-        size: Its new number of outputs or rows.
+        size: Its new number of outputs, filters or rows. For a `StringLookup` or `IntegerLookup`
+            it is the values to know from now on, and for a `TextVectorization` words or texts.
+            Known ones are skipped, and the embeddings that the layer feeds grow with it.
+        inputs: The new number of columns of the model's input that feeds `layer`. The new ones come
+            last, and count as 0 in old examples. A `Normalization` passes them on unscaled.
 
     Returns:
         The model to use from now on, which shares every other layer with `model`, or for KerasHub
@@ -37,35 +45,47 @@ def widen(model: keras.Model, layer: keras.Layer | str, size: int) -> keras.Mode
         same memory.
 
     Raises:
-        ValueError: The layer is of another kind, quantized, within a subclassed model, or feeds
-            weights that need its old size; or `size` is smaller than the layer is.
+        ValueError: The layer has no adapter, is quantized or is within a subclassed model; the
+            model would then answer differently; or the new size is smaller than the old.
 
     Example:
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(3, name="head")])
     >>> report = gpm_tf.ProjectionMemory().update(model, np.eye(8)[:3], threshold=1.0)
-    >>> wide = gpm_tf.widen(model, "head", 5)
-    >>> wide.compile(gpm_tf.GPMOptimizer("adam"), loss="mse")
-    >>> wide.output_shape
-    (None, 5)
+    >>> wide = gpm_tf.widen(model, "head", 5, inputs=9)
+    >>> wide.input_shape, wide.output_shape
+    ((None, 9), (None, 5))
     """
     old = _find(model, layer)
-    setting, live = _setting(old, size), next((slot.live for slot in Slot.within(old)), None)
+    if size is None and inputs is None:
+        raise ValueError("Pass the layer's new `size`, or the model's new number of `inputs`.")
+    live = next(iter(memories_in(Slot.within(model))), None)
     if hub.is_vocabulary(model, old):
-        wide = hub.with_vocabulary(model, int(size))
+        wide = hub.with_vocabulary(model, rebuilding.checked_size(old, size))
         if live is not None:
             live.attach(wide)
         compile_like(wide, model)
         return wide
-    new = _wider(old, {setting: int(size)})
-    wide = _replaced(model, old, new)
-    if old.lora_enabled:
-        lora.restart(new)
+    steps, wide = [], model
+    if inputs is not None:
+        steps.append(rebuilding.with_inputs(wide, old, inputs))
+        wide, old = steps[-1].model, steps[-1].twins.get(id(old), old)
+    if size is not None:
+        steps.append(rebuilding.with_size(wide, old, size))
+        wide = steps[-1].model
     if live is not None:
-        layers = live.layers
-        layers = matching.handed_over(layers, layers[id(old)], new) if id(old) in layers else layers
-        live.commit(layers, live.tasks, [wide])
-        live.take([new, wide])
+        layers, tasks = live.layers, live.tasks
+        for step in steps:
+            for before, after, places in step.layers:
+                if id(before) in layers:
+                    layers = widening.handed_over(layers, layers[id(before)], after, places)
+            tasks = widening.with_new_columns(tasks, layers, [step.model])
+        live.commit(layers, tasks, [wide])
+        live.take([one for one in internals.all_layers(wide) if Slot.of(one) is None])
+    for before, after in (pair for step in steps for pair in step.models):
+        compile_like(after, before)
+        if after.compiled and after.optimizer is not None:
+            after.optimizer.build(after.trainable_variables)
     return wide
 
 
@@ -81,72 +101,6 @@ def _find(model: keras.Model, layer: keras.Layer | str) -> keras.Layer:
             f"matches {len(found)}. Those with weights are: {names}."
         )
     return found[0]
-
-
-def _setting(old: keras.Layer, size: int) -> str:
-    """Returns the argument that sets the layer's size, if it can be widened to `size`."""
-    known = type(old).__name__ in WIDENING_AXES and adapter_for(old) is not None
-    if not known or old.quantization_mode:
-        raise ValueError(
-            f"Only a Dense or an Embedding that is not quantized can be widened, and '{old.name}' "
-            f"is a{' quantized' if old.quantization_mode else ''} {type(old).__name__}."
-        )
-    setting = "units" if isinstance(old, keras.layers.Dense) else "input_dim"
-    if not isinstance(size, numbers.Integral) or size < getattr(old, setting):
-        raise ValueError(
-            f"`size` is the new total, so it must be a whole number of at least "
-            f"{getattr(old, setting)}, which '{old.name}' has now. Received: {size!r}"
-        )
-    return setting
-
-
-def _wider(old: keras.Layer, settings: dict[str, int]) -> keras.Layer:
-    sites = sites_of(old)
-    with backend.scope_of(sites[0].kernel.variable):
-        new = type(old).from_config(old.get_config() | settings)
-        new.build((None, sites[0].kernel.dim))
-    for site, target in zip(sites, sites_of(new), strict=True):
-        matrix = site.matrix()[0]
-        pieces = [matrix[: site.kernel.dim]] + ([matrix[-1]] if site.bias else [])
-        for part, piece in zip(target.parts, pieces, strict=True):
-            start_with(part.variable, piece)
-        for before, after in zip(site.variables, target.variables, strict=True):
-            after.trainable = before.trainable
-    return new
-
-
-def _replaced(model: keras.Layer, old: keras.Layer, new: keras.Layer) -> keras.Layer:
-    """Rebuilds each model on the way down to `old`, and shares every other layer."""
-    rebuilt = {id(old): new}
-
-    def replace(layer: keras.Operation) -> keras.Operation:
-        within = internals.all_layers(layer) if isinstance(layer, keras.Layer) else []
-        if id(layer) not in rebuilt and any(one is old for one in within):
-            plain = isinstance(layer, keras.Sequential | keras.Function)
-            if not plain or type(layer).call not in (
-                keras.Sequential.call,
-                internals.Functional.call,
-            ):
-                raise ValueError(
-                    f"'{old.name}' is within '{layer.name}', which is neither a Sequential nor a "
-                    "Functional model. Replace the layer there by a wider one that starts with its "
-                    "weights, and call `memory.attach(model)`."
-                )
-            try:
-                with internals.shadowed(layer, "compiled", False):  # Keras would use a config.
-                    clone = keras.models.clone_model(layer, clone_function=replace)
-            except ValueError as error:
-                raise ValueError(
-                    f"The layers after '{old.name}' need its old size, so it cannot be widened: "
-                    f"{error}"
-                ) from error
-            compile_like(clone, layer)
-            if clone.compiled and clone.optimizer is not None:
-                clone.optimizer.build(clone.trainable_variables)
-            rebuilt[id(layer)] = clone
-        return rebuilt.get(id(layer), layer)
-
-    return replace(model)
 
 
 def merge_lora(model: keras.Layer) -> None:
@@ -176,8 +130,7 @@ def merge_lora(model: keras.Layer) -> None:
     if not layers:
         raise ValueError(f"Model '{model.name}' has no LoRA factors. Call `enable_lora` first.")
     for layer in layers:
-        lora.factors_of(layer)[0].assign(lora.merged(layer))
-        lora.restart(layer)
+        lora.fold(layer)
     for slot in slots_for(internals.all_layers(model)):
         slot.folded = True
 

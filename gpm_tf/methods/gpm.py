@@ -82,7 +82,7 @@ class GPM(Finetune):
         self.memory = ProjectionMemory(keep_statistics=self.keep_statistics, rule=self.rule)
         # Finds a wrong threshold or count now, rather than after the first task.
         options = {"max_rank": self.max_rank, "first_examples": self.examples}
-        self.memory.check(self.protected(0), self.threshold, **options)
+        self.memory.check_arguments(self.protected(0), self.threshold, **options)
         self._study: dict[str, Any] = {}
         if self.interference:
             kernels.kernel_layers(self.protected(0), "The interference study")

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from gpm_tf.adapters import vocabularies
 from gpm_tf.adapters.layers import SKIPPED, weighted_layers
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.live import LiveMemory, Slot
@@ -106,6 +107,8 @@ def check_coverage(live: LiveMemory, variables: Sequence[Any], model: keras.Laye
                 "move it to a copy of its model, call `memory.attach(model)`."
             )
         warn("The memory covers none of the variables being trained. Is it another model's?")
+    if model is not None and live.tasks:
+        vocabularies.check_order(model, live.tasks[-1].vocabularies)
     skipped = [
         weights[key]
         for bound in layers.values()
@@ -176,29 +179,41 @@ INSIDE, LEAST_FALL = 0.75, 0.25
 EXAMPLES, ROWS = 128, 512
 
 
+def labelled_batch(
+    model: keras.Model, x: Data, y: Any, size: int = EXAMPLES
+) -> tuple[Any, Any] | None:
+    """Returns the first inputs and labels of what `fit` was given, if they can be had.
+
+    An iterator is not looked at, since that would use it up.
+    """
+    if isinstance(x, Iterator) or internals.loss_function(model) is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError, StopIteration):  # `fit` knows more kinds.
+        inputs, labels = next(Batches(model, x, steps=1, largest=size).labelled())
+        if not is_stream(x) and y is not None:
+            labels = _first_labels(y, size_of(inputs))
+        return None if labels is None else (inputs, labels)
+    return None
+
+
 class Room:
     """What the memory leaves to one `fit`, judged on its first batch.
 
     Args:
         model: The model, before the `fit`.
         layers: Its memory.
-        x: As `fit` takes it. An iterator is not looked at, since that would use it up.
+        x: As `fit` takes it.
         y: Likewise.
     """
 
     def __init__(self, model: keras.Model, layers: Layers, x: Data, y: Any) -> None:
         self._model, self._inside, self._before = model, 0.0, 0.0
         bases = _hard_bases(model, layers)
-        if not bases or isinstance(x, Iterator) or internals.loss_function(model) is None:
-            return
-        # `fit` knows more kinds of data, and has its own errors.
-        with contextlib.suppress(TypeError, ValueError, StopIteration):
-            self._x, self._y = next(Batches(model, x, steps=1, largest=EXAMPLES).labelled())
-            if not is_stream(x) and y is not None:
-                self._y = _first_labels(y, size_of(self._x))
-            inside = _least_inside(model, bases, self._x)
-            if inside >= INSIDE and self._y is not None:
-                self._inside, self._before = inside, self._loss()
+        if bases and (batch := labelled_batch(model, x, y)):
+            self._x, self._y = batch
+            with contextlib.suppress(TypeError, ValueError):  # `fit` has its own errors.
+                if (inside := _least_inside(model, bases, self._x)) >= INSIDE:
+                    self._inside, self._before = inside, self._loss()
 
     def warn_if_blocked(self) -> bool:
         """Call it after the `fit`. Returns whether it warned."""

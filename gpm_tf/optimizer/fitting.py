@@ -10,9 +10,13 @@ from typing import Any
 
 import keras
 
+from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.backend import backend, internals
+from gpm_tf.memory.checking import Checker
 from gpm_tf.memory.reports import UpdateReport
+from gpm_tf.messages import warn
 from gpm_tf.optimizer import checks
+from gpm_tf.optimizer.contradictions import contradiction
 from gpm_tf.optimizer.guard import Guard
 from gpm_tf.optimizer.optimizer import GPMOptimizer, optimizer_of
 from gpm_tf.recording.batches import Data
@@ -60,7 +64,7 @@ class UpdateMemory(keras.callbacks.Callback):
         """Finds mistakes now, rather than after the training."""
         memory = self._optimizer().memory
         if self.model.built:
-            memory.check(self.model, **self._options)
+            memory.check_arguments(self.model, **self._options)
 
     def on_train_end(self, logs: Any = None) -> None:
         """Records the task."""
@@ -99,15 +103,19 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
     room = None
     if guard.live.tasks and "blocked" not in guard.told:
         room = checks.Room(model, guard.live.layers, given.get("x"), given.get("y"))
-    own = _Training(guard, given.get("batch_size") or 32)
+    first, last = (
+        _Watch(guard, given.get("x"), given.get("y")),
+        _Training(guard, given.get("batch_size") or 32),
+    )
     theirs: Any = given.get("callbacks")
     is_list = isinstance(theirs, keras.callbacks.CallbackList)
     callbacks = [one for one in keras.tree.flatten(theirs.callbacks if is_list else theirs) if one]
-    callbacks = [*sorted(callbacks, key=lambda one: isinstance(one, UpdateMemory)), own]
+    callbacks = [first, *sorted(callbacks, key=lambda one: isinstance(one, UpdateMemory)), last]
     with contextlib.ExitStack() as stack:
         if is_list:
             stack.enter_context(internals.shadowed(theirs, "callbacks", callbacks))
-            own.set_model(model)
+            first.set_model(model)
+            last.set_model(model)
         elif len(args) >= len(_FIT_ARGUMENTS):
             args = *args[: len(_FIT_ARGUMENTS) - 1], callbacks, *args[len(_FIT_ARGUMENTS) :]
         elif _takes_callbacks(fit):
@@ -121,6 +129,38 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
 def _takes_callbacks(fit: Method) -> bool:
     parameters = inspect.signature(fit).parameters.values()
     return any(one.name == "callbacks" or one.kind is one.VAR_KEYWORD for one in parameters)
+
+
+class _Watch(keras.callbacks.Callback):
+    """Logs `forgetting` before other callbacks read the logs, and looks for contradictions."""
+
+    def __init__(self, guard: Guard, x: Data, y: Any) -> None:
+        super().__init__()
+        self._guard, self._data, self._trained = guard, (x, y), False
+        self._checker: tuple[int, Checker] | None = None
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        live, self._trained = self._guard.live, True
+        if logs is None or not any(task.held_out for task in live.tasks):
+            return
+        model = self.model  # Under JAX, reading it brings the variables back from the step.
+        if self._checker is None or self._checker[0] != live.version:
+            self._checker = live.version, Checker(live, model)
+        if (forgetting := self._checker[1].forgetting()) is not None:
+            logs["forgetting"] = forgetting
+
+    def on_train_end(self, logs: Any = None) -> None:
+        guard, model = self._guard, self.model
+        kinds = {pool.kind for task in guard.live.tasks for pool in task.pools}
+        if not self._trained or "contradiction" in guard.told or kinds <= {"sampled"}:
+            return
+        rehearsal = guard.rehearsal(model) if _has_stock_step(model) else None
+        if rehearsal and rehearsal.answers and takes_any_batch(model):
+            size = round(checks.EXAMPLES * rehearsal.batch_share)
+            batch = checks.labelled_batch(model, *self._data, size)
+            if batch and (message := contradiction(rehearsal, guard.live, *batch)):
+                guard.told.add("contradiction")
+                warn(message)
 
 
 class _Training(keras.callbacks.Callback):
@@ -164,7 +204,17 @@ class _Training(keras.callbacks.Callback):
 
 
 def _compute_loss(model: keras.Model, compute_loss: Method, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _with_old_classes(model, args, kwargs)
     return _with_rehearsal(compute_loss(*args, **kwargs), model, args, kwargs)
+
+
+@backend.untraced
+def _with_old_classes(model: keras.Model, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    optimizer, given = optimizer_of(model), dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
+    if optimizer is None or not given.get("training", True) or given.get("y") is None:
+        return args, kwargs
+    y = optimizer.guard.with_old_classes(model, given.get("x"), given["y"])
+    return (args, kwargs | {"y": y}) if "y" in kwargs else ((args[0], y, *args[2:]), kwargs)
 
 
 @backend.untraced

@@ -14,10 +14,10 @@ from keras import ops, tree
 from gpm_tf import outputs
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.memory import matching
+from gpm_tf.memory import widening
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in
 from gpm_tf.messages import listed
-from gpm_tf.optimizer import checks
+from gpm_tf.optimizer import checks, contradictions
 from gpm_tf.optimizer.plan import Plan
 from gpm_tf.optimizer.pull import Pull
 from gpm_tf.optimizer.rehearser import Rehearser
@@ -111,7 +111,7 @@ class Guard:
         own.readers.add(self)
         for other in found if joins else ():
             own.absorb(other)
-        wider = own.layers if model is None else matching.with_widened(own.layers, model)
+        wider = own.layers if model is None else widening.with_widened(own.layers, model)
         if wider is not own.layers:
             own.commit(wider, own.tasks, [model])
         if own.layers and own.layers.keys().isdisjoint(map(id, layers)) and not recording:
@@ -215,6 +215,17 @@ class Guard:
     def _before_loss(self, model: keras.Layer) -> None:
         with backend.outside_trace():
             _check_in_time(self.catch_up() if self._variables else self.enter(model))
+
+    def with_old_classes(self, model: keras.Model, x: Any, y: Any) -> Any:
+        """Returns a batch's labels, with old classes where they have the rule's `background`."""
+        background = self.live.anchoring.background
+        if background is None or (backend.stateless and not self.step_values):
+            return y
+        self._before_loss(model)
+        if (rehearsal := self.rehearsal(model)) is None:
+            return y
+        with internals.stateless_scope(internals.scope_values() | self.step_values):
+            return contradictions.with_old_classes(rehearsal, background, x, y)
 
     def with_rehearsal(
         self, loss: Tensor, model: keras.Model, x: Any, batch: tuple[Any, ...]

@@ -264,7 +264,7 @@ def _default_size(model: keras.Layer, leaves: list[Any], largest: int) -> int:
         length = getattr(model.preprocessor, "sequence_length", None) or length
     weights = sum(math.prod(weight.shape) for weight in model.weights)
     tokens = int(np.clip(TOKENS_BY_WEIGHTS // max(1, weights), *BATCH_TOKENS))
-    return max(1, min(32, largest, tokens // length))
+    return max(1, min(largest, tokens // length))
 
 
 def _to_tensor(leaf: Any) -> Any:

@@ -25,7 +25,7 @@ from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture
 from gpm_tf.recording.sums import GradientSum, InputSums, Summed, rows_of, too_large
 from gpm_tf.recording.survey import Survey, Target
-from gpm_tf.rehearsal import tasks, writing
+from gpm_tf.rehearsal import writing
 from gpm_tf.rehearsal.pools import Layout
 from gpm_tf.rehearsal.sampling import Sample
 from gpm_tf.rehearsal.stages import Chain
@@ -107,10 +107,7 @@ def record(
             )
         outcome = one.outcome()
         if sample is not None:
-            pools = tuple(sample.pools(workers))
-            share = tasks.pull_share(pools, sample.count)
-            task = Task("", pools=pools, answers=tuple(one.answers), pull_share=share)
-            rehearsed = {"task": task, "obstacle": sample.obstacle}
+            rehearsed = {"task": sample.task(one.answers, workers), "obstacle": sample.obstacle}
             sample = None
         yield dataclasses.replace(outcome, **rehearsed)
 
@@ -182,7 +179,7 @@ class _Pass:
         self._examples = self._copies = self._scored = 0
         self._input_spec: Any = None
         self._chain = Chain(survey.model)
-        self.answers: list[Answer] = []
+        self.answers: dict[int, Answer] = {}  # By the output's number.
 
     def read(self, batches: Iterator[Any], sample: Sample | None) -> None:
         distinct = Distinct(batches)
@@ -238,7 +235,7 @@ class _Pass:
                     f"{listed(unknown)} is, so it is protected as a regression. Compile the model "
                     f"with its loss, or pass `outputs=` as one of {outputs.KINDS}."
                 )
-        scored, self.answers = [], []
+        scored, self.answers = [], {}
         heads = self._chain.heads(len(self._outputs))
         for index, value in pairs:
             kind, weight = self._outputs[index].kind or "regression", self._outputs[index].weight
@@ -246,7 +243,8 @@ class _Pass:
             if index < len(heads) and heads[index] is not None:
                 head, position = str(id(heads[index])), heads[:index].count(heads[index])
                 width = width if width == value.shape[-1] else None
-                self.answers.append(Answer(head, position, kind, weight, width))
+                trained = self._outputs[index].trained
+                self.answers[index] = Answer(head, position, kind, weight, width, trained)
             mask = self._capture.mask_of_output(value, index)
             scored.append((outputs.scores(value, kind), kind, weight, mask))
         return scored

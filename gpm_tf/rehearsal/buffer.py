@@ -24,7 +24,7 @@ from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.outputs import Output
 from gpm_tf.rehearsal import pools, tasks
-from gpm_tf.rehearsal.loss import softened_divergence
+from gpm_tf.rehearsal.loss import feature_divergence, softened_divergence
 from gpm_tf.rehearsal.pools import Pool
 from gpm_tf.rehearsal.stages import Chain
 from gpm_tf.rehearsal.tasks import Answer, Tasks
@@ -36,9 +36,14 @@ MAX_ROWS, MAX_NUMBERS = 2**13, 2**23
 TEACHER_ROWS = 2**11
 # A step rehearses as many rows as its batch has, or this share of them if an example takes the
 # layers that train more than so many multiply-adds. That keeps a step near 1.5 plain ones.
-COSTLY_SHARE, COSTLY = 0.25, 2**20
+# With so few refined stand-ins, a network that learned from scratch lost 4 points.
+COSTLY_SHARE, REFINED_SHARE, COSTLY = 0.25, 0.5, 2**20
 # Whole texts would be more than that share of a small batch, so they are cut, but not below this.
 SHORTEST_TEXT = 16
+# A network could keep its answers to a few refined stand-ins and still lose the features that real
+# inputs need. So on those a classifier's last features are held too, with this weight. From 4 to 16
+# did equally well on validation images of CIFAR-100.
+FEATURE_WEIGHT = 4.0
 
 # Returns the values, by the variables' ids, that put the weights at their anchors.
 Anchors = Callable[[], dict[int, Tensor]]
@@ -64,6 +69,7 @@ class _Buffer:
     Attributes:
         pool: One of their pools, which tells the place and the layout.
         starts: The outputs that they reach, each with the stage of its model where they enter.
+        refined: Whether some of them are refined.
         count: The number of rows.
         answer_shapes: The shape of the teacher's answer for each output. These follow the inputs
             in each row. Without them the teacher runs within the step.
@@ -72,6 +78,7 @@ class _Buffer:
 
     pool: Pool
     starts: dict[_Held, int]
+    refined: bool
     count: int
     answer_shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
     rows: Any = None
@@ -104,23 +111,27 @@ class Rehearsal:
         stores_answers: bool,
     ) -> None:
         self.model, self._anchors, self.filled_at = model, anchors, 0
-        self.batch_share = COSTLY_SHARE if example_cost > COSTLY else 1.0
+        found = tasks.pools_of(records)
+        share = REFINED_SHARE if any(pool.kind == "refined" for pool in found) else COSTLY_SHARE
+        self.batch_share = share if example_cost > COSTLY else 1.0
         self._held = _held_outputs(model, tasks.answers_of(records), layers)
         self._buffers: list[_Buffer] = []
         self._weights: Any = None
         self._pull_share: Any = None
         stores = stores_answers and self.batch_share == 1 and _is_small(model)
-        for pool in {pool.place: pool for pool in tasks.pools_of(records)}.values():
+        for pool in {pool.place: pool for pool in found}.values():
             shapes, entry = [leaf.shape for leaf in pool.layout.leaves], layers[pool.entry][0]
             places = ((held, held.chain.start(entry)) for held in self._held)
             starts = {k: n for k, n in places if n is not None and k.chain.takes(shapes, n)}
             if starts:
-                self._buffers.append(self._planned(pool, starts, stores))
+                refined = any(p.kind == "refined" and p.place == pool.place for p in found)
+                buffer = _Buffer(pool, starts, refined, _row_count(pool.layout.width))
+                self._buffers.append(self._with_answers(buffer) if stores else buffer)
 
-    def _planned(self, pool: Pool, starts: dict[_Held, int], stores: bool) -> _Buffer:
-        """Returns a buffer for `pool`, with room for the teacher's answers if they are small."""
-        buffer = _Buffer(pool, starts, _row_count(pool.layout.width))
-        if stores and buffer.count >= TEACHER_ROWS and pool.kind != "sampled":
+    def _with_answers(self, buffer: _Buffer) -> _Buffer:
+        """Gives a buffer room for the teacher's answers, if they are small."""
+        pool, starts = buffer.pool, buffer.starts
+        if buffer.count >= TEACHER_ROWS and pool.kind != "sampled" and not buffer.refined:
             one = pools.draw([(pool, 1.0)], 1, np.random.default_rng(0))
             shapes = [found.shape[1:] for found in self._teacher(buffer, [one]) if len(found) == 1]
             count = _row_count(pool.layout.width + sum(map(math.prod, shapes)))
@@ -207,13 +218,42 @@ class Rehearsal:
             anchors = self._anchors()
             for rows in batches:
                 inputs = buffer.pool.layout.unpacked(backend.to_tensor(rows))
-                scores = self._scores({k: (inputs, n) for k, n in buffer.starts.items()}, anchors)
+                scores, _ = self._scores(
+                    {k: (inputs, n) for k, n in buffer.starts.items()}, anchors
+                )
                 found.append(list(map(backend.to_numpy, scores)))
         return [np.concatenate(parts) for parts in zip(*found, strict=True)]
 
+    def taught(self, x: Any) -> list[Tensor]:
+        """Returns the teacher's outputs for a batch of the model's inputs."""
+        with (
+            backend.in_step(),
+            internals.stateless_scope(internals.scope_values() | self._anchors()),
+            internals.keeping_losses(self.model),
+        ):
+            return tree.flatten(self.model(x, training=False))
+
+    @property
+    def answers(self) -> dict[int, Answer]:
+        """The record of each output of the model that is held, by its number."""
+        return {one.index: one.answer for one in self._held if one.chain.model is self.model}
+
+    def moved(self, task: tasks.Task, index: int) -> float:
+        """Returns the divergence of an output from the teacher's, on a task's stand-ins."""
+        for buffer in self._buffers:
+            own = [(pool, 1.0) for pool in task.pools if pool.place == buffer.pool.place]
+            for held, start in buffer.starts.items() if own else ():
+                if held.chain.model is self.model and held.index == index:
+                    rows = pools.draw(own, 128, np.random.default_rng(0))
+                    rows = backend.to_tensor(buffer.pool.layout.batches(rows)[0])
+                    with backend.in_step():
+                        inputs = {held: (buffer.pool.layout.unpacked(rows), start)}
+                        return float(self._divergences(inputs, [])[held])
+        return 0.0
+
     def described(self, found: Sequence[Output]) -> list[Output]:
         """Gives the model's outputs the kinds that they are rehearsed as."""
-        kinds = {one.index: one.answer.kind for one in self._held if one.chain.model is self.model}
+        kinds = {index: answer.kind for index, answer in self.answers.items()}
         return [
             dataclasses.replace(one, kind=kinds.get(n, one.kind)) for n, one in enumerate(found)
         ]
@@ -240,9 +280,10 @@ class Rehearsal:
                 term = table[number, self._held.index(held)] * divergence
                 terms.append(term / 2 if held in idle else term)
         if idle:
-            count = size if whole_batches else _ceiling(size, share * max(1, len(self._buffers)))
-            first = tree.map_structure(lambda leaf: leaf[:count], x)
-            inputs = {held: (held.chain.entering(first), 0) for held in idle}
+            # Evenly spaced examples are the same, however the batch is shared among replicas.
+            stride = 1 if whole_batches else round((2 if self._buffers else 1) / self.batch_share)
+            some = tree.map_structure(lambda leaf: leaf[::stride], x)
+            inputs = {held: (held.chain.entering(some), 0) for held in idle}
             for held, divergence in self._divergences(inputs, []).items():
                 term = table[-1, self._held.index(held)] * divergence
                 terms.append(term / 2 if any(held in b.starts for b in self._buffers) else term)
@@ -263,25 +304,33 @@ class Rehearsal:
             column += math.prod(shape)
         if self.batch_share < 1 and _has_free_length(buffer):
             values = _cut(values, count, x, share)
-        return self._divergences({k: (values, n) for k, n in buffer.starts.items()}, answers)
+        inputs = {held: (values, start) for held, start in buffer.starts.items()}
+        return self._divergences(inputs, answers, buffer.refined)
 
     def _divergences(
-        self, inputs: dict[_Held, tuple[Any, int]], answers: list[Tensor]
+        self, inputs: dict[_Held, tuple[Any, int]], answers: list[Tensor], features: bool = False
     ) -> dict[_Held, Tensor]:
         """Compares the model's scores to the teacher's `answers`, which it computes if need be."""
-        scores = self._scores(inputs, {})
+        (scores, ours), theirs = self._scores(inputs, {}), dict[Hashable, Any]()
         if not answers:
             with backend.in_step():
-                answers = self._scores(inputs, self._anchors())
-        return {
-            held: softened_divergence(now, then, held.answer.kind, held.answer.width)
-            for held, now, then in zip(inputs, scores, answers, strict=True)
-        }
+                answers, theirs = self._scores(inputs, self._anchors())
+        found = {}
+        for (held, (_, start)), now, then in zip(inputs.items(), scores, answers, strict=True):
+            found[held] = softened_divergence(now, then, held.answer.kind, held.answer.width)
+            if features and held.answer.kind not in outputs.CONTINUOUS:
+                now, then = (held.chain.features(held.index, start, one) for one in (ours, theirs))
+                if now is not None:
+                    found[held] += FEATURE_WEIGHT * feature_divergence(now, then)
+        return found
 
     def _scores(
         self, inputs: dict[_Held, tuple[Any, int]], weights: dict[int, Tensor]
-    ) -> list[Tensor]:
-        """Runs each output's model on its inputs, with other `weights`. It changes nothing."""
+    ) -> tuple[list[Tensor], dict[Hashable, Any]]:
+        """Runs each output's model on its inputs, with other `weights`. It changes nothing.
+
+        Returns the scores, and what the stages have computed on the way.
+        """
         shared: dict[Hashable, Any] = {}
         found: dict[Chain, list[Tensor]] = {}
         with (
@@ -291,7 +340,8 @@ class Rehearsal:
             for held, (values, start) in inputs.items():
                 if held.chain not in found:
                     found[held.chain] = held.chain.outputs(values, start, shared)
-        return [outputs.scores(found[one.chain][one.index], one.answer.kind) for one in inputs]
+        scores = [outputs.scores(found[one.chain][one.index], one.answer.kind) for one in inputs]
+        return scores, shared
 
     def _is_idle(self, held: _Held, found: Sequence[Output], x: Any) -> bool:
         """Whether the new task does not train an output, whose model can run on its inputs `x`."""

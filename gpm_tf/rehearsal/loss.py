@@ -26,25 +26,38 @@ TEMPERATURE = 3.0
 def divergence(now: Tensor, then: Tensor, kind: str, width: int | None = None) -> Tensor:
     """Returns the mean KL divergence of two outputs' scores, or a regression's squared error.
 
-    Only the first `width` columns of `then` count. A softmax had no class beyond them.
+    Only the first `width` columns of `then` count. A softmax had no class beyond them, and a
+    sigmoid's labels beyond them were off. An embedding's change is relative to its length.
     """
     now, then = (ops.cast(x if len(x.shape) > 1 else x[:, None], "float32") for x in (now, then))
     then = then[..., :width]
-    if kind in ("logits", "probabilities"):
+    if kind in outputs.SOFTMAX:
         now, then = ops.log_softmax(now)[..., :width], ops.log_softmax(then)
         return ops.mean(ops.sum(ops.exp(then) * (then - now), axis=-1))
-    now = now[..., :width]
+    old = now[..., :width]
     if kind == "regression":
-        return ops.mean(ops.square(now - then))
-    return ops.mean(ops.softplus(now) - ops.softplus(then) - ops.sigmoid(then) * (now - then))
+        return ops.mean(ops.square(old - then))
+    if kind == "embedding":
+        length = ops.mean(ops.square(then), axis=-1, keepdims=True)
+        return ops.mean(ops.square(old - then) / ops.maximum(length, 1e-12)) / 2
+    found = ops.softplus(old) - ops.softplus(then) - ops.sigmoid(then) * (old - then)
+    if width is not None and now.shape[-1] != width:
+        found = ops.concatenate([found, ops.softplus(now[..., width:])], axis=-1)
+    return ops.mean(found)
 
 
 def softened_divergence(now: Tensor, then: Tensor, kind: str, width: int | None) -> Tensor:
     """Returns the `divergence` of the model's scores from the teacher's, at the temperature."""
     then = ops.stop_gradient(then)
-    if kind == "regression" or len(now.shape) > 2:
+    if kind in outputs.CONTINUOUS or len(now.shape) > 2:
         return divergence(now, then, kind, width)
     return TEMPERATURE**2 * divergence(now / TEMPERATURE, then / TEMPERATURE, kind, width)
+
+
+def feature_divergence(now: Tensor, then: Tensor) -> Tensor:
+    """Returns half the squared change of a batch's features, as a share of their energy."""
+    now, then = ops.cast(now, "float32"), ops.stop_gradient(ops.cast(then, "float32"))
+    return ops.mean(ops.square(now - then)) / (2 * ops.mean(ops.square(then)) + 1e-12)
 
 
 class LossScale:
@@ -98,6 +111,12 @@ def _probed(
             made.append([value if value is None else ops.zeros_like(value)] * 3)
             continue
         zeros, kind = ops.zeros(ops.shape(value)), output.kind or "regression"
+        if kind == "embedding":  # Its loss compares examples, so each moves towards another.
+            centre = ops.stop_gradient(ops.cast(value, "float32"))
+            change = (ops.roll(centre, 1, axis=0) - centre) / 4
+            reference += 2 * output.weight * divergence(centre + change, centre, kind)
+            made.append([centre + sign * change for sign in (1, 0, -1)])
+            continue
         width = ops.shape(value)[-1] if len(value.shape) > 1 else 1
         change = ops.cast(ops.arange(width) % 2, "float32")[None] - 0.5
         centre = 0.0
@@ -106,8 +125,8 @@ def _probed(
             change = change * ops.where(ops.std(centre) > 0, ops.std(centre), 1.0)
         for side in change, -change:
             reference += output.weight * divergence(side, 0 * change, kind)
-        squash = {"probabilities": ops.softmax, "sigmoid": ops.sigmoid}.get(kind, lambda x: x)
-        made.append([zeros + centre + squash(sign * change)[0] for sign in (1, 0, -1)])
+        sides = (outputs.from_scores(sign * change, kind)[0] for sign in (1, 0, -1))
+        made.append([zeros + centre + side for side in sides])
     # The scope keeps these calls out of the losses that `fit` logs.
     with internals.stateless_scope(internals.scope_values()):
         up, level, down = (
@@ -118,7 +137,7 @@ def _probed(
         )
     curvature = ops.cast(up + down - 2 * level, "float32")
     valid = curvature > ROUNDING * ops.cast(ops.abs(up) + ops.abs(down), "float32")
-    return curvature / reference, valid & ops.isfinite(curvature)
+    return curvature / reference, valid & ops.isfinite(curvature / reference)
 
 
 def _alike(label: Any, value: Tensor) -> bool:

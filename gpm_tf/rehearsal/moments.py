@@ -21,13 +21,14 @@ GROUP_EXAMPLES, MAX_GROUPS, MAX_RANK = 128, 32, 32
 MAX_WIDTH = MOMENTS_BUDGET // 8
 
 
-def fitted(layout: Layout, rows: np.ndarray, rng: np.random.Generator) -> Pool | None:
-    """Returns the pool for `rows`, or `None` if under `MIN_EXAMPLES` of them may be used."""
-    rows, gaps = _filled(rows)
-    usable = screened(rows)
-    if len(usable) < MIN_EXAMPLES:
-        return None
-    rows, gaps, width = rows[usable], gaps[usable], rows.shape[1]
+def usable(rows: np.ndarray) -> np.ndarray:
+    """Returns the rows without near copies, and without those that moments would give away."""
+    return rows[screened(_filled(rows)[0])]
+
+
+def fitted(layout: Layout, rows: np.ndarray, rng: np.random.Generator) -> Pool:
+    """Returns the pool for at least `MIN_EXAMPLES` rows that are `usable`."""
+    (rows, gaps), width = _filled(rows), rows.shape[1]
     leaves = tuple(_judged(leaf, rows[:, span], gaps[:, span]) for leaf, span in layout.spans())
     layout = dataclasses.replace(layout, leaves=leaves)
     parts = [rows[:, span] for leaf, span in layout.spans() if leaf.discrete]
@@ -37,9 +38,9 @@ def fitted(layout: Layout, rows: np.ndarray, rng: np.random.Generator) -> Pool |
     rank = int(np.clip(MOMENTS_BUDGET // (16 * width) - 4, 1, min(MAX_RANK, width)))
     unit = column_units(rows.var(axis=0))
     arrays = []
-    for members in _groups((rows - rows.mean(axis=0)) / unit, rng):
+    for members in groups((rows - rows.mean(axis=0)) / unit, GROUP_EXAMPLES, rng):
         share, members = len(members) / len(rows), members[screened(rows[members])]
-        mean, directions, margins = _gaussian(rows[members], unit, rank, rng)
+        mean, directions, margins = gaussian(rows[members], unit, rank, rng)
         table = _table(discrete[members], rows[members][:, columns], margins[1:, columns], steps)
         missing = [gaps[members].mean(axis=0)] if any(leaf.gaps for leaf in leaves) else []
         arrays.append((share, mean, directions, margins, table, *missing))
@@ -81,11 +82,11 @@ def _leading(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarra
     return np.linalg.eigh(inside @ inside.T).eigenvectors.T[::-1][:rank] @ inside
 
 
-def _groups(rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """Splits rows by k-means. The rows of a group that is too small go to the nearest others."""
+def groups(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Splits rows by k-means into groups of about `size`. One that is too small is shared out."""
     axes = _leading(rows, 2 * MAX_RANK, rng)
     points = rows @ (axes / np.maximum(np.linalg.norm(axes, axis=1, keepdims=True), 1e-30)).T
-    count = int(np.clip(len(rows) // GROUP_EXAMPLES, 1, MAX_GROUPS))
+    count = int(np.clip(len(rows) // size, 1, MAX_GROUPS))
     with warnings.catch_warnings(action="ignore"):  # It warns of an empty group.
         centres, _ = scipy.cluster.vq.kmeans2(
             points, rng.choice(points, count, False), 20, minit="matrix"
@@ -98,12 +99,13 @@ def _groups(rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         centres = np.delete(centres, sizes.argmin(), axis=0)
 
 
-def _gaussian(
+def gaussian(
     rows: np.ndarray, unit: np.ndarray, rank: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An example that stands out would be a direction by itself, so such are first drawn in.
+    """Returns a group's mean, directions and margins, as a `Pool` has them.
 
-    There are at least `MIN_HOLDERS` examples for each direction.
+    An example that stands out would be a direction by itself, so such are first drawn in. There are
+    at least `MIN_HOLDERS` examples for each direction.
     """
     count, outer = len(rows), max(2, len(rows) // 200)
     low, high = np.partition(rows, (outer, -1 - outer), axis=0)[[outer, -1 - outer]]

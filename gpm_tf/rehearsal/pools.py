@@ -13,9 +13,13 @@ import scipy.special
 from keras import ops, tree
 
 from gpm_tf.backend.base import Tensor
+from gpm_tf.subspace.moments import spread
 
 # Its multiples, modulo 1, are spread more evenly than those of any other number.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
+# Outside a step, rows go through a model in batches of about this many numbers. A token counts as
+# many, since it has a vector in each layer.
+BATCH_NUMBERS, TOKEN_NUMBERS = 2**19, 2**10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +77,14 @@ class Layout:
         ]
         return tree.map_structure(leaves.__getitem__, self.structure)
 
+    def batches(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Cuts rows into batches that a model can take at once."""
+        tokens = (one.size for one in self.leaves if one.size > 1 and "float" not in one.dtype)
+        numbers = max(self.width, TOKEN_NUMBERS * min(max(tokens, default=0), 64))
+        size = 2 ** int(math.log2(max(1, BATCH_NUMBERS // numbers)))
+        starts = range(0, len(rows), size)
+        return [rows[start : start + size].astype(np.float32, copy=False) for start in starts]
+
     def spans(self) -> list[tuple[Leaf, slice]]:
         ends = np.cumsum([leaf.size for leaf in self.leaves]).tolist()
         return [
@@ -85,10 +97,11 @@ class Pool:
     """Groups of a task's inputs, as they enter one layer.
 
     Attributes:
-        kind: `"drawn"` groups are Gaussians. A `"kept"` group is one example, and a `"sampled"`
-            one is a text that a language model wrote.
+        kind: `"drawn"` groups are Gaussians. A `"kept"` group is one example, a `"sampled"` one
+            is a text that a language model wrote, and a `"refined"` one is a stand-in from
+            `refining`. A `"held out"` one is a stand-in that is never rehearsed.
         shares: `[groups]`, each group's share of the task. Over a task's pools they add up to 1.
-        means: `[groups, d]`. For an example or a text that is all there is.
+        means: `[groups, d]`. For any kind but `"drawn"` that is all there is.
         directions: `[groups, rank, d]`, each as long as the deviation along it.
         margins: `[groups, 3, d]`: the deviation that the directions leave, and the least and the
             greatest value to draw.
@@ -133,6 +146,21 @@ class Pool:
     def only(self, groups: Any) -> Pool:
         return self.with_arrays({name: array[groups] for name, array in self.arrays.items()})
 
+    def longer(self, number: int, axis: int, old: np.ndarray) -> Pool:
+        """Lengthens an axis of one leaf by columns of zeros, where `old` is False."""
+        leaves, kept = list(self.layout.leaves), [np.ones(x.size, bool) for x in self.layout.leaves]
+        grown = spread(kept[number].reshape(leaves[number].shape), old, axis)
+        leaves[number], kept[number] = (
+            dataclasses.replace(leaves[number], shape=grown.shape),
+            grown.ravel(),
+        )
+        wide = [name for name in self.arrays if name not in ("shares", "tables")]
+        arrays: dict[str, Any] = {k: spread(self.arrays[k], np.concatenate(kept), -1) for k in wide}
+        if self.tables is not None and leaves[number].discrete:
+            discrete = [one for one, leaf in zip(kept, leaves, strict=True) if leaf.discrete]
+            arrays["tables"] = spread(self.tables, np.concatenate(discrete), 1)
+        return self.with_arrays(arrays | {"layout": Layout(tuple(leaves), self.layout.structure)})
+
     def __add__(self, other: Pool) -> Pool:
         pairs = self.arrays.items()
         return self.with_arrays({k: np.concatenate([a, other.arrays[k]]) for k, a in pairs})
@@ -157,6 +185,18 @@ class Pool:
                 values = np.take_along_axis(values, np.argsort(values == 0, 1, kind="stable"), 1)
             rows[:, span] = values if "float" in leaf.dtype else np.round(values)
         return rows
+
+
+def of_rows(kind: str, layout: Layout, rows: np.ndarray) -> Pool:
+    """Returns a pool with a group for each row. Stand-ins take half the room, if that is enough."""
+    if kind in ("refined", "held out"):
+        with np.errstate(over="ignore", invalid="ignore"):
+            halved = rows.astype(np.float16)
+            error = np.abs(halved - rows).max(axis=0)
+            whole = (rows == np.round(rows)).all(axis=0)
+            fine = (error == 0) | (~whole & (error <= 0.05 * rows.std(axis=0) + 1e-7))
+        rows = halved if fine.all() else rows
+    return Pool(kind, layout, np.full(len(rows), 1 / len(rows), np.float32), rows)
 
 
 def _categories(tables: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -188,6 +228,7 @@ def described(pools: list[Pool]) -> str:
     """Says what is rehearsed from these pools, with a line for each layer where some enter."""
     words = {
         "drawn": "inputs drawn from the moments of {} groups",
+        "refined": "{} stand-ins that were refined from moments",
         "kept": "{} kept inputs",
         "sampled": "{} of the model's own samples",
     }

@@ -1,7 +1,8 @@
-"""Samples a task's inputs where they enter the layers that train, and makes pools of them."""
+"""Samples a task's inputs where they enter the layers that train, and makes its record."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,15 +11,24 @@ import keras
 import numpy as np
 from keras import tree
 
+from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Workers
+from gpm_tf.outputs import CONTINUOUS
 from gpm_tf.privacy import MIN_EXAMPLES
-from gpm_tf.rehearsal import moments
-from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
+from gpm_tf.rehearsal import features, moments, refining, tasks
+from gpm_tf.rehearsal.answers import checksum, decisions
+from gpm_tf.rehearsal.features import Features
+from gpm_tf.rehearsal.pools import Layout, Leaf, Pool, draw, of_rows
 from gpm_tf.rehearsal.stages import Chain
+from gpm_tf.rehearsal.tasks import Answer, Task
 
 # Moments are taken from a random sample of at most this many examples, and this many numbers.
 MAX_EXAMPLES, MAX_NUMBERS = 2**14, 2**25
+# A task holds out stand-ins of this many numbers, within these bounds on their count.
+HELD_OUT_NUMBERS, HELD_OUT_ROWS = 2**19, (64, 1024)
+# The mismatch of stand-ins is measured on this many, and on as many real inputs.
+MEASURED = 256
 
 
 class Sample:
@@ -36,13 +46,12 @@ class Sample:
     Attributes:
         entry: The layer where the sample is taken.
         obstacle: Why there are no moments, if there are none.
-        count: The number of examples in the sample, once `pools` has been called.
     """
 
     def __init__(
         self, model: keras.Layer, known: Mapping[int, Layout], keep: int, texts: Any, seed: int
     ) -> None:
-        self.chain, self.obstacle, self.count = Chain(model), "", 0
+        self.chain, self.obstacle, self._any_batch = Chain(model), "", takes_any_batch(model)
         self.entry = self.chain.entry(past_frozen=texts is None)
         self._start = self.chain.start(self.entry) or 0
         self._known = known.get(id(self.entry)) if texts is None else None
@@ -93,35 +102,83 @@ class Sample:
         self.obstacle, self._layout, self._examples = obstacle, None, []
         return []
 
-    def pools(self, workers: Workers) -> list[Pool]:
-        """Returns the pools of this task. With several workers, they are the first one's."""
-        found, layout, rows = [], self._layout, np.zeros((0, 0), np.float32)
+    def task(self, answers: Mapping[int, Answer], workers: Workers) -> Task:
+        """Returns the task's record, with each layer named by its `id` as a string.
+
+        `answers` are by the output's number. With several workers, the pools are the first one's.
+        """
+        found, layout, rows = list[Pool](), self._layout, np.zeros((0, 0), np.float32)
+        held_out, mismatch = None, 0.0
         if layout:
             rows = workers.from_chief(_rows(layout, self._examples))
-            self.count = len(rows)
             shapes = (workers.from_chief(np.array(one.shape, np.int32)) for one in layout.leaves)
             layout = layout.with_shapes([shape.tolist() for shape in shapes])
         if layout and self._keep:
-            found.append(_examples("kept", layout, self._rng.permutation(rows)[: self._keep]))
+            found.append(of_rows("kept", layout, self._rng.permutation(rows)[: self._keep]))
         if self._texts is not None and not found:
             texts = list(map(list, zip(*self._entering(self._texts), strict=True)))
-            if self._layout:
-                found.append(_examples("sampled", self._layout, _rows(self._layout, texts)))
-        elif self._texts is None and layout:
-            drawn = moments.fitted(layout, rows, np.random.default_rng(len(rows)))
-            found += [drawn] if drawn else []
+            if layout := self._layout:
+                held_out, own = np.split(_rows(layout, texts), [len(texts) // 16])
+                found.append(of_rows("sampled", layout, own))
+        elif self._texts is None and layout and len(usable := moments.usable(rows)) >= MIN_EXAMPLES:
+            pool, held_out, mismatch = self._stand_ins(layout, usable, workers)
+            found.append(pool)
         if not found and not self.obstacle:
             self.obstacle = (
                 f"moments of under {MIN_EXAMPLES} distinct examples would give them away"
             )
-        return [
-            pool.with_arrays(
-                {k: workers.from_chief(a) for k, a in pool.arrays.items()}
-                | {"shares": workers.from_chief(pool.shares / len(found))}
-                | {"entry": str(id(self.entry))}
-            )
-            for pool in found
-        ]
+
+        def agreed(pool: Pool, parts: int) -> Pool:
+            arrays = pool.arrays | {"shares": pool.shares / parts}
+            arrays = {name: workers.from_chief(array) for name, array in arrays.items()}
+            return pool.with_arrays(arrays | {"entry": str(id(self.entry))})
+
+        pools = tuple(agreed(pool, len(found)) for pool in found)
+        share = tasks.pull_share(pools, len(rows), mismatch)
+        task = Task("", pools=pools, answers=tuple(answers.values()), pull_share=share)
+        if layout is None or held_out is None or not len(held_out) or not self._any_batch:
+            return task
+        if all(one.kind in CONTINUOUS for one in answers.values()):
+            held_out = held_out[:MEASURED]  # A mean of numbers needs fewer than a share does.
+        pool = agreed(of_rows("held out", layout, held_out), 1)
+        kinds = {index: one.kind for index, one in answers.items()}
+        decided = decisions(self.chain, self._start, layout, pool.means, kinds)
+        return dataclasses.replace(
+            task,
+            answers=tuple(dataclasses.replace(answers[n], decisions=decided[n]) for n in answers),
+            held_out=pool,
+            mismatch=mismatch,
+            checksum=checksum(self.chain, self._start),
+        )
+
+    def _stand_ins(
+        self, layout: Layout, rows: np.ndarray, workers: Workers
+    ) -> tuple[Pool, np.ndarray, float]:
+        """Returns a pool, rows to hold out, and their mismatch. Poor draws are refined."""
+        rng = np.random.default_rng(len(rows))
+        drawn = moments.fitted(layout, rows, rng)
+        count = int(np.clip(HELD_OUT_NUMBERS // layout.width, *HELD_OUT_ROWS))
+        made = draw([(drawn, 1.0)], count, rng)
+        if not self._any_batch:
+            return drawn, made, 0.0
+        looks, rows = Features(self.chain, self._start, layout), rng.permutation(rows)
+        real = looks.of(rows[:MEASURED])
+
+        def mismatch(made: np.ndarray) -> float:
+            own = features.mismatch(real, looks.of(made[:MEASURED]))
+            return float(workers.from_chief(np.array([own]))[0])
+
+        first = mismatch(made)
+        smooth = all("float" in x.dtype and not (x.discrete or x.gaps) for x in drawn.layout.leaves)
+        if first <= features.POOR or not smooth or not np.isfinite(rows).all():
+            return drawn, made, first
+        if len(more := rows[MEASURED : refining.EXAMPLES]):
+            real = list(map(np.vstack, zip(real, looks.of(more), strict=True)))
+        refined = refining.refined(looks, layout, rows[: refining.EXAMPLES], real, rng)
+        held_out, own = np.split(refined, [HELD_OUT_ROWS[0]])
+        if (second := mismatch(held_out)) >= first:
+            return drawn, made, first
+        return of_rows("refined", layout, own), held_out, second
 
 
 def _is_numeric(value: Any) -> bool:
@@ -135,7 +192,3 @@ def _rows(layout: Layout, examples: list[list[np.ndarray]]) -> np.ndarray:
         for (leaf, span), array in zip(spans, arrays, strict=True):
             row[span].reshape(leaf.shape)[tuple(map(slice, array.shape))] = array
     return rows
-
-
-def _examples(kind: str, layout: Layout, rows: np.ndarray) -> Pool:
-    return Pool(kind, layout, np.full(len(rows), 1 / len(rows), np.float32), rows)

@@ -16,7 +16,7 @@ from gpm_tf.backend.base import Tensor
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Stage:
-    """The nodes of a graph between two tensors that all of its paths go through."""
+    """The nodes of a graph between two cuts that all of its paths go through."""
 
     nodes: list[Any]
     inputs: list[keras.KerasTensor]
@@ -50,9 +50,53 @@ class _Stage:
         return [values[id(output)] for output in self.outputs]
 
 
+class _Handover:
+    """A node that only passes tensors on, into a nested model's graph or out of it."""
+
+    def __init__(self, given: list[keras.KerasTensor], taken: list[keras.KerasTensor]) -> None:
+        self.input_tensors, self.outputs, self.arguments = given, taken, self
+        self.args, self.kwargs = (), dict[str, Any]()
+
+    def fill_in(self, values: dict[int, Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
+        return [values[id(one)] for one in self.input_tensors], {}
+
+    def operation(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tensors
+
+
+def _reads_text(node: Any) -> bool:
+    return any(one.dtype == "string" for one in node.input_tensors)
+
+
+def _opened(nodes: list[Any]) -> list[Any]:
+    """Puts the nodes of each nested model that reads strings in its place, if it is called once."""
+    found = []
+    for node in nodes:
+        inner = internals.nodes_of(node.operation) if _reads_text(node) else []
+        if inner and sum(one.operation is node.operation for one in nodes) == 1:
+            found += [_Handover(node.input_tensors, node.operation.inputs), *_opened(inner)]
+            found.append(_Handover(node.operation.outputs, node.outputs))
+        else:
+            found.append(node)
+    return found
+
+
+def _text_first(nodes: list[Any]) -> tuple[list[Any], int]:
+    """Moves to the front the nodes that turn strings into numbers, and returns their number."""
+    early, needed = list[Any](), set[int]()
+    for node in reversed(nodes := _opened(nodes)):
+        if _reads_text(node) or needed.intersection(map(id, node.outputs)):
+            early.insert(0, node)
+            needed.update(map(id, node.input_tensors))
+    return early + [node for node in nodes if node not in early], len(early)
+
+
 def _stages(model: keras.Layer) -> list[_Stage]:
-    """Returns no stage for a model that is not a graph of layers."""
-    nodes, stages = internals.nodes_of(model), list[_Stage]()
+    """Returns no stage for a model that is not a graph of layers.
+
+    A stage also ends where all strings have become numbers, however many tensors those are.
+    """
+    (nodes, textual), stages = _text_first(internals.nodes_of(model)), list[_Stage]()
     if not nodes:
         return []
     last_use = {id(one): n for n, node in enumerate(nodes) for one in node.input_tensors}
@@ -60,7 +104,7 @@ def _stages(model: keras.Layer) -> list[_Stage]:
     inputs, live, first = list(model.inputs), list(model.inputs), 0
     for n, node in enumerate(nodes):
         live = [one for one in [*live, *node.outputs] if last_use.get(id(one), -1) > n]
-        if len(live) == 1 or node is nodes[-1]:
+        if len(live) == 1 or n + 1 in (textual, len(nodes)):
             stage = _Stage(
                 nodes[first : n + 1], inputs, model.outputs if node is nodes[-1] else live
             )
@@ -97,6 +141,14 @@ class Chain:
             return list(map(_head, self.model.outputs))
         return self._layers[0][-1:] * (count or 1)
 
+    def layers(self, start: int = 0, stop: int | None = None) -> list[keras.Layer]:
+        """Returns the layers with weights in some of the stages."""
+        return list({id(x): x for stage in self._layers[start:stop] for x in stage}.values())
+
+    def shapes(self, start: int) -> list[tuple[int | None, ...]] | None:
+        """Returns the shapes of one example's tensors as it enters a stage, if they are known."""
+        return [tuple(x.shape[1:]) for x in self._stages[start].inputs] if self._stages else None
+
     def width(self, index: int) -> int | None:
         """Returns the length of an output's last axis, if the model fixes one."""
         if not self._stages:
@@ -106,7 +158,7 @@ class Chain:
 
     def entry(self, past_frozen: bool = True) -> keras.Layer:
         """Returns the first layer that trains, or else the first with weights."""
-        layers = [layer for stage in self._layers for layer in stage]
+        layers = self.layers()
         training = set(map(id, self.model.trainable_weights)) if past_frozen else set()
         own = (
             one for one in layers if training & set(map(id, internals.own_weights(one).values()))
@@ -119,22 +171,33 @@ class Chain:
         return next((n for n, layers in stages if any(one is layer for one in layers)), None)
 
     def entering(self, inputs: Any, start: int = 0) -> Any:
-        """Returns what enters stage `start`, for a batch of the model's inputs."""
-        values = internals.graph_inputs(self.model, inputs) if self._stages else inputs
+        """Returns what enters stage `start`, for a batch of the model's inputs, or by `None` for
+        its symbolic ones."""
+        if inputs is None:
+            values = self.model.inputs
+        else:
+            values = internals.graph_inputs(self.model, inputs) if self._stages else inputs
         for stage in self._stages[:start]:
             values = stage(values)
         return values
 
     def takes(self, shapes: Sequence[tuple[int | None, ...]], start: int) -> bool:
         """Whether examples of these shapes may enter a stage, as far as that is known."""
-        if not self._stages:
+        if (wanted := self.shapes(start)) is None:
             return True
-        wanted = [tuple(one.shape[1:]) for one in self._stages[start].inputs]
         return list(map(len, wanted)) == list(map(len, shapes)) and all(
             None in (a, b) or a == b
             for pair in zip(wanted, shapes, strict=True)
             for a, b in zip(*pair, strict=True)
         )
+
+    def features(self, index: int, start: int, shared: dict[Hashable, Any]) -> Tensor | None:
+        """Returns what entered an output's head, in a call of `outputs` that filled `shared`."""
+        head = self.heads(index + 1)[index]
+        key: Hashable = None
+        for stage in self._stages[start : 0 if head is None else self.start(head)]:
+            key = key, stage.key
+        return None if key is None else shared[key][0]
 
     def outputs(self, values: Any, start: int, shared: dict[Hashable, Any]) -> list[Tensor]:
         """Runs from `start` on. Chains that get the same values compute common stages once."""

@@ -24,6 +24,8 @@ EVEN_TASKS = 4
 # A task that is rehearsed well leaves this share to the pull. More held back the forecaster of
 # ETTh1 and the digits, on their validation sets.
 LEAST_PULL = 0.001
+# All tasks' held-out stand-ins take at most this many numbers: 32 or 64 MiB.
+HELD_OUT_BUDGET = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Answer:
         kind: One of `outputs.KINDS`.
         weight: That of its loss, against the heaviest output's.
         width: The length of its last axis when it was recorded, unless that varies by itself.
+        trained: Whether the task had a loss for it.
+        decisions: What it then answered to the task's held-out stand-ins: see `answers.decisions`.
     """
 
     head: str
@@ -43,6 +47,8 @@ class Answer:
     kind: str
     weight: float
     width: int | None
+    trained: bool = True
+    decisions: np.ndarray | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +63,11 @@ class Task:
         pools: What its stand-ins are drawn from. Old tasks share a pool once the budget is spent.
         answers: The outputs that it was recorded with.
         pull_share: The share of the pull that it still needs while it is rehearsed.
+        traces: What it added to the trace of each anchored layer's curvatures.
+        held_out: Stand-ins that are never rehearsed, by which a model is checked.
+        mismatch: How unlike the real inputs its stand-ins are: see `features.mismatch`.
+        checksum: That of the weights before the layer where they enter.
+        vocabularies: The size and the checksum of each vocabulary in the model.
     """
 
     name: str
@@ -65,12 +76,19 @@ class Task:
     pools: tuple[Pool, ...] = ()
     answers: tuple[Answer, ...] = ()
     pull_share: float = 1.0
+    traces: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    held_out: Pool | None = None
+    mismatch: float = 0.0
+    checksum: int = 0
+    vocabularies: tuple[tuple[int, int], ...] = ()
 
     def on_layers(self, names: Mapping[str, str]) -> Task:
         """Returns the record with new `names` for its layers, and without the other layers."""
-        replace = dataclasses.replace
+        replace, own = dataclasses.replace, self.held_out
         return replace(
             self,
+            traces={names[name]: trace for name, trace in self.traces.items() if name in names},
+            held_out=replace(own, entry=names[own.entry]) if own and own.entry in names else None,
             anchored=tuple(names[name] for name in self.anchored if name in names),
             pools=tuple(replace(p, entry=names[p.entry]) for p in self.pools if p.entry in names),
             answers=tuple(replace(a, head=names[a.head]) for a in self.answers if a.head in names),
@@ -104,46 +122,57 @@ def weights(
     In rehearsal each old task counts `strength` times as much as the new one. The pull grows only
     as the root of the number of tasks: a plain sum is too weak for the first few, whose weights
     still have far to move, and after dozens it leaves no room to learn. The curvatures are summed
-    over the tasks, so the pull is as strong as the task that needs it most.
+    over the tasks, so the pull is as strong as the task that needs it most. With a half-life, a
+    task fades by the number of later ones, which includes the task that is being learned.
 
     Args:
         tasks: The records.
-        rule: Gives the strength.
+        rule: Gives the strength and the half-life.
         rehearsed: The names of the tasks whose stand-ins reach all layers that train.
         sgd: Whether the optimizer is SGD, whose steps grow with the gradient. Rehearsal then
             weighs at most as much as the new task, and the pull does the rest.
     """
     runs = list(itertools.accumulate(not task.continues for task in tasks))
     parts = {t.name: 1 / runs.count(run) for t, run in zip(tasks, runs, strict=True)}
+    ages = {task.name: runs[-1] + 1 - run for task, run in zip(tasks, runs, strict=True)}
+    fades = {name: 0.5 ** (age / (rule.half_life or np.inf)) for name, age in ages.items()}
     anchored = [task for task in tasks if task.anchored]
-    total = min(1.0, rule.strength) * sum(parts[task.name] for task in anchored)
+    total = min(1.0, rule.strength) * sum(parts[t.name] * fades[t.name] for t in anchored)
     allowed = 1 / max(1.0, total) if sgd else 1.0
-    in_layer = collections.defaultdict[str, list[float]](list)
+    in_layer = collections.defaultdict[str, list[str]](list)
     for task in anchored:
         for layer in task.anchored:
-            in_layer[layer].append(parts[task.name])
+            in_layer[layer].append(task.name)
 
-    def pull(updates: list[float]) -> float:
-        return rule.strength * (EVEN_TASKS * sum(updates)) ** 0.5 / len(updates)
+    def pull(names: list[str]) -> float:
+        count, fade = sum(parts[name] for name in names), np.mean([fades[name] for name in names])
+        return rule.strength * (EVEN_TASKS * count) ** 0.5 / len(names) * float(fade)
 
-    needed = (task.pull_share if task.name in rehearsed else 1.0 for task in anchored)
+    newest = max((fades[task.name] for task in anchored), default=1.0) or 1.0
+    needed = (
+        (task.pull_share if task.name in rehearsed else 1.0) * fades[task.name] / newest
+        for task in anchored
+    )
+    single = rule.strength * EVEN_TASKS**0.5
     return Weights(
-        {name: rule.strength * allowed * part for name, part in parts.items()},
-        collections.defaultdict(lambda: pull([1.0]), {k: pull(v) for k, v in in_layer.items()}),
+        {name: rule.strength * allowed * part * fades[name] for name, part in parts.items()},
+        collections.defaultdict(lambda: single, {k: pull(v) for k, v in in_layer.items()}),
         max(1 - allowed, max(needed, default=1.0)),
     )
 
 
-def pull_share(pools: Sequence[Pool], examples: float) -> float:
+def pull_share(pools: Sequence[Pool], examples: float, mismatch: float = 0.0) -> float:
     """Returns the share of the pull that a task needs, beside rehearsal from its `pools`.
 
-    The pull makes up for the variance that the moments miss, and for moments of few examples. Its
-    share falls smoothly from all of it, at the fewest examples that have moments at all.
+    The pull makes up for the variance that the moments miss, for the `mismatch` of refined
+    stand-ins, and for moments of few examples. Its share falls smoothly from all of it, at the
+    fewest examples that have moments at all.
     """
-    missed = [pool.missed for pool in pools if pool.kind == "drawn"]
+    missed = [pool.missed**3 for pool in pools if pool.kind == "drawn"]
+    missed += [min(1.0, mismatch) for pool in pools if pool.kind == "refined"]
     if not missed:
         return 1.0
-    return max(LEAST_PULL, max(missed) ** 3, min(1.0, MIN_EXAMPLES / examples) ** 4)
+    return max(LEAST_PULL, *missed, min(1.0, MIN_EXAMPLES / examples) ** 4)
 
 
 def free_name(tasks: Tasks, wanted: str | None) -> str:
@@ -164,7 +193,8 @@ def joined(ours: Tasks, theirs: Tasks) -> Tasks:
     for task in theirs:
         if own := found.get(task.name):
             task = dataclasses.replace(
-                own,
+                own if own.held_out else task,
+                traces={**own.traces, **task.traces},
                 anchored=own.anchored + task.anchored,
                 pools=own.pools + task.pools,
                 answers=own.answers + task.answers,
@@ -187,7 +217,9 @@ def answers_of(tasks: Tasks) -> dict[tuple[str, int], Answer]:
 def outline(tasks: Tasks) -> Hashable:
     """Is equal for two sets of records that the same compiled step can rehearse."""
     answers = ((key, one.kind, one.width) for key, one in answers_of(tasks).items())
-    return frozenset(pool.place for pool in pools_of(tasks)), frozenset(answers)
+    pools = pools_of(tasks)
+    refined = frozenset(pool.place for pool in pools if pool.kind == "refined")
+    return frozenset(pool.place for pool in pools), refined, frozenset(answers)
 
 
 def within_budget(tasks: Tasks) -> Tasks:
@@ -210,7 +242,22 @@ def within_budget(tasks: Tasks) -> Tasks:
             most -= 1
         for pool in (pool for pool in pools if len(pool.shares) > most):
             tasks = _with_one_pool(tasks, [pool], most, rng)
-    return tasks
+    widths = sum(task.held_out.layout.width for task in tasks if task.held_out)
+    return tuple(with_held_out(task, max(1, HELD_OUT_BUDGET // max(1, widths))) for task in tasks)
+
+
+def with_held_out(task: Task, rows: int) -> Task:
+    """Returns the record with at most so many held-out stand-ins, and with 0, none."""
+    if task.held_out is None or len(task.held_out.means) <= rows:
+        return task
+    answers = tuple(
+        dataclasses.replace(one, decisions=one.decisions[:rows].copy() if rows else None)
+        if one.decisions is not None
+        else one
+        for one in task.answers
+    )
+    held_out = task.held_out.only(np.arange(rows)) if rows else None
+    return dataclasses.replace(task, answers=answers, held_out=held_out)
 
 
 def _alike(one: Pool, other: Pool) -> bool:

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from gpm_tf.subspace.moments import Moment, eigen, iterated
+from gpm_tf.subspace.moments import Moment, eigen, iterated, spread
 from gpm_tf.subspace.span import Subspace
 
 # Up to this width, all eigenvectors cost no more than the leading ones.
@@ -68,6 +68,15 @@ class Factor:
     def arrays(self) -> list[np.ndarray]:
         return [self.values] if self.vectors is None else [self.vectors, self.values]
 
+    def __add__(self, other: Factor) -> Factor:
+        """Returns the sum, with as many eigenvectors as the larger of the two has."""
+        moment = Moment("counts", other.values)
+        if other.vectors is not None:
+            lengths = np.sqrt(np.maximum(other.values - other.rest[:, None], 0))
+            moment = Moment("rows", (other.vectors * lengths[:, None]).mT, other.rest * other.dim)
+        rank = max(self.values.shape[1], other.values.shape[1])
+        return Factor.of(moment, np.ones(len(self.rest)), rank, self)
+
     def trace(self) -> np.ndarray:
         return self.values.sum(axis=1) + self.rest * (self.dim - self.values.shape[1])
 
@@ -93,12 +102,11 @@ class Factor:
         inside = (values - rest)[:, :, None] * (self.vectors.mT @ matrix)
         return self.vectors @ inside + rest[:, :, None] * matrix
 
-    def longer(self, dim: int) -> Factor:
-        """Adds directions that no recorded data has used."""
-        rows = [(0, 0), (0, dim - self.dim)]
+    def longer(self, old: np.ndarray) -> Factor:
+        """Adds directions that no recorded data has used, where `old` is False."""
         if self.vectors is None:
-            return Factor(None, np.pad(self.values, rows), self.rest)
-        return Factor(np.pad(self.vectors, [*rows, (0, 0)]), self.values, self.rest)
+            return Factor(None, spread(self.values, old, 1), self.rest)
+        return Factor(spread(self.vectors, old, 1), self.values, self.rest)
 
 
 def _times(moment: Moment, matrix: np.ndarray) -> np.ndarray:

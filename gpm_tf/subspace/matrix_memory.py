@@ -8,7 +8,7 @@ import functools
 import numpy as np
 
 from gpm_tf.subspace.curvature import Curvature
-from gpm_tf.subspace.moments import Moment
+from gpm_tf.subspace.moments import Moment, spread
 from gpm_tf.subspace.span import Subspace
 
 # A matrix with this many entries, and over twice `SKETCH_WIDTH` outputs, is followed through
@@ -101,12 +101,10 @@ class History:
         anchor, cross = np.dstack([self.anchor, added]), np.dstack([self.cross, 0 * added])
         return dataclasses.replace(self, anchor=anchor, cross=cross)
 
-    def longer(self, dim: int) -> History:
-        """Returns the history of a lookup table that has gained rows, which no input has used."""
-        rows = [(0, 0), (0, dim - self.moment.dim)]
-        anchor, cross = (np.pad(array, [*rows, (0, 0)]) for array in (self.anchor, self.cross))
-        moment = Moment("counts", np.pad(self.moment.values, rows))
-        return dataclasses.replace(self, moment=moment, anchor=anchor, cross=cross)
+    def longer(self, old: np.ndarray) -> History:
+        """Adds inputs that no task has used, where `old` is False."""
+        anchor, cross = (spread(array, old, 1) for array in (self.anchor, self.cross))
+        return dataclasses.replace(self, moment=self.moment.longer(old), anchor=anchor, cross=cross)
 
     def _squared_change(self, weights: np.ndarray) -> float:
         moved = weights.astype(np.float64) - self.anchor
@@ -197,6 +195,11 @@ class MatrixMemory:
         return found
 
     @property
+    def trace(self) -> float:
+        """The size of its curvature, or 0 without one."""
+        return float(self.curvature.outputs.trace().sum()) if self.curvature else 0.0
+
+    @property
     def is_vector(self) -> bool:
         """Whether this anchors a vector, such as a normalisation layer's scale."""
         return self.curvature is not None and self.subspace.lookup and self.subspace.dim == 1
@@ -206,17 +209,13 @@ class MatrixMemory:
         source = self.history or self.curvature
         return source.drift(weights[:, :, : self.outputs]) if source else None
 
-    def longer(self, dim: int) -> MatrixMemory:
-        """Returns the memory of a lookup table that has gained free rows."""
-        curvature = self.curvature
+    def longer(self, old: np.ndarray) -> MatrixMemory:
+        """Returns the memory of a matrix that has gained free rows, where `old` is False."""
+        curvature, history = self.curvature, self.history and self.history.longer(old)
         if curvature:
-            anchor = np.pad(curvature.anchor, [(0, 0), (0, dim - self.subspace.dim), (0, 0)])
-            curvature = dataclasses.replace(
-                curvature, inputs=curvature.inputs.longer(dim), anchor=anchor
-            )
-        return MatrixMemory(
-            self.subspace.longer(dim), self.history and self.history.longer(dim), curvature
-        )
+            inputs, anchor = curvature.inputs.longer(old), spread(curvature.anchor, old, 1)
+            curvature = dataclasses.replace(curvature, inputs=inputs, anchor=anchor)
+        return MatrixMemory(self.subspace.longer(old), history, curvature, self.outputs)
 
     def covering(self, weights: np.ndarray) -> MatrixMemory:
         """Extends the memory to the columns that `weights` has gained."""
@@ -225,7 +224,7 @@ class MatrixMemory:
         curvature = self.curvature
         if curvature:
             anchor = np.dstack([curvature.anchor, weights[:, :, self.outputs :]])
-            outputs = curvature.outputs.longer(weights.shape[2])
+            outputs = curvature.outputs.longer(np.arange(weights.shape[2]) < self.outputs)
             curvature = dataclasses.replace(curvature, outputs=outputs, anchor=anchor)
         history = self.history and self.history.wider(weights, self.outputs)
         return MatrixMemory(self.subspace, history, curvature)

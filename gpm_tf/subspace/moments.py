@@ -47,6 +47,15 @@ def mix_into(out: np.ndarray, *terms: tuple[np.ndarray, np.ndarray]) -> None:
         )
 
 
+def spread(array: np.ndarray, old: np.ndarray, axis: int) -> np.ndarray:
+    """Lengthens an axis: its entries go where `old` is True, and zeros go between them."""
+    shape = list(array.shape)
+    shape[axis] = len(old)
+    longer = np.zeros(shape, array.dtype)
+    np.moveaxis(longer, axis, 0)[old] = np.moveaxis(array, axis, 0)
+    return longer
+
+
 # The most that one matrix's sums may take.
 MAX_BYTES = 2**31
 # From this width on, a moment that is kept for good is kept as a float32 square root.
@@ -114,6 +123,13 @@ class Moment:
     def scaled(self, factor: float) -> Moment:
         values = self.values * float(factor**0.5 if self.form == "rows" else factor)
         return Moment(self.form, values, self.lost * factor)
+
+    def longer(self, old: np.ndarray) -> Moment:
+        """Adds inputs that were always 0, where `old` is False."""
+        values = spread(self.values, old, -1)
+        return Moment(
+            self.form, spread(values, old, 1) if self.form == "gram" else values, self.lost
+        )
 
     def expanded(self) -> Moment:
         """Returns the form whose shape does not depend on the number of rows."""

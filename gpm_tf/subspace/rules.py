@@ -135,12 +135,13 @@ class ScaledRule(Rule):
         return Subspace(span.basis, np.minimum(1, before + tasks * gained))
 
 
+def _is_positive(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and 0 < float(value) < math.inf
+
+
 def check_alpha(value: Any) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not 0 < float(value) < math.inf
-    ):
+    if not _is_positive(value):
         raise ValueError(f"`alpha` must be a number above 0 for every layer. Received: {value!r}")
     return float(value)
 
@@ -184,9 +185,13 @@ class AnchoredRule(Rule):
             steps'.
         rehearse: False leaves the pull alone, which is faster and less accurate, and keeps no
             moments of the inputs. By default True.
+        half_life: Lets the past fade: a task counts half by the time that this many later ones
+            are being learned. By default nothing fades.
+        background: For a tagger or a segmenter, the class that a new task gives to all that it does
+            not label. Where the recorded model finds an old class there, `fit` learns that one.
 
     Raises:
-        ValueError: `strength` is not above 0, `interval` not a count, or `rehearse` not a bool.
+        ValueError: An argument is of the wrong type, or out of its range.
 
     Example:
 
@@ -207,16 +212,22 @@ class AnchoredRule(Rule):
     strength: float = 1.0
     interval: int | None = None
     rehearse: bool = True
+    half_life: float | None = None
+    background: int | None = None
 
     def __post_init__(self) -> None:
-        value = self.strength
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, numbers.Real)
-            or not 0 < value < math.inf
+        for name in ("strength",) if self.half_life is None else ("strength", "half_life"):
+            if not _is_positive(value := getattr(self, name)):
+                raise ValueError(
+                    f"`{name}` must be a number above 0, such as 1. Received: {value!r}"
+                )
+            object.__setattr__(self, name, float(value))
+        if self.background is not None and (
+            type(self.background) is not int or self.background < 0
         ):
-            raise ValueError(f"`strength` must be a number above 0, such as 1. Received: {value!r}")
-        object.__setattr__(self, "strength", float(value))
+            raise ValueError(
+                f"`background` must be a class's number. Received: {self.background!r}"
+            )
         if self.interval is not None and (type(self.interval) is not int or self.interval < 1):
             raise ValueError(f"`interval` must be a positive integer. Received: {self.interval!r}")
         if not isinstance(self.rehearse, bool):

@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from gpm_tf.subspace.moments import Moment, inner, mix_into, mixed, spectrum, spectrum_until
+from gpm_tf.subspace.moments import Moment, inner, mix_into, mixed, spectrum, spectrum_until, spread
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12
@@ -211,11 +211,11 @@ class Subspace:
         within = inner(span.basis, part)
         return span.along((within * self.odds()[:, None, :]) @ within.mT)
 
-    def longer(self, dim: int) -> Subspace:
-        """Returns the subspace of a lookup table that has gained free rows."""
-        padding = [(0, 0), (0, dim - self.dim)]
-        importance = None if self.importance is None else np.pad(self.importance, padding)
-        return Subspace(np.pad(self.basis, padding), importance)
+    def longer(self, old: np.ndarray) -> Subspace:
+        """Adds free inputs, where `old` is False."""
+        by_row = self.lookup and self.importance is not None
+        importance = spread(self.importances(), old, 1) if by_row else self.importance
+        return Subspace(spread(self.basis, old, 1), importance)
 
     def complement(self) -> np.ndarray:
         """Returns a basis of the directions left free. All groups must have the same rank."""

@@ -32,7 +32,7 @@ def test_each_label_gets_ordinary_ridge_regression():
     rows = np.array(head.lifted(X), "f8")
     rows -= rows.mean(0)
     expected = np.linalg.solve(rows.T @ rows + 0.3 * 400 * np.eye(rows.shape[1]), rows.T @ ROWS)
-    found = solve.fit(head.state.sums, np.ones(rows.shape[1]), 0.3)
+    found = solve.fitted(head.state.sums, np.ones(rows.shape[1]), 0.3)
     np.testing.assert_allclose(found.weights, expected, atol=1e-5)
 
 

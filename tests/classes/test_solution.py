@@ -36,7 +36,7 @@ def test_equal_classes_give_ordinary_ridge_regression_on_the_lifted_features():
     logits = np.log(learned(x, y, width=40, penalty=0.3, seed=5)(x))
     logits, expected = (one - one.mean(1, keepdims=True) for one in (logits, expected))
     np.testing.assert_allclose(logits / logits.std(), expected / expected.std(), atol=1e-4)
-    assert solve.fit(sums_of(rows, y), scale, 0.3).freedom == pytest.approx(np.trace(hat))
+    assert solve.fitted(sums_of(rows, y), scale, 0.3).freedom == pytest.approx(np.trace(hat))
 
 
 @pytest.mark.parametrize("spread", [0.15, 0.6])
@@ -45,7 +45,7 @@ def test_the_penalty_is_about_the_best_on_unseen_examples(spread):
     sums, lift = sums_of(x, y), Lift(300, 60, 0)
 
     def error(penalty):
-        fit = solve.fit(sums, solve.scales(sums, lift), penalty)
+        fit = solve.fitted(sums, solve.scales(sums, lift), penalty)
         return np.mean(((x_new - fit.centre) @ fit.weights + 1 / 4 - np.eye(4)[y_new]) ** 2)
 
     errors = [error(penalty) for penalty in solve.PENALTIES]

@@ -142,7 +142,7 @@ def test_no_repeated_text_comes_back(rng, tmp_path):
     x = rng.integers(1, 200, (600, 12), "int32")
     x[::12] = x[0]
     files = stored_arrays(recorded(x, "anchored", [L.Embedding(200, 4), L.Flatten()]), tmp_path)
-    pool = {name.rpartition(".")[2]: one for name, one in files[1].items() if ".pool." in name}
+    pool = {name.rpartition(".")[2]: one for name, one in files[1].items() if "task.0.0." in name}
     likeliest = [np.bincount(row).argmax() for row in pool["tables"].astype(int).reshape(-1, 256)]
     for texts in pool["means"].round(), np.reshape(likeliest, (-1, 12)):
         assert (texts == x[0]).sum(axis=1).max() <= 2

@@ -1,0 +1,171 @@
+"""Extends a layer's memory to a wider layer, which has the old weights among its own.
+
+It works for any layer with an adapter: the adapter's `Part` tells which rows and columns of each
+matrix the old entries of a weight are in. It changes nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from gpm_tf.adapters.base import known_sites, loose_sites
+from gpm_tf.adapters.layers import old_entries, weighted_layers
+from gpm_tf.backend import backend, internals
+from gpm_tf.memory.state import BoundLayer, Identity, LayerMemory, Layers, current
+from gpm_tf.rehearsal import answers
+from gpm_tf.rehearsal.pools import Pool
+from gpm_tf.rehearsal.stages import Chain
+from gpm_tf.rehearsal.tasks import Task, Tasks
+from gpm_tf.subspace import History, MatrixMemory, Moment, Subspace
+
+# A wider weight begins with a recorded one if they differ by less than this share of its length.
+CLOSE = 0.5
+
+
+def with_widened(layers: Layers, model: keras.Layer) -> Layers:
+    """Adds those layers of `model` that have the weights of a narrower recorded one."""
+    live = weighted_layers(model)
+    inside, new = set(map(id, live)), [layer for layer in live if id(layer) not in layers]
+    for old in current(layers) if new else []:
+        if old.memory.matrices and id(old.layer) not in inside:
+            for heir in (one for one in new if id(one) not in layers):
+                if (places := _old_places(old.layer, heir)) is not None:
+                    layers = handed_over(layers, old, heir, places)
+                    break
+    return layers
+
+
+def _old_places(old: keras.Layer, new: keras.Layer) -> np.ndarray | None:
+    """Marks where a wider layer has the old one's inputs or outputs, unless it is unrelated."""
+    narrow, wide = Identity.of(old), Identity.of(new)
+    key = max(narrow.shapes, key=lambda key: np.prod(narrow.shapes[key]))
+    if narrow.kind != wide.kind or np.prod(wide.shapes.get(key, 0)) <= np.prod(narrow.shapes[key]):
+        return None
+    before, after = (backend.to_numpy(internals.own_weights(one)[key]) for one in (old, new))
+    if narrow.fits(wide, wider=True):
+        axis = int(np.argmax(np.subtract(after.shape, before.shape)))
+        before, after = np.moveaxis(before, axis, 0), np.moveaxis(after, axis, 0)
+        places, found = np.zeros(len(after), bool), 0
+        for place, one in enumerate(after):
+            places[place] = found < len(before) and np.array_equal(one, before[found])
+            found += places[place]
+        if found == len(before):
+            return places
+        if np.linalg.norm(after[: len(before)] - before) < CLOSE * np.linalg.norm(before):
+            return np.arange(len(after)) < len(before)
+    if before.std() > 0 and np.isin(before, after).mean() > 0.9:
+        raise _refusal(new)
+    return None
+
+
+def _refusal(layer: keras.Layer) -> ValueError:
+    return ValueError(
+        f"'{layer.name}' is wider than a recorded layer in a way that the memory cannot follow. A "
+        "layer may gain inputs, or outputs after its old ones, and the old ones must keep their "
+        "order. Recurrent and grouped layers cannot gain outputs, nor depthwise ones inputs."
+    )
+
+
+def handed_over(
+    layers: Layers, old: BoundLayer, new: keras.Layer, places: np.ndarray | None = None
+) -> Layers:
+    """Extends the memory of `old` to `new`, which takes over. See `old_entries` for `places`."""
+    heir = fitted(old.memory, Identity.of(old.layer), new, places)
+    superseded = {
+        key: dataclasses.replace(bound, superseded=True)
+        for key, bound in layers.items()
+        if bound.memory.name == old.memory.name
+    }
+    return {**layers, **superseded, id(new): heir}
+
+
+def fitted(
+    memory: LayerMemory, stored: Identity, layer: keras.Layer, places: np.ndarray | None = None
+) -> BoundLayer:
+    """Leaves free the inputs or outputs that `layer` has gained since it was `stored`."""
+    weights, live = internals.own_weights(layer), Identity.of(layer)
+    if live.fits(stored) or getattr(layer, "quantization_mode", None):
+        return BoundLayer(layer, memory)
+    if not stored.fits(live, wider=True):
+        raise _refusal(layer)
+    masks = {
+        id(weights[k]): old_entries(v, live.shapes[k], places) for k, v in stored.shapes.items()
+    }
+    matrices, frozen, inputs = dict(memory.matrices), dict(memory.frozen), None
+    for site in [*(sites := known_sites(layer)), *loose_sites(layer, sites)]:
+        if id(site.kernel.variable) not in masks:
+            continue
+        old = np.concatenate([part.to_matrix(masks[id(part.variable)]) for part in site.parts], 1)
+        groups, rows, columns = (old.any(axis=axes) for axes in ((1, 2), (0, 2), (0, 1)))
+        if site.lookup and not rows.all() and frozen.get(site.name, "").startswith("tied"):
+            matrices[site.name] = _fixed_rows(site.matrix()[:, rows])
+            frozen = {key: why for key, why in frozen.items() if not why.startswith("tied")}
+        if (matrix := matrices.get(site.name)) is None:
+            continue
+        count, size = int(columns.sum()), matrix.subspace.dim
+        grouped = len(groups) > 1 and not columns.all()
+        if grouped or not groups.all() or not columns[:count].all() or rows.sum() != size:
+            raise _refusal(layer)
+        if not rows.all():
+            matrix, kernel = matrix.longer(rows), masks[id(site.kernel.variable)]
+            axes = range(kernel.ndim)
+            along = (kernel.any(axis=tuple(a for a in axes if a != axis)) for axis in axes)
+            inputs = inputs if site.lookup else next(one for one in along if not one.all())
+        if not columns.all():
+            matrix = dataclasses.replace(matrix, outputs=matrix.outputs or count)
+        matrices[site.name] = matrix
+    memory = dataclasses.replace(memory, matrices=matrices, frozen=frozen)
+    return BoundLayer(layer, memory, old_inputs=inputs)
+
+
+def _fixed_rows(table: np.ndarray) -> MatrixMemory:
+    """Protects every row of a frozen table, so that the rows that it has gained can be free."""
+    rows = np.ones(table.shape[:2], table.dtype)
+    return MatrixMemory(Subspace(rows), History.of(Moment("counts", rows), table))
+
+
+def with_new_columns(tasks: Tasks, layers: Layers, models: Sequence[keras.Layer]) -> Tasks:
+    """Gives the stand-ins zeros in the columns that the models' layers have gained."""
+    if not any(bound.old_inputs is not None for bound in current(layers)):
+        return tasks
+    named, chains = {b.memory.name: b.layer for b in current(layers)}, list(map(Chain, models))
+    done: dict[int, Pool] = {}  # Tasks that shared a pool go on sharing it.
+
+    def place(pool: Pool) -> tuple[Chain, int] | None:
+        starts = ((chain, chain.start(named[pool.entry])) for chain in chains)
+        return next(((chain, start) for chain, start in starts if start is not None), None)
+
+    def longer(pool: Pool) -> Pool:
+        if id(pool.means) not in done:
+            found = place(pool) if pool.entry in named else None
+            done[id(pool.means)] = _longer(pool, layers, *found) if found else pool
+        return pool if done[id(pool.means)].layout == pool.layout else done[id(pool.means)]
+
+    def grown(task: Task) -> Task:
+        held_out, checksum = task.held_out and longer(task.held_out), task.checksum
+        if held_out is not None and held_out is not task.held_out and (found := place(held_out)):
+            checksum = answers.checksum(*found)  # A Normalization before it has grown too.
+        pools = tuple(map(longer, task.pools))
+        return dataclasses.replace(task, pools=pools, held_out=held_out, checksum=checksum)
+
+    return tuple(map(grown, tasks))
+
+
+def _longer(pool: Pool, layers: Layers, chain: Chain, start: int) -> Pool:
+    bounds = (layers.get(id(layer)) for layer in chain.layers(start, start + 1))
+    masks = [bound.old_inputs for bound in bounds if bound and bound.old_inputs is not None]
+    known = {(int(mask.sum()), len(mask)): mask for mask in masks}
+    shapes = [leaf.shape for leaf in pool.layout.leaves]
+    lengths = dict(known.keys())
+    guessed = [(*one[:-1], *(lengths.get(n, n) for n in one[-1:])) for one in shapes]
+    for number, (shape, wanted) in enumerate(
+        zip(shapes, chain.shapes(start) or guessed, strict=False)
+    ):
+        for axis, (old, new) in enumerate(zip(shape, wanted, strict=False)):
+            if masks and new is not None and new > old:
+                pool = pool.longer(number, axis, known.get((old, new), np.arange(new) < old))
+    return pool

@@ -1,0 +1,93 @@
+"""Makes stand-ins for inputs that Gaussians describe badly, such as photographs.
+
+Their features at each depth are close to Gaussian even so. A draw from those features' moments says
+what a stand-in should look like to the network, and a few steps of gradient descent make it so.
+Nothing but the moments of groups of examples goes into a stand-in.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from keras import ops
+
+from gpm_tf.backend import backend
+from gpm_tf.backend.base import Tensor
+from gpm_tf.privacy import MIN_EXAMPLES, screened
+from gpm_tf.rehearsal import moments
+from gpm_tf.rehearsal.features import Features
+from gpm_tf.rehearsal.pools import Layout
+
+# A task has this many stand-ins, which take this many steps of Adam, each of this share of the
+# inputs' deviation. On validation images of CIFAR-100, a third or twice that share did as well.
+COUNT, STEPS, RATE = 256, 10, 0.15
+BETAS = 0.5, 0.9
+# The features' moments are those of at most this many examples.
+EXAMPLES = 1024
+# Against the features, the inputs have this little say in which directions are kept.
+INPUT_WEIGHT = 1e-2
+
+
+def refined(
+    features: Features,
+    layout: Layout,
+    rows: np.ndarray,
+    real: list[np.ndarray],
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Returns stand-ins, in random order, for `rows` whose features are `real`."""
+    spreads = [max(float(np.sqrt(one.var(axis=0).sum())), 1e-20) for one in real]
+    scaled = [one / spread for one, spread in zip(real, spreads, strict=True)]
+    groups = moments.groups(scaled[-1] - scaled[-1].mean(axis=0), 2 * MIN_EXAMPLES, rng)
+    wanted, starts, low, high = _draws(np.hstack(scaled), rows, groups, rng)
+    deviation = np.sqrt(rows.var(axis=0))
+    step = RATE * np.maximum(deviation, np.median(deviation))
+    batches = zip(*(layout.batches(one) for one in (starts, wanted)), strict=True)
+    return np.concatenate([_descend(features, spreads, *one, step, low, high) for one in batches])
+
+
+def _draws(
+    features: np.ndarray, rows: np.ndarray, groups: list[np.ndarray], rng: np.random.Generator
+) -> tuple[np.ndarray, ...]:
+    """Returns features to aim for, a smooth input that goes with each, and the inputs' range."""
+    joined, width = np.hstack([features, rows]), features.shape[1]
+    unit = np.ones(joined.shape[1], np.float32)
+    unit[width:] = max(float(np.sqrt(rows.var(axis=0).sum())), 1e-20) / INPUT_WEIGHT
+    drawn, ranges = [], []
+    for members in groups:
+        count = -(-COUNT * len(members) // len(rows))
+        members = members[screened(rows[members])]
+        mean, directions, margins = moments.gaussian(joined[members], unit, moments.MAX_RANK, rng)
+        drawn.append(mean + rng.standard_normal((count, len(directions)), np.float32) @ directions)
+        ranges.append(margins[1:, width:])
+    found = rng.permutation(np.concatenate(drawn))[:COUNT]
+    low, high = np.min(ranges, axis=(0, 1)), np.max(ranges, axis=(0, 1))
+    return found[:, :width], np.clip(found[:, width:], low, high), low, high
+
+
+def _descend(
+    features: Features,
+    spreads: list[float],
+    rows: np.ndarray,
+    wanted: np.ndarray,
+    step: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+) -> np.ndarray:
+    """Moves a batch of rows until their scaled features are the `wanted` ones."""
+    target, mean, square = backend.to_tensor(wanted), np.zeros_like(rows), np.zeros_like(rows)
+
+    def error(values: list[Tensor]) -> list[Tensor]:
+        pairs = zip(features.tensors(values[0]), spreads, strict=True)
+        return [ops.sum(ops.square(ops.concatenate([a / b for a, b in pairs], axis=1) - target))]
+
+    for count in range(1, STEPS + 1):
+        (gradient,) = backend.differentiate(error, [backend.to_tensor(rows)])([ops.ones(())])
+        if gradient is None:
+            break
+        gradient = np.nan_to_num(backend.to_numpy(gradient))
+        mean += (1 - BETAS[0]) * (gradient - mean)
+        square += (1 - BETAS[1]) * (np.square(gradient) - square)
+        size = np.sqrt(square / (1 - BETAS[1] ** count)) * (1 - BETAS[0] ** count)
+        fading = min(1.0, 2 * (1 - (count - 1) / STEPS))
+        rows = np.clip(rows - fading * step * mean / (size + 1e-30), low, high)
+    return rows

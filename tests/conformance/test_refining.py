@@ -1,0 +1,79 @@
+"""Inputs that Gaussians describe badly get stand-ins that are refined from their features."""
+
+import copy
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+
+from gpm_tf import GPMOptimizer, ProjectionMemory
+from gpm_tf.rehearsal import features, refining
+from tests.helpers import normal, outputs
+
+pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
+
+
+def spikes(rng, count, channels):
+    """Sparse events in the channel of each series' class, whose features no Gaussian has."""
+    y = rng.choice(channels, count)
+    events = 4 * (rng.random((count, 64, 1)) < 0.1) * rng.choice([-1, 1], (count, 64, 1))
+    return (events * np.eye(4)[y][:, None] + normal(rng, count, 64, 4) / 10).astype("f4"), y
+
+
+def network():
+    layers = L.Conv1D(16, 1, activation="relu"), L.GlobalAveragePooling1D(), L.Dense(4)
+    return keras.Sequential([keras.Input((64, 4)), *layers])
+
+
+def copy_of(model):
+    (other := network()).set_weights(model.get_weights())
+    return other
+
+
+def test_the_mismatch_is_the_squared_gap_of_means_and_deviations_beyond_chance(rng):
+    real, made = normal(rng, 2, 4000, 8)
+    assert features.mismatch([real], [made]) < 0.001
+    assert features.mismatch([real, real], [made, 1.3 * made + 0.4]) == pytest.approx(
+        0.25, abs=0.02
+    )
+
+
+def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_examples(
+    rng, monkeypatch
+):
+    monkeypatch.setattr(refining, "COUNT", 128)
+    model, old, new = network(), spikes(rng, 256, [0, 1]), spikes(rng, 256, [2, 3])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(GPMOptimizer(keras.optimizers.Adam(0.05), rule="anchored"), loss)
+    model.fit(*old, batch_size=64, epochs=10, verbose=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(features, "POOR", np.inf)
+        (unrefined := ProjectionMemory(rule="anchored")).update(
+            copy_of(model), old[0], outputs="logits", batch_size=128
+        )
+    report = model.optimizer.update_memory(model, old[0], batch_size=128)
+    assert "64 stand-ins that were refined" in report.rehearsal
+    (task,) = (model := copy.deepcopy(model)).optimizer.memory.live.tasks
+    assert (
+        task.mismatch < unrefined.live.tasks[0].mismatch / 3
+        and task.pools[0].means.dtype == np.float16
+    )
+    made = task.pools[0].means.astype("f4")
+    recorded, unseen = (
+        np.linalg.norm(made[:, None] - x.reshape(256, -1), axis=2).min(axis=1).mean()
+        for x in (old[0], spikes(rng, 256, [0, 1])[0])
+    )
+    assert recorded > 0.95 * unseen
+    model.fit(*new, batch_size=64, epochs=20, verbose=0)
+    assert min(np.mean(outputs(model, x).argmax(1) == y) for x, y in (old, new)) > 0.95
+    (public,) = model.optimizer.memory.live.snapshot().published().tasks
+    assert not public.pools and public.held_out is public.answers[0].decisions is None
+
+
+def test_poor_stand_ins_are_told_of_and_make_the_check_doubtful(rng, monkeypatch):
+    monkeypatch.setattr(refining, "STEPS", 0)
+    model, memory = network(), ProjectionMemory(rule="anchored")
+    report = memory.update(model, spikes(rng, 128, [0])[0], outputs="logits", batch_size=128)
+    assert "That is poor" in report.rehearsal and "keep=N" in report.rehearsal
+    assert "too unlike" in memory.check(model).doubts["1"] and "Caution" in str(memory.check(model))
