@@ -152,7 +152,8 @@ def _rehearsal(records: Tasks, task: Task, obstacle: str) -> str:
             f"The features of this task's stand-ins are off by {task.mismatch:.0%} of the real "
             "ones' variance."
         )
-    if task.mismatch > features.POOR:
+    refined = any(pool.kind == "refined" for pool in task.pools)
+    if task.mismatch > (features.POOR_IF_REFINED if refined else features.POOR):
         lines[-1] += " That is poor: to rehearse N real inputs as well, record with `keep=N`."
     return "\n".join(lines)
 

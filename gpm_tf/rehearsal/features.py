@@ -20,6 +20,8 @@ DEPTHS = 8
 # Stand-ins with a higher `mismatch` are poor. Gaussian draws had up to 0.04 on digits and tables,
 # and 0.12 or more on photographs.
 POOR = 0.07
+# Refined stand-ins vary less than real inputs, and still served a ResNet18 well at 0.3.
+POOR_IF_REFINED = 0.5
 
 
 class Features:

@@ -19,7 +19,10 @@ from gpm_tf.rehearsal.loss import LossScale
 from tests.helpers import BACKEND, normal, outputs, train
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading", "ignore:Gradients do not"
+    "error::gpm_tf.ProtectionWarning",
+    "ignore:Skipping variable loading",
+    "ignore:Gradients do not",
+    "ignore:The new labels contradict",  # Many of these tasks are rivals on purpose.
 )
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 

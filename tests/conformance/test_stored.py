@@ -18,7 +18,7 @@ from gpm_tf.memory.storage import FORMAT_VERSION
 from tests.helpers import BACKEND, ROOT, compiled, normal, outputs, train
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading"
+    "error::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading", "ignore:The new labels"
 )
 
 STORED = ROOT / "tests" / "stored"

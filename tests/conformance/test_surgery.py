@@ -104,7 +104,7 @@ def test_a_longer_embedding_keeps_its_old_rows():
         ("head", 4.0, "whole number"),
         ("hed", 5, "matches 0.*head"),
         ("hidden", 9, "need its old size"),
-        ("norm", 9, "Only a Dense or an Embedding"),
+        ("norm", 9, "which cannot be widened"),
     ],
 )
 def test_what_cannot_be_widened_is_refused(layer, size, message):

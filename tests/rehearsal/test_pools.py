@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 
 def fitted(rows, dtype="float32"):
     layout = Layout((Leaf(rows.shape[1:], dtype),), 0)
-    return moments.fitted(layout, rows.astype("f4"), np.random.default_rng(0))
+    return moments.fitted(layout, moments.usable(rows.astype("f4")), np.random.default_rng(0))
 
 
 def drawn(pool, count=4000, step=0):
