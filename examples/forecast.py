@@ -19,6 +19,7 @@ import rivals
 from rivals import Pair
 
 PAST, FUTURE, PERIODS = 24, 6, 6
+SETTINGS = rivals.Settings(epochs=30, replayed=0.25)
 # A period is dealt out in blocks of five days. No window reaches from one split into another.
 BLOCK, SPLITS = 120, np.array(["train", "train", "validation", "train", "test"])
 
@@ -37,16 +38,21 @@ def windows(period: np.ndarray, split: str) -> Pair:
     return period[hours[:, :PAST]], period[hours[:, PAST:], -1]
 
 
+def read(file: pathlib.Path) -> tuple[list[np.ndarray], np.ndarray]:
+    """Returns the periods, all scaled as the first is, and each column's deviation."""
+    periods = np.array_split(pd.read_csv(file, index_col="date").to_numpy("f4"), PERIODS)
+    mean, deviation = periods[0].mean(axis=0), periods[0].std(axis=0)
+    return [(period - mean) / deviation for period in periods], deviation
+
+
 def main(arguments: list[str] | None = None) -> dict[str, dict[str, float]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=pathlib.Path)
-    rivals.add_arguments(parser, rivals.Settings(epochs=30, replayed=0.25))
+    rivals.add_arguments(parser, SETTINGS)
     options = parser.parse_args(arguments)
     if not options.file.is_file():
         parser.error(f"'{options.file}' is not a file. Pass the path of ETTh1.csv.")
-    periods = np.array_split(pd.read_csv(options.file, index_col="date").to_numpy("f4"), PERIODS)
-    mean, deviation = periods[0].mean(axis=0), periods[0].std(axis=0)
-    periods = [(period - mean) / deviation for period in periods]
+    periods, deviation = read(options.file)
     held_out = [windows(one, "validation" if options.validation else "test") for one in periods]
 
     def score(model: keras.Model) -> dict[str, float]:

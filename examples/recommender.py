@@ -21,7 +21,7 @@ from rivals import Pair
 
 import gpm_tf
 
-PERIODS, WIDTH, MEAN, EPOCHS, BATCH_SIZE, RATE = 6, 16, 3.5, 4, 128, 3e-3
+PERIODS, WIDTH, MEAN, EPOCHS, BATCH_SIZE, RATE = 6, 16, 3.5, 2, 128, 3e-3
 WAYS = ("fine-tuning", "replay 5%", "anchored", "joint")
 
 

@@ -130,7 +130,14 @@ def the_memory_is_read_from_the_file(names):
     assert names["served"].gpm_bases()["out/kernel"].shape == (9, 4)  # Three columns, and the bias.
 
 
+def the_release_passes_its_gate_and_the_sites_are_merged(names):
+    assert 0 < names["check"]["2026-01"] < 0.2 and names["memory"].names == ["2026-01"]
+    check = names["merged"].optimizer.memory.check(names["merged"])
+    assert list(check) == ["north", "south"] and max(check.values()) < 0.2
+
+
 OUTCOMES = {
+    "docs/production.md": the_release_passes_its_gate_and_the_sites_are_merged,
     "README.md": the_readme_keeps_one_task_and_learns_another,
     "docs/methods.md": the_new_method_holds_the_weights_back,
     "docs/new-domain.md": the_old_domain_is_kept_and_the_new_one_learned,

@@ -7,12 +7,15 @@ import pytest
 
 from examples import (
     attention_new_head,
+    bike_rentals,
     digits,
     forecast,
     language_model,
     photographs,
+    recommender,
     regression_loop,
     rivals,
+    sites,
 )
 from gpm_tf import GPMOptimizer
 from tests.helpers import ROOT
@@ -106,3 +109,33 @@ def test_the_digits_and_the_forecast_on_small_files(tmp_path, rng):
     pd.DataFrame(waves).rename_axis("date").to_csv(tmp_path / "readings.csv")
     found = forecast.main([str(tmp_path / "readings.csv"), *options[:2], "--ways", "joint"])
     assert found["joint"]["next"] < 0.2
+
+
+def test_the_service_forgets_its_bad_month(tmp_path, rng):
+    hours = np.arange(4 * 96)
+    table = {"yr": 0, "mnth": 1 + hours // 96, "hr": hours % 24, "weathersit": 1, "workingday": 1}
+    table |= dict(zip(("temp", "hum", "windspeed"), rng.random((3, len(hours))), strict=True))
+    pd.DataFrame(table | {"cnt": 100 + hours % 24}).to_csv(tmp_path / "hour.csv")
+    months = bike_rentals.read(tmp_path / "hour.csv")
+    errors = bike_rentals.service(months, tmp_path, limit=1000, bad=1)
+    memory = keras.saving.load_model(tmp_path / "release.keras").optimizer.memory
+    assert memory.names == ["month 0", "month 2"] and errors[-1] < 20
+
+
+def test_the_recommender_gains_the_ids_of_each_period(rng):
+    tasks = [(rng.integers(10, size=(64, 2)) + 10 * n, np.full((64, 1), n, "f4")) for n in (0, 1)]
+    model = recommender.learn(tasks, "fine-tuning")
+    assert model.get_layer("films").get_vocabulary()[1:11] == list(range(10))
+    assert model.get_layer("users").vocabulary_size() == 21
+
+
+def test_the_sites_are_compared_with_their_average(rng):
+    x = rng.normal(size=(2, 128, 2)).astype("f4") + np.array([[[-3, 0]], [[3, 0]]], "f4")
+    tasks = [(x[n], np.full(128, n)) for n in (0, 1)]
+
+    def build():
+        return keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, "softmax")])
+
+    settings, ways = rivals.Settings(epochs=20, rate=0.1), ["averaged", "RegMean"]
+    found = sites.compare(build, digits.LOSS, tasks, rivals.joined(tasks), settings, ways)
+    assert list(found) == ways and found["RegMean"] > 95
