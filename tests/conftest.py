@@ -26,6 +26,12 @@ else:  # The other tests are of what TensorFlow alone has, or of code that no ba
         name for name in os.listdir(os.path.dirname(__file__)) if name != "conformance"
     ]
 
+if keras.config.backend() == "torch":
+    import torch
+
+    # PyTorch's compiler still traces every step, but spends no minutes on generating C++ for it.
+    torch.compiler.set_stance("default", force_backend="eager")
+
 hypothesis.settings.register_profile(
     "quick", max_examples=30, deadline=None, derandomize=True, database=None
 )

@@ -29,7 +29,9 @@ def extend(layer: keras.Layer, name: str, addition: Callable[..., Any]) -> None:
 
     @functools.wraps(getattr(layer, name))
     def method(*args: Any, **kwargs: Any) -> Any:
-        return addition(layer, before or getattr(type(layer), name).__get__(layer), *args, **kwargs)
+        # PyTorch's compiler would look a bound method up by its name, and so find this one again.
+        original = before or functools.partial(getattr(type(layer), name), layer)
+        return addition(layer, original, *args, **kwargs)
 
     # With `autograph_info__`, TensorFlow does not try to convert the function.
     vars(method).update(additions=(*additions, addition), autograph_info__=None)

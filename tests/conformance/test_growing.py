@@ -111,7 +111,7 @@ def test_rows_gain_a_column(rng, how):
     shape = (2, 2) if how == "flattened" else (2,)
     x = normal(rng, 256, *shape)
     first = [L.Normalization(), L.Flatten()] if how != "by hand" else []
-    model = keras.Sequential([keras.Input(shape), *first, L.Dense(16, "tanh", name="first")])
+    model = keras.Sequential([keras.Input(shape), *first, L.Dense(16, "relu", name="first")])
     model.add(L.Dense(1))
     for layer in first[:1]:
         layer.adapt(2 * x + 1)
@@ -120,24 +120,17 @@ def test_rows_gain_a_column(rng, how):
     error, place = np.mean((outputs(model, x) - y) ** 2), 1 if how == "by hand" else 2
     if how == "by hand":
         kernel, bias = model.layers[0].get_weights()
-        wide = keras.Sequential([keras.Input((3,)), L.Dense(16, "tanh"), model.layers[1]])
+        wide = keras.Sequential([keras.Input((3,)), L.Dense(16, "relu"), model.layers[1]])
         wide.layers[0].set_weights([np.insert(kernel, 1, 0.1, axis=0), bias])
         model.optimizer.memory.attach(wide)
     else:
         wide = gpm_tf.widen(model, "first", inputs=3)
-    old, new = np.insert(x, place, 0, axis=-1), np.insert(x + 3, place, 0, axis=-1)
-    new[..., place] = (column := normal(rng, 256, 1))[:, 0 if x.ndim == 2 else slice(None)]
-    learn(
-        wide := copy.deepcopy(wide),
-        new,
-        y + column / 2 - 1,
-        "mse",
-        epochs=50,
-        decay=True,
-        record=False,
-    )
+    old, new = np.insert(x, place, 0, axis=-1), np.insert(x, place, 3, axis=-1)
+    new[..., place] += normal(rng, *x.shape[:-1])
+    labels = y + new[..., place].reshape(256, -1)[:, :1] / 2
+    learn(wide := copy.deepcopy(wide), new, labels, "mse", epochs=50, decay=True, record=False)
     assert np.mean((outputs(wide, old) - y) ** 2) < 1.5 * error
-    assert np.mean((outputs(wide, new) - (y + column / 2 - 1)) ** 2) < 1.5 * error
+    assert np.mean((outputs(wide, new) - labels) ** 2) < 1.5 * error
     check = wide.optimizer.memory.check(wide)
     assert check["1"] < 0.07 and not check.doubts
 

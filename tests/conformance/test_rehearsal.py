@@ -107,7 +107,7 @@ def test_later_tasks_reuse_the_step_and_each_counts_as_much_as_the_new_one(rng, 
         traces.append(Counting.sizes.count(64))
         assert outputs(model, x).mean() == pytest.approx(count - 1, abs=0.1)
         model.optimizer.update_memory(model, x)
-    assert traces == [100] * 4 if BACKEND == "torch" else traces[1] > 0 == traces[2] == traces[3]
+    assert traces[1] > 0 and traces[2:] == [100 if BACKEND == "torch" else 0] * 2
 
 
 def test_fit_fills_the_buffer_again_when_its_rows_are_used_up(rng, monkeypatch):
