@@ -204,8 +204,13 @@ def _task(entry: Any, arrays: _Reader) -> Task:
     return Task(*described, pools, answers, entry["pull_share"], dict(entry["traces"]), *checked)
 
 
+def _leaf(entry: Any) -> Leaf:
+    choices = tuple((int(start), int(end)) for start, end in entry.get("choices", ()))
+    return Leaf(**{**entry, "shape": tuple(entry["shape"]), "choices": choices})
+
+
 def _pool(entry: Any, layer: str, arrays: _Reader) -> Pool:
-    leaves = tuple(Leaf(**{**leaf, "shape": tuple(leaf["shape"])}) for leaf in entry["leaves"])
+    leaves = tuple(map(_leaf, entry["leaves"]))
     names = ["shares", "means"] + ["directions", "margins", "tables"] * (entry["kind"] == "drawn")
     names += ["gaps"] * (entry["kind"] == "drawn" and any(leaf.gaps for leaf in leaves))
     found = [arrays[f"{entry['arrays']}.{name}"] for name in names]

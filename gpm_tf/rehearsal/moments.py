@@ -62,7 +62,26 @@ def _judged(leaf: Leaf, values: np.ndarray, gaps: np.ndarray) -> Leaf:
     discrete = len(leaf.shape) < 2 and bool((values == np.round(values)).all())
     zeros = values == 0
     padded = discrete and leaf.size > 1 and zeros.any() and (zeros[:, 1:] >= zeros[:, :-1]).all()
-    return dataclasses.replace(leaf, discrete=discrete, padded=bool(padded), gaps=bool(gaps.any()))
+    choices = _choices(values, not discrete) if len(leaf.shape) == 1 else ()
+    return Leaf(
+        leaf.shape, leaf.dtype, discrete, bool(padded and not choices), bool(gaps.any()), choices
+    )
+
+
+def _choices(values: np.ndarray, singles: bool) -> tuple[tuple[int, int], ...]:
+    """Finds the runs of one-hot columns, and with `singles` each other column of 0 and 1."""
+    binary, found, start = ((values == 0) | (values == 1)).all(axis=0), [], 0
+    while start < len(binary):
+        end, on = start, np.zeros(len(values))
+        while (
+            end < len(binary) and binary[end] and (on + values[:, end]).max() <= 1 and not on.all()
+        ):
+            on, end = on + values[:, end], end + 1
+        is_run = end > start + 1 and on.all()
+        if is_run or (singles and binary[start] and values[:, start].std() > 0):
+            found.append((start, end if is_run else start + 1))
+        start = end if is_run or (end > start and not on.any()) else start + 1
+    return tuple(found)
 
 
 def _common(values: np.ndarray) -> np.ndarray:

@@ -31,6 +31,8 @@ class Leaf:
         discrete: Whether it holds categories, so that only values that were seen may be drawn.
         padded: Whether its zeros always come last, as a sequence's padding does.
         gaps: Whether some of its values are missing, as NaN.
+        choices: The start and the end of each run of columns that is one-hot, in a table's row. A
+            run of one column is 0 or 1.
     """
 
     shape: tuple[int, ...]
@@ -38,6 +40,7 @@ class Leaf:
     discrete: bool = False
     padded: bool = False
     gaps: bool = False
+    choices: tuple[tuple[int, int], ...] = ()
 
     @property
     def size(self) -> int:
@@ -150,10 +153,11 @@ class Pool:
         """Lengthens an axis of one leaf by columns of zeros, where `old` is False."""
         leaves, kept = list(self.layout.leaves), [np.ones(x.size, bool) for x in self.layout.leaves]
         grown = spread(kept[number].reshape(leaves[number].shape), old, axis)
-        leaves[number], kept[number] = (
-            dataclasses.replace(leaves[number], shape=grown.shape),
-            grown.ravel(),
-        )
+        places = np.flatnonzero(old).tolist()
+        runs = ((places[a], places[b - 1] + 1, b - a) for a, b in leaves[number].choices)
+        choices = tuple((start, end) for start, end, size in runs if end - start == size)
+        leaves[number] = dataclasses.replace(leaves[number], shape=grown.shape, choices=choices)
+        kept[number] = grown.ravel()
         wide = [name for name in self.arrays if name not in ("shares", "tables")]
         arrays: dict[str, Any] = {k: spread(self.arrays[k], np.concatenate(kept), -1) for k in wide}
         if self.tables is not None and leaves[number].discrete:
@@ -179,6 +183,9 @@ class Pool:
                 spread = np.sqrt(np.square(directions[:, span]).sum(axis=0) + rest[span] ** 2)
                 scores = change[:, span] / np.where(spread > 0, spread, 1)
                 values, tables = _categories(tables[: leaf.size], scores), tables[leaf.size :]
+            for start, end in leaf.choices:
+                run = slice(span.start + start, span.start + end)
+                values[:, start:end] = _chosen(self.means[group, run], change[:, run], high[run])
             if leaf.gaps and self.gaps is not None:
                 values = np.where(rng.random(values.shape) < self.gaps[group, span], np.nan, values)
             if leaf.padded:
@@ -197,6 +204,19 @@ def of_rows(kind: str, layout: Layout, rows: np.ndarray) -> Pool:
             fine = (error == 0) | (~whole & (error <= 0.05 * rows.std(axis=0) + 1e-7))
         rows = halved if fine.all() else rows
     return Pool(kind, layout, np.full(len(rows), 1 / len(rows), np.float32), rows)
+
+
+def _chosen(shares: np.ndarray, change: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Turns Gaussian draws for columns of 0 and 1 into such columns, which keep their correlations.
+
+    Of several columns exactly one is on: that which lies furthest in the tail that its share gives.
+    """
+    spread = np.sqrt(np.maximum(shares * (1 - shares), 1e-12))
+    tails = scipy.special.ndtr(-change / spread)
+    if len(shares) == 1:
+        return tails < shares
+    waits = np.where(high > 0, -np.log1p(-0.999999 * tails) / np.maximum(shares, 1e-12), np.inf)
+    return waits.argmin(axis=1)[:, None] == np.arange(len(shares))
 
 
 def _categories(tables: np.ndarray, scores: np.ndarray) -> np.ndarray:

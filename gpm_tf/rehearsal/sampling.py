@@ -26,7 +26,7 @@ from gpm_tf.rehearsal.tasks import Answer, Task
 # Moments are taken from a random sample of at most this many examples, and this many numbers.
 MAX_EXAMPLES, MAX_NUMBERS = 2**14, 2**25
 # A task holds out stand-ins of this many numbers, within these bounds on their count.
-HELD_OUT_NUMBERS, HELD_OUT_ROWS = 2**19, (64, 1024)
+HELD_OUT_NUMBERS, HELD_OUT_ROWS = 2**20, (64, 1024)
 # The mismatch of stand-ins is measured on this many, and on as many real inputs.
 MEASURED = 256
 
@@ -169,7 +169,10 @@ class Sample:
             return float(workers.from_chief(np.array([own]))[0])
 
         first = mismatch(made)
-        smooth = all("float" in x.dtype and not (x.discrete or x.gaps) for x in drawn.layout.leaves)
+        smooth = all(
+            "float" in x.dtype and not (x.discrete or x.gaps or x.choices)
+            for x in drawn.layout.leaves
+        )
         if first <= features.POOR or not smooth or not np.isfinite(rows).all():
             return drawn, made, first
         if len(more := rows[MEASURED : refining.EXAMPLES]):

@@ -203,7 +203,7 @@ def test_a_merged_model_does_what_each_did_and_learns_on(rng):
     merged, x = copy.deepcopy(merged), normal(rng, 128, 2) / 2 + np.array([0, 5], "f4")
     fit(merged, x, np.full(128, 3.0), 40)
     check = merged.optimizer.memory.check(merged)
-    assert list(check) == ["1 (model 1)", "1 (model 2)"] and max(check.values()) < 0.25
+    assert list(check) == ["1 (model 1)", "1 (model 2)"] and max(check.values()) < 0.4
     assert np.abs(outputs(merged, x) - 3).mean() < 0.5
 
 

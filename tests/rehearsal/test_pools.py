@@ -100,4 +100,17 @@ def test_padding_stays_at_the_end_of_a_sequence(rng):
     pool = fitted(rows, "int32")
     zeros = drawn(pool) == 0
     assert (zeros[:, 1:] >= zeros[:, :-1]).all() and abs(zeros.mean() - np.mean(rows == 0)) < 0.05
-    assert dataclasses.astuple(pool.layout.leaves[0]) == ((10,), "int32", True, True, False)
+    assert dataclasses.astuple(pool.layout.leaves[0]) == ((10,), "int32", True, True, False, ())
+
+
+def test_one_hot_and_binary_columns_beside_numbers_are_drawn_as_such(rng):
+    kind, number = rng.choice(4, 4000, p=[0.5, 0.3, 0.15, 0.05]), rng.normal(size=4000)
+    rows = np.column_stack(
+        [number + 2 * (kind == 1), number > 0.5, np.eye(4)[kind], np.eye(2)[kind % 2]]
+    )
+    pool = fitted(rows)
+    made = drawn(pool)
+    assert pool.layout.leaves[0].choices == ((1, 2), (2, 6), (6, 8))
+    assert np.isin(made[:, 1:], (0, 1)).all() and (made[:, 2:].sum(axis=1) == 2).all()
+    np.testing.assert_allclose(made.mean(axis=0), rows.mean(axis=0), atol=0.05)
+    np.testing.assert_allclose(np.corrcoef(made.T), np.corrcoef(rows.T), atol=0.1)
