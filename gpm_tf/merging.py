@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from gpm_tf.memory.checking import NEEDS_STAND_INS
 from gpm_tf.memory.live import LiveMemory, slots_for
 from gpm_tf.memory.state import BoundLayer, Identity, LayerMemory
 from gpm_tf.memory.surgery import compile_like
+from gpm_tf.messages import warn
 from gpm_tf.projection_memory import memory_of
 from gpm_tf.rehearsal import answers, pools, tasks
 from gpm_tf.rehearsal.buffer import COSTLY
@@ -33,10 +35,12 @@ from gpm_tf.subspace import Curvature, MatrixMemory
 # The steps of teaching, and the stand-ins of each model in a step: for a small and a costly model.
 SMALL, LARGE = (2000, 64), (200, 8)
 # Adam's first rate, against the root mean square distance of the models' weights from their mean.
-# It was chosen on the validation set of turned digits.
+# For the digits that gives about 0.001.
 RATE = 0.05
 # The least-squares fit has a ridge of this share of the mean eigenvalue, and at most this width.
 RIDGE, MAX_DIM = 0.01, 2**13
+# A matrix whose responses have moved by less than this share has only been rounded.
+UNCHANGED = 1e-3
 
 
 def merge(
@@ -112,12 +116,16 @@ class _Source:
             raise self.refusal(f"it is no built Keras model, but {model!r}.")
         self.chain, memory = Chain(model), memory_of(model)
         self.live = memory.live if memory else LiveMemory()
-        bounds = (self.live.layers.get(id(layer)) for layer in self.chain.layers())
-        self.named = {bound.memory.name: bound.layer for bound in bounds if bound}
+        self.named = {self.bound(layer).memory.name: layer for layer in self.chain.layers()}
         if any(getattr(layer, "quantization_mode", None) for layer in self.chain.layers()):
             raise self.refusal("it is quantized. Merge first, and quantize the result.")
         if not self.live.tasks or not all(task.pools and task.answers for task in self.live.tasks):
             raise self.refusal(f"each task {NEEDS_STAND_INS}")
+        matrices = [pair for one in self.named.values() for pair in self.bound(one).sites()]
+        if any(matrix.subspace.ranks.any() for _, matrix in matrices):
+            raise self.refusal(
+                'it protects some weights by projection, and not by rule="anchored".'
+            )
         found = [one for task in self.live.tasks for one in task.answers]
         self.pools = [pool for task in self.live.tasks for pool in task.pools]
         if not {one.head for one in found} | {one.entry for one in self.pools} <= self.named.keys():
@@ -125,6 +133,14 @@ class _Source:
         idle = {one.head for one in found} - {one.head for one in found if one.trained}
         self.idle = {id(self.named[name]) for name in idle}
         self.start = max(self.chain.start(self.named[pool.entry]) or 0 for pool in self.pools)
+        if any((matrix.drift(site.matrix()) or 0) > UNCHANGED for site, matrix in matrices):
+            warn(
+                f"The weights of {self.title} have changed since its last update, and what it has "
+                "learned since may be lost in merging. Call `update_memory` on that task first."
+            )
+
+    def bound(self, layer: keras.Layer) -> BoundLayer:
+        return self.live.layers.get(id(layer)) or BoundLayer(layer, LayerMemory(layer.name))
 
     def refusal(self, reason: str) -> ValueError:
         return ValueError(f"Cannot merge {self.title}: {reason}")
@@ -150,24 +166,7 @@ def _skeleton(sources: list[_Source]) -> tuple[keras.Model, _Members]:
     """Returns a model with the first's layers and any separate heads. It refuses a misfit."""
     first, fork = sources[0], _fork(sources)
     for source in sources[1:]:
-        ours, theirs = (
-            [Identity.of(x) for x in one.chain.layers(0, fork)] for one in (first, source)
-        )
-        unlike = [f"{b}, and not {a}" for a, b in zip(ours, theirs, strict=False) if not a.fits(b)]
-        if unlike or len(ours) != len(theirs):
-            raise source.refusal(
-                f"it has {unlike[0] if unlike else 'another number of layers'}. The models need "
-                "the same layers: `widen` a head that is smaller, or name the heads differently."
-            )
-        stop = max(first.start, source.start)
-        same = answers.checksum(first.chain, stop) == answers.checksum(source.chain, stop)
-        if not same or vocabularies.identified(first.model) != vocabularies.identified(
-            source.model
-        ):
-            raise source.refusal(
-                "its frozen first layers or its vocabularies are not those of model 1. Start all "
-                "models from one, and adapt any preprocessing before that."
-            )
+        _check_fit(first, source, fork)
     body, heads, members = Chain(first.copy()), dict[str, Chain](), _Members()
     for source in sources:
         name = source.chain.heads()[0].name if fork else ""  # type: ignore[union-attr]
@@ -183,9 +182,33 @@ def _skeleton(sources: list[_Source]) -> tuple[keras.Model, _Members]:
         members[twin] = [pair for pair in pairs if id(pair[1]) not in pair[0].idle] or pairs
     if not fork:
         return body.model, members
-    features = body.entering(None, fork)
+    features = body.symbolic(fork)
     ends = {name: chain.outputs(features, fork, {})[0] for name, chain in heads.items()}
     return keras.Model(internals.graph_ends(body.model)[0], ends), members
+
+
+def _check_fit(first: _Source, source: _Source, fork: int | None) -> None:
+    """Refuses a model that differs from the first before the stage `fork`."""
+    pairs = itertools.zip_longest(first.chain.layers(0, fork), source.chain.layers(0, fork))
+    for ours, theirs in pairs:
+        if ours is None or theirs is None:
+            raise source.refusal("it has another number of layers than model 1.")
+        if not Identity.of(ours).fits(Identity.of(theirs)):
+            raise source.refusal(
+                f"it has {Identity.of(theirs)}, and not {Identity.of(ours)}. The models need the "
+                "same layers: `widen` a head that is smaller, or name the heads differently."
+            )
+        activations = (getattr(one, "activation", None) for one in (ours, theirs))
+        if len({getattr(one, "__name__", None) for one in activations}) > 1:
+            raise source.refusal(f"'{theirs.name}' has another activation than in model 1.")
+    stop = max(first.start, source.start)
+    checksums = {answers.checksum(one.chain, stop) for one in (first, source)}
+    words = {vocabularies.identified(one.model) for one in (first, source)}
+    if len(checksums) > 1 or len(words) > 1 or first.chain.shapes(0) != source.chain.shapes(0):
+        raise source.refusal(
+            "its inputs, its frozen first layers or its vocabularies are not those of model 1. "
+            "Start all models from one, and adapt any preprocessing before that."
+        )
 
 
 def _fork(sources: list[_Source]) -> int | None:
@@ -210,9 +233,9 @@ def _fit(layer: keras.Layer, pairs: list[tuple[_Source, keras.Layer]]) -> np.nda
         values = list(map(backend.to_numpy, found))
         if any(not np.array_equal(value, backend.to_numpy(weight)) for value in values):
             weight.assign(np.average(values, axis=0, weights=counts).astype(values[0].dtype))
-    bounds = [source.live.layers.get(id(one)) for source, one in pairs]
-    theirs = [{site.name: (site, m) for site, m in bound.sites()} for bound in bounds if bound]
-    for site, _ in BoundLayer(layer, bounds[0].memory).sites() if bounds[0] else ():
+    bounds = [source.bound(one) for source, one in pairs]
+    theirs = [{site.name: (site, m) for site, m in bound.sites()} for bound in bounds]
+    for site, _ in BoundLayer(layer, bounds[0].memory).sites():
         own = [found[site.name] for found in theirs if site.name in found]
         matrices = np.array([one.matrix() for one, _ in own])
         if len(own) == len(pairs) and (site.lora or (matrices != matrices[0]).any()):
@@ -290,31 +313,17 @@ def _output(chain: Chain, values: list[Any], head: keras.Layer, position: int) -
 
 def _remember(merged: keras.Model, sources: list[_Source], members: _Members) -> None:
     """Gives the merged model all tasks' records, and the sum of their curvatures."""
-    paths, layers = layer_paths(merged), {}
-    for layer, pairs in members.items():
-        memories = [b.memory for s, one in pairs if (b := s.live.layers.get(id(one)))]
-        if memories:
-            matrices = {}
-            for site, _ in BoundLayer(layer, memories[0]).sites():
-                own = [m.matrices[site.name] for m in memories if site.name in m.matrices]
-                matrices[site.name] = _summed(
-                    [m.covering(site.matrix()) for m in own], site.matrix()
-                )
-            frozen = {key: why for memory in memories for key, why in memory.frozen.items()}
-            free = {
-                k: why for k, why in memories[0].free.items() if all(k in m.free for m in memories)
-            }
-            layers[id(layer)] = BoundLayer(
-                layer, LayerMemory(paths[id(layer)], matrices, frozen, free)
-            )
+    paths = layer_paths(merged)
+    layers = {
+        id(layer): _joined(layer, paths[id(layer)], [s.bound(one).memory for s, one in pairs])
+        for layer, pairs in members.items()
+    }
     found: dict[tuple[str, bytes], tuple[tasks.Task, str]] = {}  # A common ancestor's count once.
     for source in sources:
         names = {name: paths[id(source.twins[id(one)])] for name, one in source.named.items()}
         for task in source.live.tasks:
-            own_answers = tuple(
-                a for a in task.answers if id(source.named[a.head]) not in source.idle
-            )
-            task = dataclasses.replace(task, answers=own_answers).on_layers(names)
+            kept = (one for one in task.answers if id(source.named[one.head]) not in source.idle)
+            task = dataclasses.replace(task, answers=tuple(kept)).on_layers(names)
             found.setdefault((task.name, task.pools[0].means.tobytes()), (task, source.title))
     uses = collections.Counter(name for name, _ in found)
     records = tuple(
@@ -333,12 +342,17 @@ def _remember(merged: keras.Model, sources: list[_Source], members: _Members) ->
         slot.folded = True
 
 
-def _summed(matrices: list[MatrixMemory], anchor: np.ndarray) -> MatrixMemory:
-    curvatures = [matrix.curvature for matrix in matrices if matrix.curvature]
-    if not curvatures:
-        return matrices[0]
-    inputs = functools.reduce(operator.add, (one.inputs for one in curvatures))
-    errors = functools.reduce(operator.add, (one.outputs for one in curvatures))
-    return MatrixMemory(
-        matrices[0].subspace, None, Curvature(inputs, errors, anchor, curvatures[0].uses)
-    )
+def _joined(layer: keras.Layer, name: str, memories: list[LayerMemory]) -> BoundLayer:
+    """Returns a layer's memory, anchored at its present weights, with the sum of the curvatures."""
+    matrices = {}
+    for site, first in BoundLayer(layer, memories[0]).sites():
+        anchor, matrices[site.name] = site.matrix(), first
+        own = (one.matrices[site.name] for one in memories if site.name in one.matrices)
+        if curvatures := [found for one in own if (found := one.covering(anchor).curvature)]:
+            inputs = functools.reduce(operator.add, (one.inputs for one in curvatures))
+            errors = functools.reduce(operator.add, (one.outputs for one in curvatures))
+            curvature = Curvature(inputs, errors, anchor, curvatures[0].uses)
+            matrices[site.name] = MatrixMemory(first.subspace, None, curvature)
+    frozen = {key: why for memory in memories for key, why in memory.frozen.items()}
+    free = {k: why for k, why in memories[0].free.items() if all(k in m.free for m in memories)}
+    return BoundLayer(layer, LayerMemory(name, matrices, frozen, free))

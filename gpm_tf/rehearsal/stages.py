@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -171,15 +172,14 @@ class Chain:
         return next((n for n, layers in stages if any(one is layer for one in layers)), None)
 
     def entering(self, inputs: Any, start: int = 0) -> Any:
-        """Returns what enters stage `start`, for a batch of the model's inputs, or by `None` for
-        its symbolic ones."""
-        if inputs is None:
-            values = self.model.inputs
-        else:
-            values = internals.graph_inputs(self.model, inputs) if self._stages else inputs
-        for stage in self._stages[:start]:
-            values = stage(values)
-        return values
+        """Returns what enters stage `start`, for a batch of the model's inputs."""
+        values = internals.graph_inputs(self.model, inputs) if self._stages else inputs
+        return functools.reduce(lambda found, stage: stage(found), self._stages[:start], values)
+
+    def symbolic(self, start: int) -> list[keras.KerasTensor]:
+        """Likewise for the model's own symbolic inputs, on which another graph can be built."""
+        inputs = self.model.inputs
+        return functools.reduce(lambda found, stage: stage(found), self._stages[:start], inputs)
 
     def takes(self, shapes: Sequence[tuple[int | None, ...]], start: int) -> bool:
         """Whether examples of these shapes may enter a stage, as far as that is known."""

@@ -271,3 +271,10 @@ def test_models_that_do_not_fit_are_refused_with_the_reason(rng):
     ):
         with pytest.raises(ValueError, match=reason):
             gpm_tf.merge(models)
+    (other := recorded(network())).layers[1].bias.assign([1.0])
+    with pytest.warns(ProtectionWarning, match="model 2 have changed since its last update"):
+        gpm_tf.merge([one, other], steps=0)
+    other.layers[1].activation = keras.activations.sigmoid
+    other.optimizer.update_memory(other, normal(rng, 64, 2))
+    with pytest.raises(ValueError, match="'head' has another activation"):
+        gpm_tf.merge([one, other])
