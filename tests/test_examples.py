@@ -1,4 +1,5 @@
 import re
+import warnings
 
 import keras
 import numpy as np
@@ -117,7 +118,8 @@ def test_the_service_forgets_its_bad_month(tmp_path, rng):
     table |= dict(zip(("temp", "hum", "windspeed"), rng.random((3, len(hours))), strict=True))
     pd.DataFrame(table | {"cnt": 100 + hours % 24}).to_csv(tmp_path / "hour.csv")
     months = bike_rentals.read(tmp_path / "hour.csv")
-    errors = bike_rentals.service(months, tmp_path, limit=1000, bad=1)
+    with warnings.catch_warnings(action="ignore"):  # Such short months are not learned whole.
+        errors = bike_rentals.service(months, tmp_path, limit=1000, bad=1)
     memory = keras.saving.load_model(tmp_path / "release.keras").optimizer.memory
     assert memory.names == ["month 0", "month 2"] and errors[-1] < 20
 

@@ -150,9 +150,9 @@ DECAY = 0.97
 FREE_COST = 2**25
 # A larger one waits until it costs this share of the steps, at a batch size that it must guess.
 COST_SHARE, ASSUMED_BATCH_SIZE, MAX_INTERVAL = 0.05, 16, 24
-# Rehearsal holds the outputs between pulls. So beside it even a small pull, whose many operations
-# take as long as a small model's whole step, waits for this many steps.
-INTERVAL_BESIDE_REHEARSAL = 8
+# Where rehearsal leaves under this share to the pull, it holds the outputs between pulls. So even a
+# small pull, whose many operations take as long as a small model's step, waits for so many steps.
+SLIGHT, INTERVAL_BESIDE_REHEARSAL = 0.1, 8
 # A custom loop may stop at any step, so at most 1 in this many of its steps wait for a pull.
 RAMP = 8
 
@@ -214,9 +214,13 @@ class Pull:
         return {key: ops.stop_gradient(value) for key, value in values.items()}
 
     def around(
-        self, step: Callable[[], None], gradients: Mapping[int, Any], scale: Any, rehearsed: bool
+        self, step: Callable[[], None], gradients: Mapping[int, Any], scale: Any, share: Any
     ) -> None:
-        """Runs the optimizer's `step` along `gradients`, and pulls `scale` times as hard."""
+        """Runs the optimizer's `step` along `gradients`, and pulls `scale` times as hard.
+
+        If the step has rehearsed, `share` is what that leaves to the pull, and otherwise `None`.
+        """
+        scale = scale if share is None else scale * share
         pushes = backend.over_replicas(self._sample(gradients) / scale)
         before = self._sample(self.variables)
         with backend.after(before):  # Or the step would have to copy the weights.
@@ -225,11 +229,13 @@ class Pull:
         self._averages.assign(DECAY * backend.read(self._averages) + ops.stack([moves, pushes], 1))
         counts = backend.read(self._counts) + 1
         self._counts.assign(counts)
-        interval = self._longer_interval if rehearsed else self.interval
-        if interval == 1:
+        if (self.interval if share is None else self._longer_interval) == 1:
             self._pull()
-        else:
-            self._pull_if(counts[0] >= ops.minimum(float(interval), counts[1] / RAMP))
+            return
+        interval = float(self.interval)
+        if share is not None:
+            interval = ops.where(share < SLIGHT, float(self._longer_interval), interval)
+        self._pull_if(counts[0] >= ops.minimum(interval, counts[1] / RAMP))
 
     def settle(self) -> None:
         """Pulls for the steps that are still waiting. Whoever calls this needs no ramp."""

@@ -153,7 +153,7 @@ class Rehearser:
         self._notes = [_Note(None if term is None else rehearsal, scale)]
         return ops.zeros((), "float32") if term is None else scale * term
 
-    def balance(self) -> tuple[Tensor, float | None]:
+    def balance(self) -> tuple[Tensor, Tensor | None, float | None]:
         """See `step.Balance`."""
         notes, live = self._notes, self._live
         has_stand_ins = live.anchoring.rehearse and any(task.pools for task in live.tasks)
@@ -169,5 +169,5 @@ class Rehearser:
             self._scale.state.assign(note.measured)
         scale = note.scale or (self._scale.read() if self._scale else 1.0)
         if note.rehearsal is None:
-            return scale, None
-        return scale * note.rehearsal.pull_share, max(1.0, live.anchoring.strength)
+            return scale, None, None
+        return scale, note.rehearsal.pull_share, max(1.0, live.anchoring.strength)

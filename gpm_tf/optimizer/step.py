@@ -20,9 +20,10 @@ from gpm_tf.backend.base import Tensor
 from gpm_tf.optimizer.plan import Plan
 
 PlanFor = Callable[[Sequence[Any]], Plan]
-# Is called once in a step that pulls. It returns what the pull's weight is multiplied by, and if
-# the step's loss has rehearsed, what SGD's gradients are divided by.
-Balance = Callable[[], tuple[Tensor, float | None]]
+# Is called once in a step that pulls. It returns the scale of the user's loss, and if
+# the step's loss has rehearsed, the share that is left to the pull, and what SGD's gradients are
+# divided by.
+Balance = Callable[[], tuple[Tensor, Tensor | None, float | None]]
 # Rehearsal adds to the loss's curvature, and batch norm on frozen statistics no longer keeps SGD
 # stable. So there a gradient, with its momentum, moves the weights by at most these shares. They
 # were chosen on digits whose pixels were scaled and shifted for the second task.
@@ -77,7 +78,7 @@ def protected_apply(
         for key, variable in zip(keys, variables, strict=True)
         if not (drop and key in plan.frozen)
     ]
-    scale, divisor = balance() if plan.pull else (1.0, None)
+    scale, pull_share, divisor = balance() if plan.pull else (1.0, None, None)
     for sgd in sgd_members(optimizer) if plan.holds_statistics or divisor else ():
         longest = LONGEST_STEP_PAST_NORMS if plan.holds_statistics else LONGEST_STEP
         pairs = _restrained(sgd, pairs, divisor or 1.0, longest)
@@ -95,7 +96,7 @@ def protected_apply(
             apply()
             return
         shares = [one.next_share() for one in pulled]
-        plan.pull.around(apply, by_key, scale * (optimizer.loss_scale_factor or 1.0), bool(divisor))
+        plan.pull.around(apply, by_key, scale * (optimizer.loss_scale_factor or 1.0), pull_share)
         # The averages took in the weights before the pull, so they get their share of it.
         for one, share, before in zip(pulled, shares, unpulled, strict=True):
             one.average.assign_add(share * (backend.read(one.weight) - before))
@@ -125,7 +126,8 @@ def _restrained(optimizer: Any, pairs: list[Any], divisor: float, longest: float
         return pairs
     size = ops.maximum(_norm(backend.read(pairs[n][1]) for n in places), 1.0)
     rate = ops.cast(optimizer.learning_rate, "float32") / max(1 - optimizer.momentum, 0.01)
-    length = rate * _norm(grads.values()) * backend.replicas() / (optimizer.loss_scale_factor or 1)
+    whole = map(backend.over_replicas, grads.values())  # All replicas must shorten it alike.
+    length = rate * _norm(whole) / (optimizer.loss_scale_factor or 1)
     factor = 1 / ops.maximum(length / (longest * size), divisor)
     scaled = {n: grad * ops.cast(factor, grad.dtype) for n, grad in grads.items()}
     return [(scaled.get(n, grad), variable) for n, (grad, variable) in enumerate(pairs)]

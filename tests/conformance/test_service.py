@@ -125,6 +125,7 @@ def test_a_forgotten_task_is_free_and_the_others_stay_protected(rng):
     (after,) = memory.live.layers[id(model.layers[0])].memory.matrices.values()
     assert memory.names == ["good"] and memory.nbytes == size
     assert after.trace == pytest.approx(matrix.trace, rel=0.01)
+    model.optimizer.learning_rate = 0.02
     fit(model, new := normal(rng, 256, 2) + 4, np.full(256, -2.0), 25)
     assert np.abs(outputs(model, new) + 2).mean() < 0.1 and memory.check(model)["good"] < 0.1
     memory.forget("good")

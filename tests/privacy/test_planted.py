@@ -155,7 +155,7 @@ def test_no_array_spans_the_recorded_examples_exactly(rng, tmp_path, rule):
     x = normal(rng, 300, 600)
     files, spans = stored_arrays(recorded(x, rule), tmp_path), 0
     for matrix in matrices(files, 600):
-        _, lengths, axes = np.linalg.svd(matrix, full_matrices=False)
+        _, lengths, axes = np.linalg.svd(matrix.astype("f8"), full_matrices=False)
         floor = 1.01 * lengths[-1] if len(lengths) >= 600 else 0  # An even remainder.
         axes, rows = (
             axes[lengths > floor + 1e-3 * lengths[0]],
