@@ -275,7 +275,8 @@ class _Lesson(keras.Model):
         for source in sources:
             for pool in source.pools:
                 parts[source, pool.place].append((pool, 1.0))
-        vars(self).update(parts=dict(parts), members=members, chain=Chain(student))  # Not tracked.
+        # Keras would take the weights of the other models for its own, and train them too.
+        self.__dict__.update(parts=dict(parts), members=members, chain=Chain(student))
 
     def batches(self, rows: int, rng: np.random.Generator) -> Iterator[Any]:
         while True:
@@ -295,9 +296,9 @@ class _Lesson(keras.Model):
                         _output(self.chain, now, twin, position),
                         _output(source.chain, then, head, position),
                     )
-                    scores = (outputs.scores(value, one.kind) for value in pair)
+                    ours, theirs = (outputs.scores(value, one.kind) for value in pair)
                     weight = one.weight * sum(float(pool.shares.sum()) for pool, _ in own)
-                    terms.append(weight * softened_divergence(*scores, one.kind, None))
+                    terms.append(weight * softened_divergence(ours, theirs, one.kind, None))
         return sum(terms)
 
     def compute_loss(

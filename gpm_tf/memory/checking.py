@@ -129,7 +129,9 @@ class Checker:
         given, head = self._chain(self._model), self._layers[answer.head]
         last = getattr(Slot.of(head), "model", None)
         recorded = self._live.roots[0] if self._live.roots else None
-        owners = (self._model, last) if self._is_own else (recorded,)
+        # A subclassed model may only hold the recorded one, and take other inputs itself.
+        own = (self._model, last) if internals.nodes_of(self._model) else (last, self._model)
+        owners = own if self._is_own else (recorded,)
         for chain in (self._chain(owner) for owner in owners if owner is not None):
             places = [n for n, one in enumerate(chain.heads(answer.position + 1)) if one is head]
             if places[answer.position :] and (start := chain.start(entry)) is not None:

@@ -249,7 +249,7 @@ class Rebuilt:
 
     def _compare(self, old: keras.Model) -> None:
         """Refuses a model that answers otherwise than the `old` one, with 0 in the new columns."""
-        rng, narrow, wide = np.random.default_rng(0), [], []
+        rng, narrow, wide = np.random.default_rng(0), list[Any](), list[Any]()
         for before, after in zip(old.inputs, self.model.inputs, strict=True):
             if before.dtype == "string":
                 return

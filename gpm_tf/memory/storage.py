@@ -198,10 +198,19 @@ def _task(entry: Any, arrays: _Reader) -> Task:
     held_out = entry["held_out"] and _pool(entry["held_out"], entry["held_out"]["entry"], arrays)
     if not 0 < entry["pull_share"] <= 1:
         raise ValueError("a task's share of the pull is not in (0, 1]")
-    described = str(entry["name"]), tuple(entry["anchored"]), bool(entry["continues"])
-    sizes = tuple((int(size), int(checksum)) for size, checksum in entry["vocabularies"])
-    checked = held_out, float(entry["mismatch"]), int(entry["checksum"]), sizes
-    return Task(*described, pools, answers, entry["pull_share"], dict(entry["traces"]), *checked)
+    return Task(
+        str(entry["name"]),
+        tuple(entry["anchored"]),
+        bool(entry["continues"]),
+        pools,
+        answers,
+        entry["pull_share"],
+        dict(entry["traces"]),
+        held_out,
+        float(entry["mismatch"]),
+        int(entry["checksum"]),
+        tuple((int(size), int(checksum)) for size, checksum in entry["vocabularies"]),
+    )
 
 
 def _leaf(entry: Any) -> Leaf:

@@ -100,7 +100,9 @@ def fitted(
         if id(site.kernel.variable) not in masks:
             continue
         old = np.concatenate([part.to_matrix(masks[id(part.variable)]) for part in site.parts], 1)
-        groups, rows, columns = (old.any(axis=axes) for axes in ((1, 2), (0, 2), (0, 1)))
+        groups, rows, columns = (
+            np.asarray(old.any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1))
+        )
         if site.lookup and not rows.all() and frozen.get(site.name, "").startswith("tied"):
             matrices[site.name] = _fixed_rows(site.matrix()[:, rows])
             frozen = {key: why for key, why in frozen.items() if not why.startswith("tied")}
@@ -113,7 +115,7 @@ def fitted(
         if not rows.all():
             matrix, kernel = matrix.longer(rows), masks[id(site.kernel.variable)]
             axes = range(kernel.ndim)
-            along = (kernel.any(axis=tuple(a for a in axes if a != axis)) for axis in axes)
+            along = (np.asarray(kernel.any(tuple({*axes} - {axis}))) for axis in axes)
             inputs = inputs if site.lookup else next(one for one in along if not one.all())
         if not columns.all():
             matrix = dataclasses.replace(matrix, outputs=matrix.outputs or count)

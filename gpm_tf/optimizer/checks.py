@@ -230,7 +230,9 @@ class Room:
     def _loss(self) -> float:
         with backend.in_step(), keras.StatelessScope():
             outputs = self._model(self._x, training=False)
-            return float(internals.copy_of_loss(self._model)(self._y, outputs, None))
+            return float(
+                keras.ops.mean(internals.copy_of_loss(self._model)(self._y, outputs, None))
+            )
 
 
 def _hard_bases(model: keras.Model, layers: Layers) -> dict[tuple[int, str], Subspace]:

@@ -49,7 +49,7 @@ def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any) -> str
             values = (outputs.from_scores(one, answer.kind) for one in tried)
             flat = ([*now[:index], one, *now[index + 1 :]] for one in values)
             own, constant, *further = (
-                float(loss(y, tree.pack_sequence_as(nested, one), None)) for one in flat
+                float(ops.mean(loss(y, tree.pack_sequence_as(nested, one), None))) for one in flat
             )
             if not own - min(further) > max(abs(own) / 2, LEAST_GAIN * abs(constant)):
                 continue

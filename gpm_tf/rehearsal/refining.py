@@ -15,16 +15,26 @@ from gpm_tf.backend.base import Tensor
 from gpm_tf.privacy import MIN_EXAMPLES, screened
 from gpm_tf.rehearsal import moments
 from gpm_tf.rehearsal.features import Features
-from gpm_tf.rehearsal.pools import Layout
+from gpm_tf.rehearsal.pools import Layout, Pool
 
 # A task has this many stand-ins, which take this many steps of Adam, each of this share of the
 # inputs' deviation. On validation images of CIFAR-100, a third or twice that share did as well.
 COUNT, STEPS, RATE = 256, 10, 0.15
 BETAS = 0.5, 0.9
+# Gaussians that leave less than this share of the variance to independent noise, as for a table,
+# cover the inputs better than a few hundred refined ones would.
+LEAST_MISSED = 0.1
 # The features' moments are those of at most this many examples.
 EXAMPLES = 1024
 # Against the features, the inputs have this little say in which directions are kept.
 INPUT_WEIGHT = 1e-2
+
+
+def can_improve(drawn: Pool) -> bool:
+    """Whether a pool is of real numbers, which can be refined, and draws them largely as noise."""
+    leaves = drawn.layout.leaves
+    smooth = all("float" in x.dtype and not (x.discrete or x.gaps or x.choices) for x in leaves)
+    return smooth and drawn.missed > LEAST_MISSED
 
 
 def refined(
@@ -42,7 +52,7 @@ def refined(
     deviation = np.sqrt(rows.var(axis=0))
     step = RATE * np.maximum(deviation, np.median(deviation))
     batches = zip(*(layout.batches(one) for one in (starts, wanted)), strict=True)
-    return np.concatenate([_descend(features, spreads, *one, step, low, high) for one in batches])
+    return np.concatenate([_descend(features, spreads, a, b, step, low, high) for a, b in batches])
 
 
 def _draws(

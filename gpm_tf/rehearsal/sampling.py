@@ -169,11 +169,7 @@ class Sample:
             return float(workers.from_chief(np.array([own]))[0])
 
         first = mismatch(made)
-        smooth = all(
-            "float" in x.dtype and not (x.discrete or x.gaps or x.choices)
-            for x in drawn.layout.leaves
-        )
-        if first <= features.POOR or not smooth or not np.isfinite(rows).all():
+        if first <= features.POOR or not refining.can_improve(drawn) or not np.isfinite(rows).all():
             return drawn, made, first
         if len(more := rows[MEASURED : refining.EXAMPLES]):
             real = list(map(np.vstack, zip(real, looks.of(more), strict=True)))

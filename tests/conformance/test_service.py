@@ -279,3 +279,24 @@ def test_models_that_do_not_fit_are_refused_with_the_reason(rng):
     other.optimizer.update_memory(other, normal(rng, 64, 2))
     with pytest.raises(ValueError, match="'head' has another activation"):
         gpm_tf.merge([one, other])
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="its step is TensorFlow's")
+def test_a_trainer_around_the_recorded_model_logs_that_models_forgetting(rng):
+    import tensorflow as tf
+
+    class Trainer(keras.Model):
+        """It cannot be called."""
+
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self.inner(x)) + self.optimizer.rehearsal_loss(self.inner, x)
+            self.optimizer.apply(tape.gradient(loss, self.inner.weights), self.inner.weights)
+            return {"own": loss}
+
+    trainer, x = Trainer(), normal(rng, 64, 2)
+    trainer.inner = network()
+    (memory := anchored(trainer.inner)).update(trainer.inner, x)
+    trainer.compile(GPMOptimizer("adam"))
+    (forgetting,) = trainer.fit(x, verbose=0).history["forgetting"]
+    assert 0 < forgetting == memory.check(trainer.inner)["1"]
