@@ -187,17 +187,16 @@ class _Training(keras.callbacks.Callback):
                 model.optimizer.build(weights)
         if backend.stateless and model.optimizer.built and guard.has_new_state():
             backend.renew_step(model)
-        self._epoch_start, self._next_fill = guard.rehearser.step_count, math.inf
-        if rehearsal := guard.rehearsal(model):
-            self._next_fill = rehearsal.filled_at + rehearsal.steps_per_fill(self._batch_size)
+        if _has_stock_step(model):  # Any other step may rehearse a model within this one.
+            guard.rehearsal(model)
+        self._epoch_start = guard.rehearser.step_count
+        self._next_fill = guard.rehearser.next_fill(self._batch_size)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._epoch_start + batch < self._next_fill:
-            return
         # Under JAX, reading `self.model` brings the variables back from the running step.
-        if rehearsal := self._guard.rehearsal(self.model):
-            self._guard.rehearser.fill(rehearsal)
-            self._next_fill = rehearsal.filled_at + rehearsal.steps_per_fill(self._batch_size)
+        if self._epoch_start + batch >= self._next_fill and self.model is not None:
+            self._guard.rehearser.fill()
+            self._next_fill = self._guard.rehearser.next_fill(self._batch_size)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._guard.live.learning = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -90,6 +91,11 @@ class Rehearser:
         sgd = bool(sgd_members(self._inner))
         for rehearsal in rehearsals or self._rehearsals.values():
             rehearsal.fill(self._live.tasks, self._live.anchoring, sgd, self.step_count)
+
+    def next_fill(self, batch_size: int) -> float:
+        """Returns the step count at which the first of the buffers is used up."""
+        due = (one.filled_at + one.steps_per_fill(batch_size) for one in self._rehearsals.values())
+        return min(due, default=math.inf)
 
     def finish(self) -> None:
         """Ends a run of steps, and gives a custom loop new stand-ins for its next.

@@ -140,7 +140,8 @@ class Chain:
         """Returns the layer that makes each output, of which a subclassed model has `count`."""
         if self._stages:
             return list(map(_head, self.model.outputs))
-        return self._layers[0][-1:] * (count or 1)
+        is_callable = type(self.model).call is not keras.Model.call  # A trainer need not be.
+        return [*self._layers[0][-1:]] * (count or 1) if is_callable else []
 
     def layers(self, start: int = 0, stop: int | None = None) -> list[keras.Layer]:
         """Returns the layers with weights in some of the stages."""
