@@ -125,9 +125,11 @@ def test_the_service_forgets_its_bad_month(tmp_path, rng):
 
 
 def test_the_recommender_gains_the_ids_of_each_period(rng):
-    tasks = [(rng.integers(10, size=(64, 2)) + 10 * n, np.full((64, 1), n, "f4")) for n in (0, 1)]
+    tasks = [
+        (rng.integers(10, size=(64, 2)) + 10 - 10 * n, np.full((64, 1), n, "f4")) for n in (0, 1)
+    ]
     model = recommender.learn(tasks, "fine-tuning")
-    assert model.get_layer("films").get_vocabulary()[1:11] == list(range(10))
+    assert model.get_layer("films").get_vocabulary()[1:11] == list(range(10, 20))
     assert model.get_layer("users").vocabulary_size() == 21
 
 

@@ -131,7 +131,8 @@ class Rebuilt:
         given = [keras.KerasTensor((shapes or {}).get(id(x), x.shape)) for x in model.inputs]
         with backend.scope_of(model.weights[0]):
             self.model = self._graph(model, given)
-        if shapes or any(not _has(target, old) for old, *_ in self.layers):
+        others = any(not _has(target, old) for old, *_ in self.layers)
+        if shapes or (others and not isinstance(target, vocabularies.LOOKUPS)):
             self._compare(model)
 
     def _graph(self, model: keras.Model, given: Tensors) -> keras.Model:
@@ -154,6 +155,7 @@ class Rebuilt:
         return new
 
     def _pass_on(self, source: keras.KerasTensor, to: keras.KerasTensor) -> None:
+        """Carries what is known of a tensor into a nested model, or out of it."""
         self._ids |= {id(to)} if id(source) in self._ids else set()
         self._places |= {id(to): self._places[id(source)]} if id(source) in self._places else {}
 
@@ -179,11 +181,12 @@ class Rebuilt:
             self._copy(old, new, self._places.get(id(given[0])))
         if old is self._target and isinstance(old, vocabularies.LOOKUPS):
             self._ids |= {id(found[0])} if old.get_config()["output_mode"] == "int" else set()
-        elif not weighted_layers(old) if isinstance(old, keras.Layer) else True:
+        elif not getattr(old, "weights", None):
             self._follow(node, given, found[0])
         return new
 
     def _twin(self, node: Any, given: Tensors) -> Any:
+        """Returns what takes the place of a node's operation, which is itself if it still fits."""
         old = node.operation
         changed = [x.shape for x in given] != [x.shape for x in node.input_tensors]
         has_ids = any(id(one) in self._ids for one in given)

@@ -65,9 +65,9 @@ def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_exampl
         for x in (old[0], spikes(rng, 256, [0, 1])[0])
     )
     assert recorded > 0.95 * unseen
-    model.fit(*new, batch_size=64, epochs=20, verbose=0)
+    model.fit(*new, batch_size=64, epochs=50, verbose=0)
     kept, learned = (np.mean(outputs(model, x).argmax(1) == y) for x, y in (old, new))
-    assert kept > 0.6 and learned > 0.9  # Fine-tuning keeps none.
+    assert kept > 0.9 and learned > 0.9  # Fine-tuning keeps none.
     (public,) = model.optimizer.memory.live.snapshot().published().tasks
     assert not public.pools and public.held_out is public.answers[0].decisions is None
 
