@@ -26,9 +26,9 @@ def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GPM_TF_CACHE", str(tmp_path / "cache"))
 
 
-def sequence(tasks=([0, 1], [2, 3], [4, 5])):
+def sequence(tasks=([0, 1], [2, 3], [4, 5]), **options):
     data = [(X[np.isin(Y, own)], NAMES[Y][np.isin(Y, own)]) for own in tasks]
-    return benchmarks.TaskSequence(data, class_incremental=True, standardise=False)
+    return benchmarks.TaskSequence(data, class_incremental=True, standardise=False, **options)
 
 
 def run(method, folder, benchmark=None, export=False, strategy=None):
@@ -106,11 +106,11 @@ def test_a_learning_body_resumes_within_a_task(tmp_path):
             raise KeyboardInterrupt
 
     whole, broken, resumed = (methods.ClosedForm(32, learning_tasks=2) for _ in range(3))
-    results = run(whole, tmp_path / "whole")
-    assert results.final_accuracy > 70 and results.epochs == [3, 3, 0]
+    results = run(whole, tmp_path / "whole", sequence(seed=1))
+    assert results.final_accuracy > 90 and results.epochs == [3, 3, 0]
     with mock.patch.object(checkpoints, "write", write), pytest.raises(KeyboardInterrupt):
-        run(broken, tmp_path / "broken")
-    run(resumed, tmp_path / "broken")
+        run(broken, tmp_path / "broken", sequence(seed=1))
+    run(resumed, tmp_path / "broken", sequence(seed=1))
     np.testing.assert_allclose(resumed.model(X), whole.model(X), atol=1e-5)
 
 
