@@ -86,7 +86,7 @@ def jobs(axes: Axes) -> None:
 
 
 if __name__ == "__main__":
-    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    figure = Figure(figsize=(8, 3), layout="constrained")
     jobs(figure.subplots())
     figure.savefig(HERE / "jobs.png", dpi=110)
 
