@@ -35,7 +35,7 @@ from gpm_tf.subspace import Curvature, MatrixMemory
 # The steps of teaching, and the stand-ins of each model in a step: for a small and a costly model.
 SMALL, LARGE = (2000, 64), (200, 8)
 # Adam's first rate, against the root mean square distance of the models' weights from their mean.
-# For the digits that gives about 0.001.
+# It is the first value that was tried, and has not been tuned.
 RATE = 0.05
 # The least-squares fit has a ridge of this share of the mean eigenvalue, and at most this width.
 RIDGE, MAX_DIM = 0.01, 2**13

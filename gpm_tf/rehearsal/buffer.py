@@ -36,13 +36,13 @@ MAX_ROWS, MAX_NUMBERS = 2**13, 2**23
 TEACHER_ROWS = 2**11
 # A step rehearses as many rows as its batch has, or this share of them if an example takes the
 # layers that train more than so many multiply-adds. That keeps a step near 1.5 plain ones.
-# With so few refined stand-ins, a network that learned from scratch lost 4 points.
+# Refined stand-ins get a larger share, which was chosen on validation images of CIFAR-100.
 COSTLY_SHARE, REFINED_SHARE, COSTLY = 0.25, 0.5, 2**20
 # Whole texts would be more than that share of a small batch, so they are cut, but not below this.
 SHORTEST_TEXT = 16
 # A network could keep its answers to a few refined stand-ins and still lose the features that real
-# inputs need. So on those a classifier's last features are held too, with this weight. From 4 to 16
-# did equally well on validation images of CIFAR-100.
+# inputs need. So on those a classifier's last features are held too, with this weight. Its size
+# comes from a prototype on validation images of CIFAR-100, where four times as much did as well.
 FEATURE_WEIGHT = 4.0
 
 # Returns the values, by the variables' ids, that put the weights at their anchors.

@@ -18,7 +18,7 @@ from gpm_tf.rehearsal.features import Features
 from gpm_tf.rehearsal.pools import Layout, Pool
 
 # A task has this many stand-ins, which take this many steps of Adam, each of this share of the
-# inputs' deviation. On validation images of CIFAR-100, a third or twice that share did as well.
+# inputs' deviation. They were set on validation images of CIFAR-100, with few trials.
 COUNT, STEPS, RATE = 256, 10, 0.15
 BETAS = 0.5, 0.9
 # Gaussians that leave less than this share of the variance to independent noise, as for a table,
