@@ -2,11 +2,12 @@
 
     python examples/photographs.py scratch CIFAR100_DIR
     python examples/photographs.py resnet CIFAR100_DIR       # The others need pip install ".[hub]".
+    python examples/photographs.py transformer CIFAR100_DIR
     python examples/photographs.py domains PACS_DIR
 
 `scratch` is a small convolutional network that learns every tenth class, in five pairs. A
-pretrained ResNet18 learns every fifth class, in four tasks of five. In `domains` the
-ResNet18 learns PACS's four domains. No way is told a test image's task.
+pretrained ResNet18, or the vision transformer DINOv2, learns every fifth class, in four tasks of
+five. In `domains` the ResNet18 learns PACS's four domains. No way is told a test image's task.
 
 CIFAR100_DIR has the folders `train` and `test`, and PACS_DIR one for each domain. Each of those has
 a folder of images for each class.
@@ -26,13 +27,13 @@ from rivals import Pair
 
 DOMAINS = "photo", "art_painting", "cartoon", "sketch"
 # For each job on CIFAR-100: its classes, its tasks, and the training images of a class.
-SPLITS = {"scratch": (10, 5, 450), "resnet": (20, 4, 160)}
+SPLITS = {"scratch": (10, 5, 450), "resnet": (20, 4, 160), "transformer": (20, 4, 120)}
 # The validation images of a class; a domain's test, validation and training images.
 OF_CLASS, OF_DOMAIN = 50, (500, 300, 800)
-SIZES = {"scratch": 32, "resnet": 64, "domains": 64}
+SIZES = {"scratch": 32, "resnet": 64, "transformer": 70, "domains": 64}
 SETTINGS = {
     job: rivals.Settings(epochs, batch_size=32, rate=rate, replayed=0.5, decay=True)
-    for job, epochs, rate in zip(SIZES, (12, 4, 4), (2e-3, 3e-4, 3e-4), strict=True)
+    for job, epochs, rate in zip(SIZES, (12, 4, 3, 4), (2e-3, 3e-4, 1e-4, 3e-4), strict=True)
 }
 # The new head of a pretrained network takes steps this many times as long as the other layers do.
 HEAD_GAIN = 10
@@ -70,6 +71,22 @@ def resnet(size: int) -> tuple[keras.Model, keras.Model]:
     middle, end = backbone.pyramid_outputs["P2"], backbone.pyramid_outputs["P4"]
     pooled = layers.GlobalAveragePooling2D()(end)
     return keras.Model(backbone.input, middle), keras.Model(middle, pooled)
+
+
+def transformer(size: int) -> tuple[keras.Model, keras.Model]:
+    """Returns DINOv2's first ten blocks, which are frozen, and the last two, which learn."""
+    import keras_hub
+
+    backbone = keras_hub.models.Backbone.from_preset(
+        "hf://facebook/dinov2-small", image_shape=(size, size, 3)
+    )
+    images, blocks = keras.Input((size, size, 3)), backbone.encoder.layers
+    middle = backbone.embeddings(images)
+    for block in blocks[:-2]:
+        middle = block(middle)
+    tokens = keras.Input(middle.shape[1:])
+    first = backbone.layernorm(blocks[-1](blocks[-2](tokens)))[:, 0]
+    return keras.Model(images, middle), keras.Model(tokens, first)
 
 
 def pixels(files: list[pathlib.Path], size: int) -> np.ndarray:
@@ -122,7 +139,7 @@ def prepared(
     classes = int(held_out[1].max()) + 1
     if job == "scratch":
         return lambda: small(classes), tasks, held_out
-    stem, body = resnet(SIZES[job])
+    stem, body = (transformer if job == "transformer" else resnet)(SIZES[job])
     held_out, *tasks = ((stem.predict(x, verbose=0), y) for x, y in [held_out, *tasks])
     return lambda: with_head(body, classes), tasks, held_out
 
