@@ -107,6 +107,12 @@ def of_graph(model: keras.Layer) -> list[Output]:
     )
 
 
+def labels_of(y: Any, found: Sequence[Output], count: int) -> list[Any]:
+    """Returns the labels of each of `count` outputs, or `None` where they cannot be matched."""
+    labels = [y.get(one.name) for one in found] if isinstance(y, Mapping) else tree.flatten(y)
+    return labels if len(labels) == count else [None] * count
+
+
 def is_scored(value: Any) -> bool:
     """Whether an output has a gradient, and a value for each example."""
     return bool(ops.is_tensor(value) and "float" in str(value.dtype) and len(value.shape))

@@ -67,10 +67,11 @@ class Backend(abc.ABC):
 
     Attributes:
         stateless: Whether a step sees only the variables that it is given.
+        compiles_operations: Whether even an eager operation is compiled, for each new shape.
         Checkpointed: The base of a class whose `serialize` and `deserialize` a checkpoint calls.
     """
 
-    stateless = False
+    stateless = compiles_operations = False
     Checkpointed: Any = object
     Traces, Growing = Traces, Growing
 
@@ -173,9 +174,17 @@ class Backend(abc.ABC):
         """Whether `values` can be read now, and are not being traced."""
         return True
 
+    def is_beside(self, tensor: Tensor, other: Tensor) -> bool:
+        """Whether `tensor` can be used where `other` is, and is not within a loop or a branch."""
+        return self.is_eager(tensor)
+
     def compiled(self, function: F) -> F:
         """Returns a function of a batch, compiled if that still sees later changes of weights."""
         return function
+
+    def compiled_pure(self, function: F) -> F:
+        """As `compiled`, for a function whose one argument has all the weights that it reads."""
+        return self.compiled(function)
 
     def untraced(self, function: F) -> F:
         """Keeps a compiler from rewriting `function`. The operations that it runs are traced."""

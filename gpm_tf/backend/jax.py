@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import keras
@@ -12,7 +12,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from gpm_tf.backend import base, internals
-from gpm_tf.backend.base import Context, Tensor
+from gpm_tf.backend.base import Context, F, Tensor
 
 
 def _is_abstract(value: Any) -> bool:
@@ -70,7 +70,7 @@ class Growing(base.Growing):
 
 
 class Jax(base.Backend):
-    stateless = True
+    stateless = compiles_operations = True
     Traces, Growing = Traces, Growing
 
     def read(self, variable: Any) -> Tensor:
@@ -126,6 +126,9 @@ class Jax(base.Backend):
 
     def is_eager(self, *values: Any) -> bool:
         return not any(map(_is_abstract, keras.tree.flatten(values))) if values else not _tracing()
+
+    def compiled_pure(self, function: F) -> F:
+        return cast(F, jax.jit(function))
 
     @contextlib.contextmanager
     def outside_trace(self) -> Iterator[None]:

@@ -256,6 +256,9 @@ class TensorFlow(base.Backend):
     def is_eager(self, *values: Any) -> bool:
         return bool(tf.executing_eagerly())
 
+    def is_beside(self, tensor: Tensor, other: Tensor) -> bool:
+        return getattr(tensor, "graph", None) is getattr(other, "graph", None)
+
     def compiled(self, function: F) -> F:
         traced = tf.function(function, reduce_retracing=True, autograph=False)
         # A direct call would log a warning if many such functions were each traced once.

@@ -94,6 +94,7 @@ class Checker:
         self._runs = collections.defaultdict[tuple[Chain, int, str], list[tuple[Task, int, int]]](
             list
         )
+        self._deciders: dict[tuple[Chain, int, str], answers.Decider] = {}
         for task in live.tasks:
             found = [one for one in task.answers if one.decisions is not None]
             if task.held_out is None or not found:
@@ -145,12 +146,15 @@ class Checker:
 
     def check(self) -> Check:
         rows = list(self._rows)
-        for (chain, start, _), parts in self._runs.items():
+        for run, parts in self._runs.items():
             pools = {task.name: task.held_out for task, *_ in parts if task.held_out}
             ends = dict(zip(pools, np.cumsum([len(p.means) for p in pools.values()]), strict=True))
             kinds = {index: one.kind for _, row, index in parts if (one := rows[row].answer)}
             inputs = np.concatenate([pool.means for pool in pools.values()])
-            now = answers.decisions(chain, start, next(iter(pools.values())).layout, inputs, kinds)
+            if run not in self._deciders:
+                layout = next(iter(pools.values())).layout
+                self._deciders[run] = answers.Decider(*run[:2], layout, kinds)
+            now = self._deciders[run](inputs)
             for task, row, index in parts:
                 then = getattr(rows[row].answer, "decisions", np.zeros(0))
                 change = answers.change(

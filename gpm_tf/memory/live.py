@@ -11,7 +11,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import keras
@@ -26,7 +26,7 @@ from gpm_tf.messages import warn
 from gpm_tf.rehearsal import tasks as records
 from gpm_tf.rehearsal.stages import Chain
 from gpm_tf.rehearsal.tasks import Tasks
-from gpm_tf.subspace import AnchoredRule, Rule, rules
+from gpm_tf.subspace import AnchoredRule, MatrixMemory, Rule, rules
 
 POLICIES = ("freeze", "free", "error")
 _SHAPE_VERSIONS = itertools.count()
@@ -155,7 +155,8 @@ class LiveMemory:
         version: Counts every change.
         shape_version: Is new after each change for which a step must be planned and traced again.
             No two memories have the same.
-        derived: A cache for what optimizers compute from the memory, until such a change.
+        projectors: Those of the optimizers' steps, until such a change. Each is found by its
+            subspace's `identity`, and the rows of it that move.
         readers: Those optimizers.
         copied_out: Whether a stateless loop may hold the variables' values, and so would miss an
             assignment.
@@ -174,7 +175,7 @@ class LiveMemory:
         self.rule, self.anchoring = Rule(), AnchoredRule(rehearse=False)
         self.tasks: Tasks = ()
         self.version, self.shape_version = 0, next(_SHAPE_VERSIONS)
-        self.derived: dict[Hashable, Any] = {}
+        self.projectors: dict[tuple[tuple[int, int], tuple[int, int, int]], Any] = {}
         self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
         self.traces, self.copied_out = backend.Traces(), False
         self.roots: list[keras.Layer] = []
@@ -248,15 +249,16 @@ class LiveMemory:
     ) -> None:
         """Replaces the memory, also where it is in force.
 
-        If only values have changed, as from one anchored task to the next, they are assigned to
-        the variables that compiled steps read. Otherwise those steps are traced again.
+        If only values have changed, as from one anchored task to the next or in a narrow layer's
+        basis, they are assigned to the variables that compiled steps read. Otherwise those steps
+        are traced again.
         """
         if waiting is None:
             names = {bound.memory.name: bound.memory.name for bound in layers.values()}
             tasks = tuple(task.on_layers(names) for task in tasks)
             tasks = widening.with_new_columns(tasks, layers, roots)
         touched = slots_for(bound.layer for bound in {**self._layers, **layers}.values())
-        old, self.saved = _step_arrays(self._layers), self.saved and len(tasks) == len(self.tasks)
+        old, self.saved = _matrices(self._layers), self.saved and len(tasks) == len(self.tasks)
         for root in reversed(roots) if records.answers_of(tasks) else ():  # The outermost wins.
             for slot in slots_for(head for head in Chain(root).heads() if head is not None):
                 slot.model = root
@@ -265,15 +267,31 @@ class LiveMemory:
         self._layers, self.tasks, self.roots, self.waiting = layers, tasks, roots, waiting
         self.version += 1
         changed = self._fill(slot for slot in touched if slot.live is self)
-        if same_shape and not changed:
-            self._assign(old, _step_arrays(layers))
+        new = _matrices(layers)
+        if same_shape := same_shape and not changed and self._follow(old, new):
+            self._assign(_pull_arrays(old), _pull_arrays(new))
+        gone = {id(one.subspace.basis) for one in old} if same_shape else set(self._variables)
+        gone -= {*map(id, _pull_arrays(new)), *(id(one.subspace.basis) for one in new)}
+        self._variables = {key: pair for key, pair in self._variables.items() if key not in gone}
+        if same_shape:
             for reader in list(self.readers):
                 reader.refresh()
             return
-        used = set(map(id, _step_arrays(layers)))
-        self._variables = {key: pair for key, pair in self._variables.items() if key in used}
-        self.shape_version, self.derived, self.copied_out = next(_SHAPE_VERSIONS), {}, False
+        self.shape_version, self.projectors, self.copied_out = next(_SHAPE_VERSIONS), {}, False
         self.traces.retire(changed)
+
+    def _follow(self, old: list[MatrixMemory], new: list[MatrixMemory]) -> bool:
+        """Turns each projector to its new subspace. Returns whether all of them could."""
+        pairs = zip(old, new, strict=True)
+        after, followed = {a.subspace.identity: b.subspace for a, b in pairs}, {}
+        for (identity, rows), projector in self.projectors.items():
+            subspace = after[identity]
+            followed[subspace.identity, rows] = projector
+            changed = subspace.identity != identity
+            if changed and not projector.follow(subspace.restricted(slice(*rows))):
+                return False
+        self.projectors = followed
+        return True
 
     def _assign(self, old: list[np.ndarray], new: list[np.ndarray]) -> None:
         for before, after in zip(old, new, strict=True):
@@ -395,18 +413,24 @@ def _replaced(old: Layers, new: Layers, models: Sequence[keras.Layer]) -> Layers
     return joined(new, {key: bound for key, bound in old.items() if key not in inside})
 
 
-def _step_arrays(layers: Layers) -> list[np.ndarray]:
-    matrices = (matrix for bound in layers.values() for matrix in bound.memory.matrices.values())
-    return [array for matrix in matrices for array in matrix.step_arrays]
+def _matrices(layers: Layers) -> list[MatrixMemory]:
+    return [matrix for bound in layers.values() for matrix in bound.memory.matrices.values()]
+
+
+def _pull_arrays(matrices: list[MatrixMemory]) -> list[np.ndarray]:
+    return [array for matrix in matrices for array in matrix.pull_arrays]
 
 
 def _outline(layers: Layers) -> Any:
-    """Is equal for two states whose steps differ only in the values of their curvatures."""
-    first: dict[int, int] = {}  # Tells which arrays are shared.
-    arrays = [(a.shape, a.dtype, first.setdefault(id(a), len(first))) for a in _step_arrays(layers)]
-    found: list[Any] = [arrays]
+    """Is equal for two states that differ only in their bases, and their curvatures' values."""
+    first: dict[Any, int] = {}  # Tells which arrays and subspaces are shared.
+    arrays, spaces = _pull_arrays(_matrices(layers)), [one.subspace for one in _matrices(layers)]
+    found: list[Any] = [(a.shape, a.dtype, first.setdefault(id(a), len(first))) for a in arrays]
+    for one in spaces:
+        form = one.basis.shape[:2], one.basis.dtype, one.importance is None
+        found.append((form, first.setdefault(one.identity, len(first))))
     for key, bound in layers.items():
         memory, model = bound.memory, getattr(Slot.of(bound.layer), "model", None)
-        bases = [(name, id(one.subspace), one.outputs) for name, one in memory.matrices.items()]
-        found.append((key, bound.superseded, memory.frozen, memory.free, bases, id(model)))
+        sites = [(name, one.outputs, not one.curvature) for name, one in memory.matrices.items()]
+        found.append((key, bound.superseded, memory.frozen, memory.free, sites, id(model)))
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,12 +29,14 @@ UNLABELLED = 0.02
 def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any) -> str:
     """Returns a warning if the labels of a batch that was just trained on contradict old tasks."""
     model, rule, held = rehearsal.model, live.anchoring, rehearsal.answers
-    then = rehearsal.taught(x)
-    for index, label in _by_position(rehearsal, y, then).items() if rule.background is None else ():
+    if rule.background is not None:
+        return ""  # The user has told the rule how to settle it.
+    then = rehearsal.teacher.outputs(x)
+    for index, label in _by_position(rehearsal, y, then).items():
         if message := _unlabelled(label, then[index], held[index].width):
             return message
-    if rule.background is not None or (rule.half_life or np.inf) <= len(live.tasks):
-        return ""  # The user has told the rule how to settle it.
+    if (rule.half_life or np.inf) <= len(live.tasks):
+        return ""  # Likewise: the old tasks are meant to give way.
     with backend.in_step(), internals.stateless_scope({}), internals.keeping_losses(model):
         nested, loss = model(x, training=False), internals.copy_of_loss(model)
         now = tree.flatten(nested)
@@ -68,11 +69,8 @@ def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any) -> str
 
 def _by_position(rehearsal: Rehearsal, y: Any, values: list[Tensor]) -> dict[int, Tensor]:
     """Returns the labels of each held output that gives a class to each token or pixel."""
-    labels = tree.flatten(y)
-    if isinstance(y, Mapping):
-        labels = [y.get(output.name) for output in outputs.of_graph(rehearsal.model)]
-    found = {}
-    for index, answer in rehearsal.answers.items() if len(labels) == len(values) else ():
+    labels, found = outputs.labels_of(y, outputs.of_graph(rehearsal.model), len(values)), {}
+    for index, answer in rehearsal.answers.items():
         label, shape = labels[index], tuple(values[index].shape)
         if answer.kind in outputs.SOFTMAX and len(shape) > 2 and label is not None:
             sizes = zip(label.shape[1:], shape[1:-1], strict=False)
@@ -108,7 +106,7 @@ def _unlabelled(label: Tensor, then: Tensor, width: int | None) -> str:
 
 def with_old_classes(rehearsal: Rehearsal, background: int, x: Any, y: Any) -> Any:
     """Returns the labels with the teacher's classes in place of `background`."""
-    then, filled = rehearsal.taught(x), {}
+    then, filled = rehearsal.teacher.outputs(x), {}
     for index, label in _by_position(rehearsal, y, then).items():
         found = ops.argmax(then[index][..., : rehearsal.answers[index].width], axis=-1)
         if _is_one_hot(label, then[index]):

@@ -207,22 +207,26 @@ def _compute_loss(model: keras.Model, compute_loss: Method, *args: Any, **kwargs
     return _with_rehearsal(compute_loss(*args, **kwargs), model, args, kwargs)
 
 
+def _training(model: keras.Model, args: Any, kwargs: Any) -> tuple[Guard | None, list[Any]]:
+    """Returns the guard if a loss is for training, and its inputs, labels, outputs and weights."""
+    optimizer, given = optimizer_of(model), dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
+    guard = optimizer.guard if optimizer is not None and given.get("training", True) else None
+    return guard, list(map(given.get, _LOSS_ARGUMENTS[:4]))
+
+
 @backend.untraced
 def _with_old_classes(model: keras.Model, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    optimizer, given = optimizer_of(model), dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
-    if optimizer is None or not given.get("training", True) or given.get("y") is None:
+    guard, (x, y, *_) = _training(model, args, kwargs)
+    if guard is None or y is None:
         return args, kwargs
-    y = optimizer.guard.with_old_classes(model, given.get("x"), given["y"])
+    y = guard.with_old_classes(model, x, y)
     return (args, kwargs | {"y": y}) if "y" in kwargs else ((args[0], y, *args[2:]), kwargs)
 
 
 @backend.untraced
 def _with_rehearsal(loss: Any, model: keras.Model, args: Any, kwargs: Any) -> Any:
-    optimizer, given = optimizer_of(model), dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
-    if optimizer is None or not given.get("training", True):
-        return loss
-    x, *batch = map(given.get, _LOSS_ARGUMENTS[:4])
-    return optimizer.guard.with_rehearsal(loss, model, x, tuple(batch))
+    guard, (x, *batch) = _training(model, args, kwargs)
+    return loss if guard is None else guard.with_rehearsal(loss, model, x, tuple(batch))
 
 
 def _stateless_loss(model: keras.Model, compute: Method, *args: Any, **kwargs: Any) -> Any:

@@ -105,16 +105,18 @@ class Plan:
             start = 0 if parts[0] is site.kernel else site.kernel.dim
             rows = slice(start, start + sum(part.dim for part in parts))
             subspace, hold = matrix.subspace, live.hold(site.kernel.variable)
-            key = id(subspace.basis), id(subspace.importance), rows.indices(subspace.dim)
-            if key not in live.derived:  # Matrices with the same inputs share a projector.
-                live.derived[key] = Projector(subspace.restricted(rows), hold)
-            return live.derived[key]
+            key = subspace.identity, rows.indices(subspace.dim)
+            if key not in live.projectors:  # Matrices with the same inputs share a projector.
+                live.projectors[key] = Projector(subspace.restricted(rows), hold)
+            return live.projectors[key]
 
         parts = [part for part in site.parts if backend.key(part.variable) in protected]
         blocks = [_Block(parts, projector(parts), matrix.outputs)] if parts else []
         if parts and _inputs_may_be_cheaper(blocks[0]):
             factors = backend.factors(bound.layer, parts[0].variable)
             blocks = [dataclasses.replace(blocks[0], factors=factors)]
+        if site.lora:
+            projector([site.kernel]).pinned = True
         if site.lora and matrix.subspace.ranks.any():
             if backend.key(site.lora.down.variable) in protected:
                 blocks.append(_Block([site.lora.down], projector([site.kernel])))

@@ -31,22 +31,23 @@ class Projector:
         factor: The array that `route` uses, as `hold` returned it.
         route: `nothing` if P is I, `full` if P is 0, `rows` for a lookup table, `dense` to use
             P itself, `basis` to use M, or `complement` to use a basis of the free directions.
+        pinned: Whether a step depends on more of the subspace than `factor`.
     """
 
     def __init__(self, subspace: Subspace, hold: Callable[[np.ndarray], Any]) -> None:
         self.subspace, self.route, self._hold = subspace, _route(subspace), hold
-        factor, soft = subspace.basis, subspace.importance is not None
-        if self.route == "rows":
-            factor = 1 - subspace.importances()
-        elif self.route == "complement":
-            factor = subspace.complement()
-        elif self.route == "basis" and soft:
-            factor = subspace.basis * np.sqrt(subspace.importances())[:, None, :]
-        elif self.route == "dense":
-            basis = subspace.polished()
-            free = np.eye(subspace.dim) - (basis * subspace.importances()[:, None, :]) @ basis.mT
-            factor = free * (soft | (subspace.ranks < subspace.dim))[:, None, None]
-        self.factor = hold(factor.astype(subspace.basis.dtype, copy=False))
+        needs_none = self.route in ("nothing", "full")
+        self.factor = None if needs_none else hold(_factor(subspace, self.route))
+        self.pinned = False
+
+    def follow(self, subspace: Subspace) -> bool:
+        """Turns to another subspace, if a compiled step that reads `factor` can stay as it is."""
+        if self.pinned or _route(subspace) != self.route or self.route in ("basis", "complement"):
+            return False
+        if self.route in ("dense", "rows"):
+            backend.replace(self.factor, _factor(subspace, self.route))
+        self.subspace, root = subspace, vars(self).get("root", self)
+        return root is self or root.follow(subspace.root())
 
     @functools.cached_property
     def root(self) -> Projector:
@@ -87,6 +88,21 @@ def product(a: Tensor, b: Tensor, **options: bool) -> Tensor:
     if a.shape[0] > 1:
         return backend.matmul(a, b, **options)
     return ops.expand_dims(backend.matmul(ops.squeeze(a, 0), ops.squeeze(b, 0), **options), 0)
+
+
+def _factor(subspace: Subspace, route: str) -> np.ndarray:
+    factor, soft = subspace.basis, subspace.importance is not None
+    if route == "rows":
+        factor = 1 - subspace.importances()
+    elif route == "complement":
+        factor = subspace.complement()
+    elif route == "basis" and soft:
+        factor = subspace.basis * np.sqrt(subspace.importances())[:, None, :]
+    elif route == "dense":
+        basis = subspace.polished()
+        free = np.eye(subspace.dim) - (basis * subspace.importances()[:, None, :]) @ basis.mT
+        factor = free * (soft | (subspace.ranks < subspace.dim))[:, None, None]
+    return factor.astype(subspace.basis.dtype, copy=False)
 
 
 def _route(subspace: Subspace) -> str:

@@ -23,8 +23,11 @@ Data: TypeAlias = Any
 
 # A stream of unknown length may never end, so it is read up to this many batches.
 MAX_UNKNOWN_BATCHES = 10_000
-# Arrays that would make more batches than this may have larger ones, of up to 256 examples.
-ENOUGH_BATCHES = 32
+# A batch that is cut from arrays has at most this many examples, and this many numbers. Examples
+# beyond the usual count may only fill it up to the lower number, as the rows of a table do.
+MAX_EXAMPLES, USUAL_EXAMPLES, MAX_NUMBERS, USUAL_NUMBERS = 1024, 256, 2**20, 2**15
+# A small batch has this many examples, or this many numbers if that is more.
+SMALL_EXAMPLES, SMALL_NUMBERS = 32, 2**17
 # A batch's tokens, whose activations decide the peak RAM: the more weights, the fewer.
 BATCH_TOKENS, TOKENS_BY_WEIGHTS = (256, 1024), 2**35
 _ENDLESS = (
@@ -57,7 +60,8 @@ class Batches:
         data: See `Data`.
         batch_size: For arrays. By default chosen from the size of an example.
         steps: The most batches to read.
-        largest: The most examples in a batch of the default size, unless the data is plentiful.
+        largest: The most examples in a batch of the default size.
+        small: Whether to prefer many batches, where an example costs more than a call does.
 
     Attributes:
         count: The number of batches, if it is known.
@@ -71,14 +75,15 @@ class Batches:
         data: Data,
         batch_size: int | None = None,
         steps: int | None = None,
-        largest: int = 256,
+        largest: int = MAX_EXAMPLES,
+        small: bool = False,
     ) -> None:
         for name, value in ("batch_size", batch_size), ("steps", steps):
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
                 raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
         self.repeatable, self.cut_short = not isinstance(data, Iterator), False
         self._model, self._data, self._steps = model, data, steps
-        self._batch_size, self._largest = batch_size, largest
+        self._batch_size, self._largest, self._small = batch_size, largest, small
         self._peeked: list[Any] = []
         self._arrays: list[tuple[Any, Any]] | None = None
         count = self._count()
@@ -172,8 +177,7 @@ class Batches:
         lengths = {int(leaf.shape[0]) if len(leaf.shape) else 0 for leaf in leaves}
         if len(lengths) > 1:
             raise ValueError(f"The inputs must have equal lengths. Received: {sorted(lengths)}")
-        largest = max(self._largest, min(256, max(lengths, default=0) // ENOUGH_BATCHES))
-        size = self._batch_size or _default_size(self._model, leaves, largest)
+        size = self._batch_size or _default_size(self._model, leaves, self._largest, self._small)
         return range(0, max(lengths, default=0), size)
 
 
@@ -250,14 +254,17 @@ def _as_arrays(model: keras.Layer, data: Any) -> Any:
     )
 
 
-def _default_size(model: keras.Layer, leaves: list[Any], largest: int) -> int:
+def _default_size(model: keras.Layer, leaves: list[Any], largest: int, small: bool) -> int:
     """Takes large batches of small examples, and small ones of images and token sequences."""
     for symbolic in _symbolic_inputs(model):
         if symbolic.shape[0]:
             return int(symbolic.shape[0])
     entries = sum(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in leaves)
+    largest = min(largest, max(USUAL_EXAMPLES, USUAL_NUMBERS // max(1, entries)))
+    if small:
+        largest = min(largest, max(SMALL_EXAMPLES, SMALL_NUMBERS // max(1, entries)))
     if all("float" in str(leaf.dtype) or len(leaf.shape) > 3 for leaf in leaves):
-        return max(1, min(largest, 2**20 // max(1, entries)))
+        return max(1, min(largest, MAX_NUMBERS // max(1, entries)))
     # Each token has activations, and in a language model a score for every word.
     length = max(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in leaves)
     if hub.has_preprocessor(model):

@@ -260,8 +260,9 @@ class Capture:
                 pass
             self._step_mask = outer
         muted = self.muted() if steps is not None else contextlib.nullcontext()
-        # Keras needs XLA for some convolutions, and a leaf has no hooks within to skip.
-        with muted, backend.eagerly(bool(internals.children(layer))):
+        # Keras needs XLA for some convolutions, and JAX is slow to run a loop without. So a layer
+        # may compile itself, unless that would skip hooks within it.
+        with muted, backend.eagerly(steps is None and bool(internals.children(layer))):
             outputs = run()
         for child, _ in lent:
             self._lent_masks.pop(id(child), None)

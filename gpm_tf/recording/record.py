@@ -32,10 +32,9 @@ from gpm_tf.rehearsal.stages import Chain
 from gpm_tf.rehearsal.tasks import Answer, Task
 from gpm_tf.subspace import Moment, Statistics, TooLargeError
 
-# Each batch gives one gradient to learn from, so a rule that needs errors takes small batches.
-ERROR_BATCH_SIZE = 32
-# The first batches draw errors several times, until about this many outputs have been scored.
-WARM_UP_OUTPUTS, MAX_DRAWS = 256, 8
+# Each draw of errors gives one gradient to learn from, at each position that an example has. If the
+# batches are too few to give this many, each draws several times, up to this many.
+GRADIENTS, MAX_DRAWS = 16, 8
 # A language model rehearses all of its own texts, so the pull is measured on only so many batches.
 OWN_BATCHES = 8
 
@@ -69,7 +68,6 @@ def record(
 ) -> Iterator[Recording]:
     """Yields one recording, or one for every few layers if RAM is short. See `Sample.known`."""
     request, workers = survey.request, backend.workers(survey.model.weights[0])
-    largest = ERROR_BATCH_SIZE if survey.rule.needs_errors else 256
     with _telling_others(workers):
         writes = survey.rehearses or data is None
         texts = writing.own_samples(survey.model, request.seed) if writes else None
@@ -86,7 +84,8 @@ def record(
             steps = OWN_BATCHES if steps is None else steps
         conceals = survey.conceals and data is not None  # A model's own texts are nobody's.
         data = texts if data is None else data
-        batches = Batches(survey.model, data, request.batch_size, steps, largest)
+        small = survey.rule.needs_errors
+        batches = Batches(survey.model, data, request.batch_size, steps, small=small)
     sample, rehearsed = None, dict[str, Any]()
     if survey.rehearses:
         sample = Sample(survey.model, known, request.keep or 0, texts, request.seed)
@@ -99,7 +98,7 @@ def record(
         title = "Recording" + (f", pass {number} of {len(passes)}" if passes[1:] else "")
         one = _Pass(survey, targets, workers, conceals, announces=number == 1)
         with _telling_others(workers), backend.exact():
-            one.read(batches.inputs(title if request.verbose else None), sample)
+            one.read(batches.inputs(title if request.verbose else None), batches.count, sample)
         if batches.cut_short and number == 1:
             warn(
                 f"The data's length is unknown, and only its first {MAX_UNKNOWN_BATCHES:,} batches "
@@ -176,27 +175,28 @@ class _Pass:
         }
         self._capture = Capture(survey.model, self._inputs.layers)
         self._outputs: list[outputs.Output] | None = None
-        self._examples = self._copies = self._scored = 0
+        self._examples = self._copies = 0
         self._input_spec: Any = None
         self._chain = Chain(survey.model)
         self.answers: dict[int, Answer] = {}  # By the output's number.
 
-    def read(self, batches: Iterator[Any], sample: Sample | None) -> None:
+    def read(self, batches: Iterator[Any], count: int | None, sample: Sample | None) -> None:
+        """Reads the batches, whose `count` may be unknown."""
         distinct = Distinct(batches)
         with self._capture.hooks():
-            for batch in distinct if self._drops_copies else batches:
+            for number, batch in enumerate(distinct if self._drops_copies else batches, 1):
                 if not self._examples and all(map(ops.is_tensor, tree.flatten(batch))):
                     self._input_spec = tree.map_structure(
                         lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
                     )
-                self._read(batch)
+                self._read(batch, count or 2 * number)
                 if sample is not None:
                     with self._capture.muted():
                         sample.add(batch, size_of(batch))
                 self._examples += size_of(batch)
         self._copies = distinct.copies
 
-    def _read(self, batch: Any) -> None:
+    def _read(self, batch: Any, batches: int) -> None:
         weights, found = list(self._weights.values()), None
         scored: list[tuple[Tensor, str, float, np.ndarray | None]] = []
 
@@ -211,8 +211,7 @@ class _Pass:
         if not scored:
             return
         positions = max(math.prod(scores.shape[:-1] or scores.shape) for scores, *_ in scored)
-        self._scored += positions
-        draws = int(np.clip(WARM_UP_OUTPUTS // max(1, self._scored), 1, MAX_DRAWS))
+        draws = min(MAX_DRAWS, math.ceil(GRADIENTS * size_of(batch) / max(1, positions * batches)))
         for _ in range(draws):
             errors = [outputs.errors(*arguments, self._rng) for arguments in scored]
             gradients = dict(zip(self._weights, pullback(errors), strict=True))

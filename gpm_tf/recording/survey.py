@@ -145,7 +145,7 @@ LEARNED_INPUT = "a learned token"
 TIED = "tied: also used outside its layer"
 # Under the anchored rule, eigenvectors may take this share of the recorded weights' size, or this
 # many numbers if that is more. No matrix keeps fewer than `MIN_RANK` on either side.
-VECTORS_SHARE, VECTORS_FLOOR, MIN_RANK = 0.75, 2**22, 32
+VECTORS_SHARE, VECTORS_FLOOR, MIN_RANK = 0.75, 2**20, 32
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,20 +12,26 @@ from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.outputs import CONTINUOUS, SOFTMAX
 from gpm_tf.rehearsal.pools import Layout
+from gpm_tf.rehearsal.running import Inference
 from gpm_tf.rehearsal.stages import Chain
 
 
-def decisions(
-    chain: Chain, start: int, layout: Layout, rows: np.ndarray, kinds: Mapping[int, str]
-) -> dict[int, np.ndarray]:
-    """Returns what each output in `kinds` decides for `rows`, which enter at stage `start`."""
-    found: dict[int, list[np.ndarray]] = {index: [] for index in kinds}
-    with backend.in_step(), internals.stateless_scope({}), internals.keeping_losses(chain.model):
-        for batch in layout.batches(rows):
-            values = chain.outputs(layout.unpacked(backend.to_tensor(batch)), start, {})
-            for index, kind in kinds.items():
-                found[index].append(_decision(values[index], kind))
-    return {index: np.concatenate(parts) for index, parts in found.items()}
+class Decider:
+    """Tells what each output in `kinds` decides for rows that enter at stage `start`."""
+
+    def __init__(self, chain: Chain, start: int, layout: Layout, kinds: Mapping[int, str]) -> None:
+        def run(rows: Tensor) -> dict[int, Tensor]:
+            values = chain.outputs(layout.unpacked(rows), start, {})
+            return {index: values[index] for index in kinds}
+
+        self._layout, self._kinds, self._run = layout, kinds, Inference([chain.model], run)
+
+    def __call__(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        found: dict[int, list[np.ndarray]] = {index: [] for index in self._kinds}
+        for batch in self._layout.batches(rows):
+            for index, value in self._run(backend.to_tensor(batch)).items():
+                found[index].append(_decision(value, self._kinds[index]))
+        return {index: np.concatenate(parts) for index, parts in found.items()}
 
 
 def _decision(value: Tensor, kind: str) -> np.ndarray:
@@ -38,7 +44,7 @@ def _decision(value: Tensor, kind: str) -> np.ndarray:
 
 
 def change(then: np.ndarray, now: np.ndarray) -> float:
-    """Returns the share of `decisions` that differ, or for numbers their root mean square change.
+    """Returns the share of decisions that differ, or for numbers their root mean square change.
 
     Outputs that were added since `then` do not count. Any other change of shape gives NaN.
     """

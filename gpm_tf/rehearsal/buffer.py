@@ -1,9 +1,8 @@
 """Rehearsal as replay: a buffer of stand-ins is filled between steps, and each step takes some.
 
-The buffer's shape never changes, so a step that was compiled for one task serves the next. The
-*teacher* is the model with its weights at their anchors. For a small model the buffer holds the
-teacher's answers too, and a step runs the model only once more. A costly model rehearses so few
-rows that its teacher adds little, so there the teacher runs within the step.
+The buffer's shape never changes, so a step that was compiled for one task serves the next. For a
+small model the buffer holds the teacher's answers too, and a step runs the model only once more. A
+costly model rehearses so few rows that its teacher adds little, so there it runs within the step.
 """
 
 from __future__ import annotations
@@ -11,23 +10,21 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops, tree
 
-from gpm_tf import outputs
 from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.outputs import Output
 from gpm_tf.rehearsal import pools, tasks
-from gpm_tf.rehearsal.loss import feature_divergence, softened_divergence
 from gpm_tf.rehearsal.pools import Pool
-from gpm_tf.rehearsal.stages import Chain
 from gpm_tf.rehearsal.tasks import Answer, Tasks
+from gpm_tf.rehearsal.teacher import Anchors, Answerer, Held, Inputs, Teacher, held_outputs
 from gpm_tf.subspace import AnchoredRule
 
 # A buffer has at most this many rows, and this many numbers: 32 MiB.
@@ -40,26 +37,6 @@ TEACHER_ROWS = 2**11
 COSTLY_SHARE, REFINED_SHARE, COSTLY = 0.25, 0.5, 2**20
 # Whole texts would be more than that share of a small batch, so they are cut, but not below this.
 SHORTEST_TEXT = 16
-# A network could keep its answers to a few refined stand-ins and still lose the features that real
-# inputs need. So on those a classifier's last features are held too, with this weight. Its size
-# comes from a prototype on validation images of CIFAR-100, where four times as much did as well.
-FEATURE_WEIGHT = 4.0
-
-# Returns the values, by the variables' ids, that put the weights at their anchors.
-Anchors = Callable[[], dict[int, Tensor]]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Held:
-    """Output number `index` of a model, which rehearsal holds to the teacher's."""
-
-    chain: Chain
-    index: int
-    answer: Answer
-
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.answer.head, self.answer.position
 
 
 @dataclasses.dataclass
@@ -74,14 +51,23 @@ class _Buffer:
         answer_shapes: The shape of the teacher's answer for each output. These follow the inputs
             in each row. Without them the teacher runs within the step.
         rows: The variable that holds the rows.
+        answerer: Gives the teacher's answers to rows.
     """
 
     pool: Pool
-    starts: dict[_Held, int]
+    starts: dict[Held, int]
     refined: bool
     count: int
     answer_shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
     rows: Any = None
+    answerer: Answerer | None = None
+
+    def entering(self, rows: Tensor) -> Inputs:
+        """Returns what enters each output's model, for some of the rows."""
+        return self.starting(self.pool.layout.unpacked(rows))
+
+    def starting(self, values: Any) -> Inputs:
+        return {held: (values, start) for held, start in self.starts.items()}
 
 
 class Rehearsal:
@@ -110,11 +96,11 @@ class Rehearsal:
         example_cost: float,
         stores_answers: bool,
     ) -> None:
-        self.model, self._anchors, self.filled_at = model, anchors, 0
+        self.model, self.teacher, self.filled_at = model, Teacher(model, anchors), 0
         found = tasks.pools_of(records)
         share = REFINED_SHARE if any(pool.kind == "refined" for pool in found) else COSTLY_SHARE
         self.batch_share = share if example_cost > COSTLY else 1.0
-        self._held = _held_outputs(model, tasks.answers_of(records), layers)
+        self._held = held_outputs(model, tasks.answers_of(records), layers)
         self._buffers: list[_Buffer] = []
         self._weights: Any = None
         self._pull_share: Any = None
@@ -133,7 +119,7 @@ class Rehearsal:
         pool, starts = buffer.pool, buffer.starts
         if buffer.count >= TEACHER_ROWS and pool.kind != "sampled" and not buffer.refined:
             one = pools.draw([(pool, 1.0)], 1, np.random.default_rng(0))
-            shapes = [found.shape[1:] for found in self._teacher(buffer, [one]) if len(found) == 1]
+            shapes = [found.shape[1:] for found in self._answers(buffer, [one]) if len(found) == 1]
             count = _row_count(pool.layout.width + sum(map(math.prod, shapes)))
             if count >= TEACHER_ROWS and len(shapes) == len(starts):
                 buffer.count, buffer.answer_shapes = count, shapes
@@ -169,7 +155,7 @@ class Rehearsal:
             shares.append(sum(weight * pool.shares.sum() for pool, weight in weighted))
             rows = pools.draw(weighted, buffer.count, rng)
             if buffer.answer_shapes:
-                answers = self._teacher(buffer, np.split(rows, buffer.count // TEACHER_ROWS))
+                answers = self._answers(buffer, np.split(rows, buffer.count // TEACHER_ROWS))
                 rows = np.hstack([rows, *(one.reshape(len(rows), -1) for one in answers)])
             buffer.rows = self._stored(buffer.rows, rows)
         self._weights = self._stored(self._weights, self._table(records, weights, shares))
@@ -211,27 +197,10 @@ class Rehearsal:
         table[-1] = 1
         return table * [whole[held.key] for held in self._held]
 
-    def _teacher(self, buffer: _Buffer, batches: list[np.ndarray]) -> list[np.ndarray]:
+    def _answers(self, buffer: _Buffer, batches: list[np.ndarray]) -> list[np.ndarray]:
         """Returns the teacher's answers to some batches of rows, for each output."""
-        found = []
-        with backend.in_step():
-            anchors = self._anchors()
-            for rows in batches:
-                inputs = buffer.pool.layout.unpacked(backend.to_tensor(rows))
-                scores, _ = self._scores(
-                    {k: (inputs, n) for k, n in buffer.starts.items()}, anchors
-                )
-                found.append(list(map(backend.to_numpy, scores)))
-        return [np.concatenate(parts) for parts in zip(*found, strict=True)]
-
-    def taught(self, x: Any) -> list[Tensor]:
-        """Returns the teacher's outputs for a batch of the model's inputs."""
-        with (
-            backend.in_step(),
-            internals.stateless_scope(internals.scope_values() | self._anchors()),
-            internals.keeping_losses(self.model),
-        ):
-            return tree.flatten(self.model(x, training=False))
+        buffer.answerer = buffer.answerer or self.teacher.answerer(buffer.entering, buffer.starts)
+        return [np.concatenate(parts) for parts in zip(*map(buffer.answerer, batches), strict=True)]
 
     @property
     def answers(self) -> dict[int, Answer]:
@@ -248,7 +217,7 @@ class Rehearsal:
                     rows = backend.to_tensor(buffer.pool.layout.batches(rows)[0])
                     with backend.in_step():
                         inputs = {held: (buffer.pool.layout.unpacked(rows), start)}
-                        return float(self._divergences(inputs, [])[held])
+                        return float(self.teacher.divergences(inputs)[held])
         return 0.0
 
     def described(self, found: Sequence[Output]) -> list[Output]:
@@ -284,14 +253,14 @@ class Rehearsal:
             stride = 1 if whole_batches else round((2 if self._buffers else 1) / self.batch_share)
             some = tree.map_structure(lambda leaf: leaf[::stride], x)
             inputs = {held: (held.chain.entering(some), 0) for held in idle}
-            for held, divergence in self._divergences(inputs, []).items():
+            for held, divergence in self.teacher.divergences(inputs).items():
                 term = table[-1, self._held.index(held)] * divergence
                 terms.append(term / 2 if any(held in b.starts for b in self._buffers) else term)
         return sum(terms[1:], terms[0]) if terms else None
 
     def _replayed(
         self, buffer: _Buffer, count: Any, step: Tensor, x: Any, share: float
-    ) -> dict[_Held, Tensor]:
+    ) -> dict[Held, Tensor]:
         """Takes `count` rows of a buffer. Replicas together take those that one device would."""
         start = ops.cast(step % buffer.count, "int32") * (
             int(buffer.count * pools.GOLDEN_RATIO) | 1
@@ -304,49 +273,14 @@ class Rehearsal:
             column += math.prod(shape)
         if self.batch_share < 1 and _has_free_length(buffer):
             values = _cut(values, count, x, share)
-        inputs = {held: (values, start) for held, start in buffer.starts.items()}
-        return self._divergences(inputs, answers, buffer.refined)
+        if buffer.refined:
+            return self.teacher.with_features(buffer.starting(values))
+        return self.teacher.divergences(buffer.starting(values), answers)
 
-    def _divergences(
-        self, inputs: dict[_Held, tuple[Any, int]], answers: list[Tensor], features: bool = False
-    ) -> dict[_Held, Tensor]:
-        """Compares the model's scores to the teacher's `answers`, which it computes if need be."""
-        (scores, ours), theirs = self._scores(inputs, {}), dict[Hashable, Any]()
-        if not answers:
-            with backend.in_step():
-                answers, theirs = self._scores(inputs, self._anchors())
-        found = {}
-        for (held, (_, start)), now, then in zip(inputs.items(), scores, answers, strict=True):
-            found[held] = softened_divergence(now, then, held.answer.kind, held.answer.width)
-            if features and held.answer.kind not in outputs.CONTINUOUS:
-                now, then = (held.chain.features(held.index, start, one) for one in (ours, theirs))
-                if now is not None:
-                    found[held] += FEATURE_WEIGHT * feature_divergence(now, then)
-        return found
-
-    def _scores(
-        self, inputs: dict[_Held, tuple[Any, int]], weights: dict[int, Tensor]
-    ) -> tuple[list[Tensor], dict[Hashable, Any]]:
-        """Runs each output's model on its inputs, with other `weights`. It changes nothing.
-
-        Returns the scores, and what the stages have computed on the way.
-        """
-        shared: dict[Hashable, Any] = {}
-        found: dict[Chain, list[Tensor]] = {}
-        with (
-            internals.stateless_scope(internals.scope_values() | weights),
-            internals.keeping_losses(self.model),
-        ):
-            for held, (values, start) in inputs.items():
-                if held.chain not in found:
-                    found[held.chain] = held.chain.outputs(values, start, shared)
-        scores = [outputs.scores(found[one.chain][one.index], one.answer.kind) for one in inputs]
-        return scores, shared
-
-    def _is_idle(self, held: _Held, found: Sequence[Output], x: Any) -> bool:
+    def _is_idle(self, held: Held, found: Sequence[Output], x: Any) -> bool:
         """Whether the new task does not train an output, whose model can run on its inputs `x`."""
         leaves, chain = tree.flatten(x), held.chain
-        if not all(hasattr(one, "__getitem__") and hasattr(one, "shape") for one in leaves):
+        if not _is_batch(x):
             return False
         if chain.model is self.model:
             return held.index < len(found) and not found[held.index].trained
@@ -357,26 +291,9 @@ class Rehearsal:
         return any(shapes == [leaf.shape for leaf in layout.leaves] for layout in layouts)
 
 
-def _held_outputs(
-    model: keras.Layer,
-    answers: dict[tuple[str, int], Answer],
-    layers: Mapping[str, tuple[keras.Layer, keras.Layer | None]],
-) -> list[_Held]:
-    """Finds each recorded output: in `model`, or else in the model that its head was last in."""
-    left = {(id(layers[head][0]), position): one for (head, position), one in answers.items()}
-    count = 1 + max((position for _, position in answers), default=0)
-    others = (layers[head][1] for head, _ in answers)
-    held = []
-    for owner in {id(one): one for one in (model, *others) if one is not None}.values():
-        chain, positions = Chain(owner), collections.Counter[int]()
-        compiled = outputs.of_graph(owner) if owner is model else []
-        for index, head in enumerate(map(id, chain.heads(count))):
-            if answer := left.pop((head, positions[head]), None):
-                # A loss that was compiled since then tells the kind more surely than a guess did.
-                kind = (compiled[index].kind if compiled else None) or answer.kind
-                held.append(_Held(chain, index, dataclasses.replace(answer, kind=kind)))
-            positions[head] += 1
-    return held
+def _is_batch(x: Any) -> bool:
+    """Whether some examples can be taken from a batch's inputs."""
+    return all(hasattr(one, "__getitem__") and hasattr(one, "shape") for one in tree.flatten(x))
 
 
 def _is_small(model: keras.Layer) -> bool:

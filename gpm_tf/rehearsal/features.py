@@ -49,7 +49,7 @@ class Features:
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.stateless_scope({}))
             for layer in self._layers:
-                stack.enter_context(_noting_inputs(layer, seen))
+                stack.enter_context(_noting_inputs(layer, rows, seen))
             self._chain.outputs(self._layout.unpacked(rows), self._start, {})
         fitting = (layer for layer in self._layers if _fits(seen.get(id(layer)), rows))
         return [_statistics(seen[id(layer)], layer) for layer in fitting]
@@ -65,12 +65,12 @@ class Features:
 
 
 @contextlib.contextmanager
-def _noting_inputs(layer: keras.Layer, seen: dict[int, Tensor]) -> Iterator[None]:
+def _noting_inputs(layer: keras.Layer, rows: Tensor, seen: dict[int, Tensor]) -> Iterator[None]:
     original = layer.call
 
     def call(*args: Any, **kwargs: Any) -> Any:
         first = tree.flatten([*args, *kwargs.values()])[0]
-        if ops.is_tensor(first) and backend.is_eager(first):
+        if ops.is_tensor(first) and backend.is_beside(first, rows):
             seen.setdefault(id(layer), first)
         return original(*args, **kwargs)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -101,10 +101,8 @@ class LossScale:
 def _probed(
     model: keras.Model, found: Sequence[Output], y: Any, predictions: Any, weights: Any
 ) -> tuple[Tensor, Tensor]:
-    flat, labels = tree.flatten(predictions), tree.flatten(y)
-    if isinstance(y, Mapping):
-        labels = [y.get(output.name) for output in found]
-    labels = labels if len(labels) == len(flat) else [None] * len(flat)
+    flat = tree.flatten(predictions)
+    labels = outputs.labels_of(y, found, len(flat))
     made, reference = [], 0.0
     for output, value, label in zip(found, flat, labels, strict=True):
         if not output.trained or not outputs.is_scored(value):

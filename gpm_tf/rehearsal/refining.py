@@ -7,6 +7,8 @@ Nothing but the moments of groups of examples goes into a stand-in.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from keras import ops
 
@@ -28,6 +30,9 @@ LEAST_MISSED = 0.1
 EXAMPLES = 1024
 # Against the features, the inputs have this little say in which directions are kept.
 INPUT_WEIGHT = 1e-2
+
+# From rows and their wanted features to the gradient of the squared error between the two.
+Slope = Callable[[tuple[Tensor, Tensor]], Tensor]
 
 
 def can_improve(drawn: Pool) -> bool:
@@ -51,8 +56,9 @@ def refined(
     wanted, starts, low, high = _draws(np.hstack(scaled), rows, groups, rng)
     deviation = np.sqrt(rows.var(axis=0))
     step = RATE * np.maximum(deviation, np.median(deviation))
-    batches = zip(*(layout.batches(one) for one in (starts, wanted)), strict=True)
-    return np.concatenate([_descend(features, spreads, a, b, step, low, high) for a, b in batches])
+    batches = list(zip(*(layout.batches(one) for one in (starts, wanted)), strict=True))
+    slope = _slope(features, spreads, *batches[0])
+    return np.concatenate([_descend(slope, a, b, step, low, high) for a, b in batches])
 
 
 def _draws(
@@ -74,9 +80,27 @@ def _draws(
     return found[:, :width], np.clip(found[:, width:], low, high), low, high
 
 
+def _slope(features: Features, spreads: list[float], rows: np.ndarray, wanted: np.ndarray) -> Slope:
+    """Compiling halves TensorFlow's work, as it leaves out the gradients of the weights."""
+
+    def slope(pair: tuple[Tensor, Tensor]) -> Tensor:
+        def error(values: list[Tensor]) -> list[Tensor]:
+            pairs = zip(features.tensors(values[0]), spreads, strict=True)
+            found = ops.concatenate([a / b for a, b in pairs], axis=1)
+            return [ops.sum(ops.square(found - pair[1]))]
+
+        (gradient,) = backend.differentiate(error, [pair[0]])([ops.ones(())])
+        return ops.zeros_like(pair[0]) if gradient is None else gradient
+
+    try:
+        (compiled := backend.compiled(slope))((backend.to_tensor(rows), backend.to_tensor(wanted)))
+    except Exception:  # The user's layers need not be traceable. A true fault shows again below.
+        return slope
+    return compiled
+
+
 def _descend(
-    features: Features,
-    spreads: list[float],
+    slope: Slope,
     rows: np.ndarray,
     wanted: np.ndarray,
     step: np.ndarray,
@@ -85,16 +109,8 @@ def _descend(
 ) -> np.ndarray:
     """Moves a batch of rows until their scaled features are the `wanted` ones."""
     target, mean, square = backend.to_tensor(wanted), np.zeros_like(rows), np.zeros_like(rows)
-
-    def error(values: list[Tensor]) -> list[Tensor]:
-        pairs = zip(features.tensors(values[0]), spreads, strict=True)
-        return [ops.sum(ops.square(ops.concatenate([a / b for a, b in pairs], axis=1) - target))]
-
     for count in range(1, STEPS + 1):
-        (gradient,) = backend.differentiate(error, [backend.to_tensor(rows)])([ops.ones(())])
-        if gradient is None:
-            break
-        gradient = np.nan_to_num(backend.to_numpy(gradient))
+        gradient = np.nan_to_num(backend.to_numpy(slope((backend.to_tensor(rows), target))))
         mean += (1 - BETAS[0]) * (gradient - mean)
         square += (1 - BETAS[1]) * (np.square(gradient) - square)
         size = np.sqrt(square / (1 - BETAS[1] ** count)) * (1 - BETAS[0] ** count)

@@ -17,7 +17,7 @@ from gpm_tf.backend.base import Workers
 from gpm_tf.outputs import CONTINUOUS
 from gpm_tf.privacy import MIN_EXAMPLES
 from gpm_tf.rehearsal import features, moments, refining, tasks
-from gpm_tf.rehearsal.answers import checksum, decisions
+from gpm_tf.rehearsal.answers import Decider, checksum
 from gpm_tf.rehearsal.features import Features
 from gpm_tf.rehearsal.pools import Layout, Leaf, Pool, draw, of_rows
 from gpm_tf.rehearsal.stages import Chain
@@ -134,7 +134,8 @@ class Sample:
             return pool.with_arrays(arrays | {"entry": str(id(self.entry))})
 
         pools = tuple(agreed(pool, len(found)) for pool in found)
-        share = tasks.pull_share(pools, len(rows), mismatch)
+        matrices = sum(weight.ndim > 1 for weight in self.chain.model.trainable_weights)
+        share = tasks.pull_share(pools, len(rows), mismatch, matrices)
         task = Task("", pools=pools, answers=tuple(answers.values()), pull_share=share)
         if layout is None or held_out is None or not len(held_out) or not self._any_batch:
             return task
@@ -142,7 +143,7 @@ class Sample:
             held_out = held_out[:MEASURED]  # A mean of numbers needs fewer than a share does.
         pool = agreed(of_rows("held out", layout, held_out), 1)
         kinds = {index: one.kind for index, one in answers.items()}
-        decided = decisions(self.chain, self._start, layout, pool.means, kinds)
+        decided = Decider(self.chain, self._start, layout, kinds)(pool.means)
         return dataclasses.replace(
             task,
             answers=tuple(dataclasses.replace(answers[n], decisions=decided[n]) for n in answers),

@@ -24,6 +24,10 @@ EVEN_TASKS = 4
 # A task that is rehearsed well leaves this share to the pull. More held back the forecaster of
 # ETTh1 and the digits, on their validation sets.
 LEAST_PULL = 0.001
+# A network can tell refined stand-ins from real inputs, so only the pull holds what it makes of the
+# real ones. A curvature counts once for each matrix that trains, and beside such stand-ins at least
+# this many times. It was chosen on validation images, for networks with 4 and with 11 matrices.
+REFINED_PULL = 4
 # All tasks' held-out stand-ins take at most this many numbers: 32 or 64 MiB.
 HELD_OUT_BUDGET = 2**24
 
@@ -39,7 +43,7 @@ class Answer:
         weight: That of its loss, against the heaviest output's.
         width: The length of its last axis when it was recorded, unless that varies by itself.
         trained: Whether the task had a loss for it.
-        decisions: What it then answered to the task's held-out stand-ins: see `answers.decisions`.
+        decisions: What it then answered to the task's held-out stand-ins: see `answers.Decider`.
     """
 
     head: str
@@ -161,15 +165,18 @@ def weights(
     )
 
 
-def pull_share(pools: Sequence[Pool], examples: float, mismatch: float = 0.0) -> float:
+def pull_share(
+    pools: Sequence[Pool], examples: float, mismatch: float = 0.0, matrices: int = 1
+) -> float:
     """Returns the share of the pull that a task needs, beside rehearsal from its `pools`.
 
     The pull makes up for the variance that the moments miss, for the `mismatch` of refined
     stand-ins, and for moments of few examples. Its share falls smoothly from all of it, at the
-    fewest examples that have moments at all.
+    fewest examples that have moments at all. `matrices` is the number of those that train.
     """
     missed = [pool.missed**3 for pool in pools if pool.kind == "drawn"]
-    missed += [min(1.0, mismatch) for pool in pools if pool.kind == "refined"]
+    refined = min(1.0, max(mismatch, REFINED_PULL / max(1, matrices)))
+    missed += [refined for pool in pools if pool.kind == "refined"]
     if not missed:
         return 1.0
     return max(LEAST_PULL, *missed, min(1.0, MIN_EXAMPLES / examples) ** 4)

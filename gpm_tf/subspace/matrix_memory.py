@@ -186,13 +186,12 @@ class MatrixMemory:
         return [array for array in found if array is not None]
 
     @property
-    def step_arrays(self) -> list[np.ndarray]:
-        """The arrays that a training step reads from variables."""
-        found = [self.subspace.basis]
-        if self.curvature:
-            sides = self.curvature.for_steps
-            found += [self.curvature.anchor, *(a for one in sides for a in [*one.arrays, one.rest])]
-        return found
+    def pull_arrays(self) -> list[np.ndarray]:
+        """The arrays that the pull reads from variables."""
+        if not self.curvature:
+            return []
+        sides = self.curvature.for_steps
+        return [self.curvature.anchor, *(a for one in sides for a in [*one.arrays, one.rest])]
 
     @property
     def trace(self) -> float:

@@ -45,6 +45,11 @@ class Subspace:
         return self.basis.shape[1]
 
     @property
+    def identity(self) -> tuple[int, int]:
+        """Is equal for two subspaces that have the very same arrays."""
+        return id(self.basis), id(self.importance)
+
+    @property
     def _used(self) -> np.ndarray:
         return self.basis != 0 if self.lookup else np.asarray(self.basis.any(axis=1))
 
