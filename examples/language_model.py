@@ -101,13 +101,20 @@ def compare(
         model.compile(optimizer=optimizer, loss=loss, weighted_metrics=[], jit_compile=False)
 
     def fit(kept: float = 0.0) -> None:
-        """Replay keeps a share as much old text as there is new, and adds a row to each batch."""
-        rows = np.resize(new.train, (steps, BATCH_SIZE, new.train.shape[1]))
+        """Replay keeps a share as much old text as there is new, and adds a row to each batch.
+
+        That row counts as much as the batch's new ones do together.
+        """
+        rows, shares = np.resize(new.train, (steps, BATCH_SIZE, new.train.shape[1])), None
         if kept:
             buffer = old.train[: math.ceil(kept * steps * BATCH_SIZE)]
             rows = np.hstack([rows, np.resize(buffer, rows[:, :1].shape)])
+            shares = np.tile([1] * BATCH_SIZE + [BATCH_SIZE], steps)[:, None] * np.ones(
+                rows.shape[2] - 1
+            )
         began, flat = time.process_time(), rows.reshape(-1, rows.shape[2])
-        model.fit(*examples(flat), batch_size=rows.shape[1], shuffle=False, verbose=0)
+        options = {"batch_size": rows.shape[1], "shuffle": False, "verbose": 0}
+        model.fit(*examples(flat), sample_weight=shares, **options)
         print(f"Trained in {time.process_time() - began:.0f} CPU s")
 
     restart(keras.optimizers.Adam(rate))

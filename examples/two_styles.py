@@ -80,7 +80,12 @@ def learn(model: Any, way: str, texts: list[str], folder: pathlib.Path, task: in
             memory = gpm_tf.ProjectionMemory.load(folder / "style.gpm", model)
         optimizer = gpm_tf.GPMOptimizer(optimizer, memory=memory)
     model.compile(optimizer=optimizer, weighted_metrics=[])
-    model.fit(texts, batch_size=BATCH_SIZE + (way == "replay"), shuffle=False, verbose=2)
+    if way == "replay":  # The kept piece in each batch counts as much as its new pieces do.
+        (x, y, live), model.preprocessor = model.preprocessor(texts), None
+        weights = np.resize([1] * BATCH_SIZE + [BATCH_SIZE], len(texts))[:, None] * np.array(live)
+        model.fit(x, y, sample_weight=weights, batch_size=BATCH_SIZE + 1, shuffle=False, verbose=2)
+    else:
+        model.fit(texts, batch_size=BATCH_SIZE, shuffle=False, verbose=2)
     if way == "anchored":
         memory.save(folder / f"before{task}.gpm")
     model.backbone.save_lora_weights(adapter(folder, way, task))

@@ -315,7 +315,7 @@ def _decoupled(moment: Moment, mean: np.ndarray, rare: np.ndarray) -> Moment:
     values = moment.values.copy()
     for rows, centre, columns in zip(values, mean, rare, strict=True):
         # The rows may be combinations of the examples, so find the one that is their mean.
-        products = inner(rows.T[None], rows.T[None])[0]
+        products = inner(both := rows.T[None], both)[0]
         products += np.eye(len(rows)) * (1e-12 * np.trace(products) + 1e-30)
         weights = scipy.linalg.cho_solve(scipy.linalg.cho_factor(products), rows @ centre)
         rows[:, columns] = np.outer(weights, centre[columns])

@@ -16,7 +16,7 @@ import numpy as np
 
 from gpm_tf.memory import migration
 from gpm_tf.memory.state import Identity, LayerMemory, Snapshot
-from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
+from gpm_tf.rehearsal.pools import FLOAT8, Layout, Leaf, Pool
 from gpm_tf.rehearsal.tasks import Answer, Task
 from gpm_tf.subspace import AnchoredRule, Curvature, Factor, History, MatrixMemory, Moment, Subspace
 
@@ -29,7 +29,8 @@ FORMAT = "gpm_tf.memory"
 # answers, and each curvature's number of recordings. An older memory has nothing to rehearse.
 # Version 6 has a record for each task, in place of those counts and of the layers' pools and
 # answers: see `migration`. It added the energy that a history's moment has lost, a pool's missing
-# values, and the `unconcealed` flag, which is set for every older memory.
+# values, stand-ins in floats of one byte, and the `unconcealed` flag, which is set for every older
+# memory.
 FORMAT_VERSION = 6
 
 
@@ -47,7 +48,7 @@ class _Writer:
                 name = f"{prefix}.{field}"
                 first = self._names.setdefault(id(array), name)
                 if first == name:
-                    self.arrays[name] = array
+                    self.arrays[name] = array.view(np.uint8) if array.dtype == FLOAT8 else array
                 else:
                     self.aliases[name] = first
 
@@ -154,7 +155,8 @@ class _Reader:
     def __getitem__(self, name: str) -> np.ndarray:
         name = self._aliases.get(name, name)
         if name not in self._read:
-            self._read[name] = self._arrays[name]
+            array = self._arrays[name]  # NumPy's files have no type for floats of one byte.
+            self._read[name] = array.view(FLOAT8) if array.dtype == np.uint8 else array
         return self._read[name]
 
     def variable(self, key: str, shape: list[int]) -> np.ndarray:

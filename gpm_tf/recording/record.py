@@ -36,7 +36,7 @@ from gpm_tf.subspace import Moment, Statistics, TooLargeError
 # batches are too few to give this many, each draws several times, up to this many.
 GRADIENTS, MAX_DRAWS = 16, 8
 # A language model rehearses all of its own texts, so the pull is measured on only so many batches.
-OWN_BATCHES = 8
+OWN_BATCHES = 4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,8 @@ from gpm_tf.subspace import Accumulator, Moment, RoughAccumulator, TooLargeError
 
 # A layer takes at least this many rows in full before its patches are sampled.
 UNSAMPLED_ROWS = 50_000
+# From this width on, the default threshold's sums are worth multiplying in float32.
+FLOAT32_MIN_DIM = 1024
 # A gradient's rows are summed, with random signs, into between this many and this many.
 GRADIENT_ROWS = 64, 512
 
@@ -68,7 +70,8 @@ class InputSum:
         if target.rule.needs_errors and target.cap and not (site.lookup or site.quantized):
             self.accumulator: Accumulator = RoughAccumulator(*shape, target.cap)
         else:
-            self.accumulator = Accumulator(*shape, site.lookup)
+            exact = not conceals or site.kernel.dim < FLOAT32_MIN_DIM
+            self.accumulator = Accumulator(*shape, site.lookup, exact)
         self.rows, self.screen, self._dim = 0.0, Screen(), site.kernel.dim
         self.powers = np.zeros((5, *shape[:2])) if conceals and not site.lookup else None
 

@@ -8,6 +8,7 @@ import functools
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import scipy.special
 from keras import ops, tree
@@ -15,6 +16,8 @@ from keras import ops, tree
 from gpm_tf.backend.base import Tensor
 from gpm_tf.subspace.moments import spread
 
+# Refined stand-ins are kept in this type, where its rounding is too small to matter.
+FLOAT8 = ml_dtypes.float8_e4m3fn
 # Its multiples, modulo 1, are spread more evenly than those of any other number.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 # Outside a step, rows go through a model in batches of about this many numbers. A token counts as
@@ -196,7 +199,7 @@ class Pool:
 
 def of_rows(kind: str, layout: Layout, rows: np.ndarray) -> Pool:
     """Returns a pool with a group for each row. Stand-ins take half the room, if that is enough."""
-    if kind in ("refined", "held out"):
+    if kind in ("refined", "held out") and rows.itemsize > 2:
         with np.errstate(over="ignore", invalid="ignore"):
             halved = rows.astype(np.float16)
             error = np.abs(halved - rows).max(axis=0)

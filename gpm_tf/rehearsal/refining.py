@@ -17,7 +17,7 @@ from gpm_tf.backend.base import Tensor
 from gpm_tf.privacy import MIN_EXAMPLES, screened
 from gpm_tf.rehearsal import moments
 from gpm_tf.rehearsal.features import Features
-from gpm_tf.rehearsal.pools import Layout, Pool
+from gpm_tf.rehearsal.pools import FLOAT8, Layout, Pool
 
 # A task has this many stand-ins, which take this many steps of Adam, each of this share of the
 # inputs' deviation. They were set on validation images of CIFAR-100, with few trials.
@@ -49,7 +49,10 @@ def refined(
     real: list[np.ndarray],
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Returns stand-ins, in random order, for `rows` whose features are `real`."""
+    """Returns stand-ins, in random order, for `rows` whose features are `real`.
+
+    They take a byte for each number, if that rounds each column by less than a step would move it.
+    """
     spreads = [max(float(np.sqrt(one.var(axis=0).sum())), 1e-20) for one in real]
     scaled = [one / spread for one, spread in zip(real, spreads, strict=True)]
     groups = moments.groups(scaled[-1] - scaled[-1].mean(axis=0), 2 * MIN_EXAMPLES, rng)
@@ -58,7 +61,9 @@ def refined(
     step = RATE * np.maximum(deviation, np.median(deviation))
     batches = list(zip(*(layout.batches(one) for one in (starts, wanted)), strict=True))
     slope = _slope(features, spreads, *batches[0])
-    return np.concatenate([_descend(slope, a, b, step, low, high) for a, b in batches])
+    found = np.concatenate([_descend(slope, a, b, step, low, high) for a, b in batches])
+    rounding = np.sqrt(np.square(found.astype(FLOAT8).astype(found.dtype) - found).mean(axis=0))
+    return found.astype(FLOAT8) if (rounding <= step).all() else found
 
 
 def _draws(

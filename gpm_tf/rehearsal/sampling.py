@@ -25,7 +25,8 @@ from gpm_tf.rehearsal.tasks import Answer, Task
 
 # Moments are taken from a random sample of at most this many examples, and this many numbers.
 MAX_EXAMPLES, MAX_NUMBERS = 2**14, 2**25
-# A task holds out stand-ins of this many numbers, within these bounds on their count.
+# A task holds out stand-ins of this many numbers, within these bounds on their count. A small
+# task holds out no more than half as many as it has examples.
 HELD_OUT_NUMBERS, HELD_OUT_ROWS = 2**20, (64, 1024)
 # The mismatch of stand-ins is measured on this many, and on as many real inputs.
 MEASURED = 256
@@ -158,7 +159,7 @@ class Sample:
         """Returns a pool, rows to hold out, and their mismatch. Poor draws are refined."""
         rng = np.random.default_rng(len(rows))
         drawn = moments.fitted(layout, rows, rng)
-        count = int(np.clip(HELD_OUT_NUMBERS // layout.width, *HELD_OUT_ROWS))
+        count = int(np.clip(min(HELD_OUT_NUMBERS // layout.width, len(rows) // 2), *HELD_OUT_ROWS))
         made = draw([(drawn, 1.0)], count, rng)
         if not self._any_batch:
             return drawn, made, 0.0

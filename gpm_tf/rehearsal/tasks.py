@@ -28,6 +28,8 @@ LEAST_PULL = 0.001
 # real ones. A curvature counts once for each matrix that trains, and beside such stand-ins at least
 # this many times. It was chosen on validation images, for networks with 4 and with 11 matrices.
 REFINED_PULL = 4
+# A language model's own texts leave this share to it. It was chosen on SmolLM2 learning Python.
+SAMPLED_PULL = 0.03
 # All tasks' held-out stand-ins take at most this many numbers: 32 or 64 MiB.
 HELD_OUT_BUDGET = 2**24
 
@@ -174,6 +176,8 @@ def pull_share(
     stand-ins, and for moments of few examples. Its share falls smoothly from all of it, at the
     fewest examples that have moments at all. `matrices` is the number of those that train.
     """
+    if any(pool.kind == "sampled" for pool in pools):
+        return SAMPLED_PULL
     missed = [pool.missed**3 for pool in pools if pool.kind == "drawn"]
     refined = min(1.0, max(mismatch, REFINED_PULL / max(1, matrices)))
     missed += [refined for pool in pools if pool.kind == "refined"]

@@ -174,15 +174,19 @@ class Accumulator:
         dim: Inputs of each, without the bias.
         bias: Whether to append an input that is always 1.
         lookup: Whether rows arrive as the indices of one-hot vectors.
+        exact: False multiplies each block of rows in float32, about its mean, which takes half the
+            time. That blurs the directions with under a millionth of the variance.
 
     Attributes:
         count: The number of rows.
         total: Their sum, `[groups, dim]` and then that of any bias. It stays 0 for indices.
     """
 
-    def __init__(self, groups: int, dim: int, bias: bool = False, lookup: bool = False) -> None:
+    def __init__(
+        self, groups: int, dim: int, bias: bool = False, lookup: bool = False, exact: bool = True
+    ) -> None:
         self.count, self.total = 0.0, np.zeros((groups, dim + bias))
-        self._groups, self._dim, self._bias = groups, dim, bias
+        self._groups, self._dim, self._bias, self._exact = groups, dim, bias, exact
         self._counts = np.zeros(dim) if lookup else None
         self._gram: np.ndarray | None = None
         self._waiting: list[np.ndarray] = []
@@ -255,20 +259,34 @@ class Accumulator:
         return joined
 
     def _fold(self, rows: np.ndarray, weight: float = 1.0) -> None:
-        dim, rows = self._dim, rows.astype(np.float64, copy=False)
+        dim = self._dim
         if self._gram is None:
             self._gram = np.zeros((self._groups, dim + self._bias, dim + self._bias))
         with np.errstate(invalid="ignore", over="ignore"):
-            product = rows.mT @ rows
+            product = None if self._exact else _about_the_mean(rows)
+            if product is None or not np.isfinite(np.einsum("gdd->", product)):
+                rows = rows.astype(np.float64, copy=False)
+                product = rows.mT @ rows
         if not np.isfinite(np.einsum("gdd->", product)):
             raise FloatingPointError
         product *= weight
         self._gram[:, :dim, :dim] += product
         if self._bias:
-            total = weight * rows.sum(axis=1)
+            total = weight * rows.sum(axis=1, dtype=np.float64)
             self._gram[:, dim, :dim] += total
             self._gram[:, :dim, dim] += total
             self._gram[:, dim, dim] += weight * rows.shape[1]
+
+
+def _about_the_mean(rows: np.ndarray) -> np.ndarray:
+    """Returns XᵀX in float64, from a product in the rows' own type that no offset spoils."""
+    count = rows.shape[1]
+    centre = rows.sum(axis=1, keepdims=True) / max(1, count)
+    rows, wide = rows - centre, centre.astype(np.float64)
+    half = rows.sum(axis=1, keepdims=True, dtype=np.float64) + count / 2 * wide
+    product = np.hstack([wide, half]).mT @ np.hstack([half, wide])
+    product += rows.mT @ rows
+    return product
 
 
 # Up to this width, summing the whole of XᵀX is faster than keeping only its leading part.

@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import GPMOptimizer, ProjectionMemory
-from gpm_tf.rehearsal import features, refining
+from gpm_tf.rehearsal import features, pools, refining
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
@@ -57,7 +57,7 @@ def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_exampl
     (task,) = (model := copy.deepcopy(model)).optimizer.memory.live.tasks
     assert (
         task.mismatch < unrefined.live.tasks[0].mismatch / 3
-        and task.pools[0].means.dtype == np.float16
+        and task.pools[0].means.dtype == pools.FLOAT8
     )
     made = task.pools[0].means.astype("f4")
     recorded, unseen = (
@@ -78,3 +78,15 @@ def test_poor_stand_ins_are_told_of_and_make_the_check_doubtful(rng, monkeypatch
     report = memory.update(model, spikes(rng, 128, [0])[0], outputs="logits", batch_size=128)
     assert "That is poor" in report.rehearsal and "keep=N" in report.rehearsal
     assert "too unlike" in memory.check(model).doubts["1"] and "Caution" in str(memory.check(model))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1000, 0), (1, 100)])
+def test_stand_ins_that_a_byte_would_spoil_take_more(rng, monkeypatch, scale, offset):
+    monkeypatch.setattr(refining, "COUNT", 128)
+    model, memory = network(), ProjectionMemory(rule="anchored")
+    kernel, bias = model.layers[0].get_weights()
+    model.layers[0].set_weights([kernel / scale, bias - offset * kernel.sum(axis=(0, 1))])
+    x = scale * spikes(rng, 256, [0, 1])[0] + offset
+    memory.update(model, x, outputs="logits", batch_size=128)
+    ((pool,),) = (task.pools for task in memory.live.tasks)
+    assert pool.kind == "refined" and pool.means.itemsize > 1 and np.isfinite(pool.means).all()

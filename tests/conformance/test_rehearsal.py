@@ -12,6 +12,7 @@ from keras import ops
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
+from gpm_tf.backend import backend
 from gpm_tf.optimizer import pull as anchored_matrices
 from gpm_tf.outputs import describe
 from gpm_tf.rehearsal import buffer, writing
@@ -86,6 +87,7 @@ def test_a_high_strength_is_stable_under_sgd(rng, sgd):
     assert 0.005 < np.linalg.norm(outputs(model, x) - before) / np.linalg.norm(before) < 0.04
 
 
+@keras.saving.register_keras_serializable("rehearsal_tests")
 class Counting(L.Identity):
     """Notes the size of each batch that it is traced with, or under PyTorch called with."""
 
@@ -108,6 +110,37 @@ def test_later_tasks_reuse_the_step_and_each_counts_as_much_as_the_new_one(rng, 
         assert outputs(model, x).mean() == pytest.approx(count - 1, abs=0.1)
         model.optimizer.update_memory(model, x)
     assert traces[1] > 0 and traces[2:] == [100 if BACKEND == "torch" else 0] * 2
+
+
+@pytest.mark.parametrize("rule", ["gpm", "sgp"])
+def test_a_narrow_basis_grows_within_the_same_step_which_projects_as_a_new_one_would(rng, rule):
+    model, traces = keras.Sequential([keras.Input((12,)), Counting(), L.Dense(3)]), []
+    optimizer = GPMOptimizer(keras.optimizers.SGD(0.1, weight_decay=1e-9), rule=rule)
+    model.compile(optimizer, "mse", jit_compile=BACKEND != "torch")
+    for _ in range(4):
+        twin, x, y = copy.deepcopy(model), normal(rng, 64, 12), normal(rng, 64, 3)
+        twin.fit(x, y, shuffle=False, verbose=0)
+        Counting.sizes.clear()
+        model.fit(x, y, shuffle=False, verbose=0)
+        traces.append(Counting.sizes.count(32))
+        np.testing.assert_allclose(model.layers[1].kernel, twin.layers[1].kernel, atol=1e-6)
+        optimizer.update_memory(model, normal(rng, 2, 12), 1.0)
+    assert traces[1] > 0 and traces[2:] == [2 if BACKEND == "torch" else 0] * 2
+
+
+def test_a_recurrent_model_is_checked_alike_whether_or_not_it_can_be_compiled(rng):
+    class Eager(L.Identity):
+        def call(self, x):
+            return x * len(backend.to_numpy(x)) / len(x)
+
+    x, found = normal(rng, 64, 3, 2), []
+    for first in L.Identity, Eager:
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((3, 2)), L.SimpleRNN(4), first(), L.Dense(1)])
+        (memory := gpm_tf.ProjectionMemory(rule="anchored")).update(model, x, outputs="regression")
+        model.layers[-1].bias.assign([0.5])
+        found.append(memory.check(model)["1"])
+    assert found == pytest.approx([0.5, 0.5], abs=1e-5)
 
 
 def test_fit_fills_the_buffer_again_when_its_rows_are_used_up(rng, monkeypatch):

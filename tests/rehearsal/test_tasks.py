@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpm_tf import AnchoredRule, ProjectionMemory
-from gpm_tf.rehearsal import moments, tasks
+from gpm_tf.rehearsal import moments, pools, tasks
 from gpm_tf.rehearsal.pools import Layout, Leaf
 from gpm_tf.rehearsal.tasks import Task
 from tests.helpers import normal
@@ -69,3 +69,12 @@ def test_the_records_of_a_models_parts_join_by_name():
     assert not parts[0][0].answers
     (found,) = tasks.joined(*parts)
     assert dataclasses.asdict(found) == dataclasses.asdict(whole)
+
+
+@pytest.mark.parametrize(
+    ("mismatch", "matrices", "share"), [(0.02, 3, 1), (0.02, 16, 0.25), (0.4, 16, 0.4), (3, 16, 1)]
+)
+def test_refined_stand_ins_leave_more_to_the_pull_in_a_shallow_network(mismatch, matrices, share):
+    layout = pools.Layout((pools.Leaf((2,), "float32"),), 0)
+    pool = pools.of_rows("refined", layout, np.eye(2, dtype="f4"))
+    assert tasks.pull_share([pool], 1000, mismatch, matrices) == share

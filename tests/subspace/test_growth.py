@@ -167,3 +167,17 @@ def test_a_wide_matrix_reaches_the_threshold_with_its_leading_directions(decay, 
     fewest = np.searchsorted(covered, 0.9) + 1
     assert ours.is_orthonormal() and ours.share(moment) >= 0.9 - 1e-6
     assert fewest <= ours.ranks[0] <= 1.02 * fewest + 1
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e25])
+def test_sums_in_float32_keep_the_variance_beside_a_large_offset(rng, scale):
+    rows = ((normal(rng, 600, 8) + 1e4) * scale).astype("f4")
+    total = Accumulator(1, 8, bias=True, exact=False)
+    for block in np.split(rows, 3):
+        total.add(block, 2.0)
+    wide = np.c_[rows.astype("f8"), np.ones(600)]
+    found = total.moment().values[0]
+    np.testing.assert_allclose(
+        found[:8, :8], 2 * (wide.T @ wide)[:8, :8], rtol=0, atol=0.05 * scale**2
+    )
+    np.testing.assert_allclose(found[8], 2 * wide.sum(axis=0), rtol=1e-12)
