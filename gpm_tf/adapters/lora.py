@@ -95,3 +95,9 @@ def set_up(backbone: Any, setup: dict[str, Any]) -> None:
         for layer, trainable in zip(layers, setup["trainable"], strict=True):
             if layer.trainable != trainable:
                 layer.trainable = trainable
+
+
+def trains_factors_alone(model: keras.Layer) -> bool:
+    """Whether some of LoRA's factors train, and no other matrix does."""
+    matrices = (one for one in model.trainable_weights if one.ndim > 1)
+    return {one.name.startswith("lora_") for one in matrices} == {True}

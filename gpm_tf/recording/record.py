@@ -16,6 +16,7 @@ from keras import ops, tree
 
 from gpm_tf import outputs
 from gpm_tf.adapters.layers import takes_any_batch
+from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
@@ -36,7 +37,8 @@ from gpm_tf.subspace import Moment, Statistics, TooLargeError
 # batches are too few to give this many, each draws several times, up to this many.
 GRADIENTS, MAX_DRAWS = 16, 8
 # A language model rehearses all of its own texts, so the pull is measured on only so many batches.
-OWN_BATCHES = 4
+# Under LoRA the pull matters little, and fewer do.
+OWN_BATCHES, OWN_BATCHES_UNDER_LORA = 8, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +83,8 @@ def record(
             )
         steps = request.steps
         if data is None and survey.rehearses and not any(t.site.quantized for t in survey.targets):
-            steps = OWN_BATCHES if steps is None else steps
+            lora = trains_factors_alone(survey.model)
+            steps = steps or (OWN_BATCHES_UNDER_LORA if lora else OWN_BATCHES)
         conceals = survey.conceals and data is not None  # A model's own texts are nobody's.
         data = texts if data is None else data
         small = survey.rule.needs_errors

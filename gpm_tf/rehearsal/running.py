@@ -33,7 +33,7 @@ class Inference:
 
     def __call__(self, batch: Tensor, weights: Mapping[int, Tensor] | None = None) -> Any:
         """Returns the function's value, with other `weights` by the variables' ids."""
-        variables = (one for model in self._models for one in model.variables if self._compiled)
+        variables = (one for model in self._models for one in model.weights if self._compiled)
         values = {id(one): backend.read(one) for one in variables} | dict(weights or {})
         with backend.in_step():
             try:

@@ -12,6 +12,7 @@ import numpy as np
 from keras import tree
 
 from gpm_tf.adapters.layers import takes_any_batch
+from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Workers
 from gpm_tf.outputs import CONTINUOUS
@@ -136,7 +137,8 @@ class Sample:
 
         pools = tuple(agreed(pool, len(found)) for pool in found)
         matrices = sum(weight.ndim > 1 for weight in self.chain.model.trainable_weights)
-        share = tasks.pull_share(pools, len(rows), mismatch, matrices)
+        lora = trains_factors_alone(self.chain.model)
+        share = tasks.pull_share(pools, len(rows), mismatch, matrices, lora)
         task = Task("", pools=pools, answers=tuple(answers.values()), pull_share=share)
         if layout is None or held_out is None or not len(held_out) or not self._any_batch:
             return task

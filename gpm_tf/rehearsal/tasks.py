@@ -22,14 +22,12 @@ from gpm_tf.subspace import AnchoredRule
 # more pull less. It was tuned on 10 and on 50 tasks of permuted MNIST.
 EVEN_TASKS = 4
 # A task that is rehearsed well leaves this share to the pull. More held back the forecaster of
-# ETTh1 and the digits, on their validation sets.
+# ETTh1, the digits and SmolLM2, on their validation sets.
 LEAST_PULL = 0.001
 # A network can tell refined stand-ins from real inputs, so only the pull holds what it makes of the
 # real ones. A curvature counts once for each matrix that trains, and beside such stand-ins at least
 # this many times. It was chosen on validation images, for networks with 4 and with 11 matrices.
 REFINED_PULL = 4
-# A language model's own texts leave this share to it. It was chosen on SmolLM2 learning Python.
-SAMPLED_PULL = 0.03
 # All tasks' held-out stand-ins take at most this many numbers: 32 or 64 MiB.
 HELD_OUT_BUDGET = 2**24
 
@@ -168,16 +166,28 @@ def weights(
 
 
 def pull_share(
-    pools: Sequence[Pool], examples: float, mismatch: float = 0.0, matrices: int = 1
+    pools: Sequence[Pool],
+    examples: float,
+    mismatch: float = 0.0,
+    matrices: int = 1,
+    lora: bool = False,
 ) -> float:
     """Returns the share of the pull that a task needs, beside rehearsal from its `pools`.
 
     The pull makes up for the variance that the moments miss, for the `mismatch` of refined
     stand-ins, and for moments of few examples. Its share falls smoothly from all of it, at the
-    fewest examples that have moments at all. `matrices` is the number of those that train.
+    fewest examples that have moments at all. A language model needs all of it, since whole
+    matrices can learn its few texts by heart, unless it trains only through LoRA.
+
+    Args:
+        pools: Those of the task.
+        examples: How many their moments were taken from.
+        mismatch: See `Task`.
+        matrices: The number of those that train.
+        lora: Whether they all are LoRA factors.
     """
-    if any(pool.kind == "sampled" for pool in pools):
-        return SAMPLED_PULL
+    if lora and any(pool.kind == "sampled" for pool in pools):
+        return LEAST_PULL
     missed = [pool.missed**3 for pool in pools if pool.kind == "drawn"]
     refined = min(1.0, max(mismatch, REFINED_PULL / max(1, matrices)))
     missed += [refined for pool in pools if pool.kind == "refined"]

@@ -14,7 +14,7 @@ from keras import ops
 from gpm_tf.backend import backend, internals
 
 # An update writes this many texts, of at most this many tokens, and this many at a time.
-TEXTS, LENGTH, BATCH_SIZE = 128, 64, 64
+TEXTS, LENGTH, BATCH_SIZE = 128, 64, 32
 Batch = dict[str, np.ndarray]
 _TEXT = {"token_ids", "padding_mask"}
 _PAIR = {f"{side}_{name}" for side in ("encoder", "decoder") for name in _TEXT}

@@ -78,3 +78,13 @@ def test_refined_stand_ins_leave_more_to_the_pull_in_a_shallow_network(mismatch,
     layout = pools.Layout((pools.Leaf((2,), "float32"),), 0)
     pool = pools.of_rows("refined", layout, np.eye(2, dtype="f4"))
     assert tasks.pull_share([pool], 1000, mismatch, matrices) == share
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_language_model_keeps_the_whole_pull_unless_only_lora_trains(lora):
+    table, head = keras.layers.Embedding(5, 4), keras.layers.Dense(5)
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), table, head])
+    for layer in (table, head) if lora else (head,):
+        layer.enable_lora(2)
+    (memory := ProjectionMemory(rule="anchored")).update(model, outputs="logits")
+    assert memory.live.tasks[0].pull_share == (tasks.LEAST_PULL if lora else 1)
