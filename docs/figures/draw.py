@@ -82,11 +82,11 @@ def jobs(axes: Axes) -> None:
     axes.set(xlim=(0, 100), xlabel="% of the way from fine-tuning to joint training")
     axes.set_yticks(places, [name for name, _ in rows])
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
 
 
 if __name__ == "__main__":
-    figure = Figure(figsize=(8, 3), layout="constrained")
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
     jobs(figure.subplots())
     figure.savefig(HERE / "jobs.png", dpi=110)
 
