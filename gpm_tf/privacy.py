@@ -19,7 +19,8 @@ from keras import tree
 
 from gpm_tf.backend import backend
 from gpm_tf.subspace import Moment
-from gpm_tf.subspace.moments import inner, spectrum
+from gpm_tf.subspace.moments import inner
+from gpm_tf.subspace.spectra import spectrum
 
 # What fewer distinct examples than this have is not kept.
 MIN_HOLDERS = 5
@@ -37,12 +38,22 @@ class Distinct:
     What is left of a batch waits for the next one, so that batches keep their size: JAX compiles
     each operation again for a new shape. Sparse and ragged batches are passed on as they are.
 
+    Args:
+        source: The batches.
+        share: The chance that a new example is passed on.
+        seed: For that chance.
+
     Attributes:
-        copies: How many examples have been dropped so far.
+        dropped: How many examples have not been passed on.
     """
 
-    def __init__(self, source: Iterable[Any]) -> None:
-        self._source, self._seen, self.copies = source, set[int](), 0
+    def __init__(self, source: Iterable[Any], share: float = 1.0, seed: int = 0) -> None:
+        self._source, self._seen, self.dropped = source, set[int](), 0
+        self._share, self._rng = share, np.random.default_rng(seed)
+
+    def count(self) -> int:
+        """Reads all of the source, and returns the number of its distinct examples."""
+        return sum(int(self._new(_arrays(batch)).sum()) for batch in self._source)
 
     def __iter__(self) -> Iterator[Any]:
         waiting: list[np.ndarray] = []
@@ -53,6 +64,8 @@ class Distinct:
                 yield _packed(last, waiting)
                 waiting = []
             new = self._new(arrays)
+            new &= self._rng.random(len(new)) < self._share
+            self.dropped += int((~new).sum())
             if new.all() and not waiting:
                 yield batch
                 continue
@@ -74,7 +87,6 @@ class Distinct:
             new.append(key not in self._seen)
             if len(self._seen) < MAX_REMEMBERED:
                 self._seen.add(key)
-        self.copies += new.count(False)
         return np.array(new, bool)
 
 

@@ -157,6 +157,8 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
                 `"sigmoid_logits"`, `"sigmoid"`, `"regression"` or `"embedding"`, or a list or dict
                 of these. By default the compiled loss tells, or else the last activation.
             steps: The most batches to read. By default all, and 10,000 if their number is unknown.
+                Of arrays with over 130,000 examples, a random 65,000 or more are recorded, unless
+                the model has an embedding, or you give `steps` or a `threshold`.
             verbose: Whether a recording that takes over three seconds shows a progress bar.
             keep: For the anchored rule, how many random inputs to store as they are, and rehearse.
                 By default it stores none, but only moments of groups of them.

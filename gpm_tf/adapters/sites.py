@@ -177,7 +177,7 @@ class Site:
         lookup: bool = False,
         effective: Callable[[], Any] | None = None,
     ) -> None:
-        self.name, self.lookup, self._effective = name, lookup, effective
+        self.name, self.lookup, self.effective = name, lookup, effective
         self.kernel = kernel if isinstance(kernel, Part) else Part(kernel)
         self.bias = bias if bias is None or isinstance(bias, Part) else Part(bias, input_axes=())
         self.parts = [self.kernel] if self.bias is None else [self.kernel, self.bias]
@@ -198,7 +198,7 @@ class Site:
         if self.quantized:
             kernel = ops.zeros([part.groups, part.dim, part.out])
         else:
-            value = backend.read(self._effective() if self._effective else part.variable)
+            value = backend.read(self.effective() if self.effective else part.variable)
             kernel = part.to_matrix(
                 ops.cast(value, "float32" if self.coarse else part.variable.dtype)
             )

@@ -13,7 +13,6 @@ from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.messages import warn
 from gpm_tf.optimizer import checks
 from gpm_tf.optimizer.guard import Guard
-from gpm_tf.optimizer.step import is_stock_sgd
 from gpm_tf.projection_memory import ProjectionMemory
 from gpm_tf.recording.batches import Data
 from gpm_tf.subspace.rules import RuleLike
@@ -221,7 +220,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             return  # The first step of a `fit` has failed. Its error must be the one to show.
         with backend.in_step():
             plan = self.guard.finish(variables)
-            if not is_stock_sgd(inner) or self.use_ema:
+            stock = type(inner).finalize_variable_values is keras.Optimizer.finalize_variable_values
+            if self.use_ema or not stock:  # Keras' own method only writes the averages.
                 plan.guard(lambda: inner.finalize_variable_values(variables), variables)
         for variable in variables if backend.stateless and self.use_ema else ():
             variable.assign(keras.ops.copy(variable.value))  # JAX refuses a buffer that two hold.

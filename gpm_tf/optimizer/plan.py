@@ -116,13 +116,12 @@ class Plan:
             factors = backend.factors(bound.layer, parts[0].variable)
             blocks = [dataclasses.replace(blocks[0], factors=factors)]
         if site.lora:
-            projector([site.kernel]).pinned = True
-        if site.lora and matrix.subspace.ranks.any():
-            if backend.key(site.lora.down.variable) in protected:
-                blocks.append(_Block([site.lora.down], projector([site.kernel])))
-            if backend.key(site.lora.up) in protected:
-                hold = live.hold(site.lora.up)
-                self._factors.append(LowRankProjector(site.lora, projector([site.kernel]), hold))
+            rows = projector([site.kernel])
+            rows.pinned = True  # Even an empty basis decides which factors the step projects.
+            if matrix.subspace.ranks.any() and backend.key(site.lora.down.variable) in protected:
+                blocks.append(_Block([site.lora.down], rows))
+            if matrix.subspace.ranks.any() and backend.key(site.lora.up) in protected:
+                self._factors.append(LowRankProjector(site.lora, rows, live.hold(site.lora.up)))
         return blocks
 
     def prepare_roots(self) -> None:

@@ -18,9 +18,10 @@ import numpy as np
 from keras import ops
 
 from gpm_tf.adapters.sites import Site, split_rows
-from gpm_tf.backend import backend
+from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.optimizer.spring import Spring
+from gpm_tf.rehearsal.running import FEW_LAYERS
 
 # Matrices are pulled together up to this many entries, which bounds the RAM that a pull takes.
 STACK_ENTRIES = 2**23
@@ -195,6 +196,11 @@ class Pull:
         self._counts = backend.variable(np.zeros(2, np.float32), beside)  # Waiting, and all steps.
         self._weights = backend.variable(self._listed(weights), beside)
         self.state = [self._averages, self._counts, self._weights]
+        # Between steps, compiling a pull whole is quicker than compiling each operation alone. But
+        # an `effective` kernel may read any variable, which a compiled pull would take as constant.
+        compiles = backend.compiles_operations and len(matrices) <= FEW_LAYERS
+        compiles = compiles and not any(one.site.effective for one in matrices)
+        self._compiled = backend.compiled_pure(self._pulled) if compiles else None
 
     def weigh(self, weights: Mapping[str, float]) -> None:
         """Sets new weights for the layers' penalties, for which no step is waiting yet."""
@@ -239,9 +245,23 @@ class Pull:
 
     def settle(self) -> None:
         """Pulls for the steps that are still waiting. Whoever calls this needs no ramp."""
-        self._pull_if(backend.read(self._counts)[0] > 0)
+        if not (self._compiled and backend.is_eager()):
+            self._pull_if(backend.read(self._counts)[0] > 0)
+        elif backend.to_numpy(backend.read(self._counts))[0]:
+            read = [
+                v for one in self._matrices for v in (*one.site.variables, *one.spring.variables)
+            ]
+            pulled = self._compiled({id(one): backend.read(one) for one in (*read, *self.state)})
+            for variable, value in zip(self.variables.values(), pulled, strict=True):
+                variable.assign(value)
         self._averages.assign(np.zeros(self._averages.shape, np.float32))
         self._counts.assign([0.0, float(RAMP * self._longer_interval)])
+
+    def _pulled(self, values: dict[int, Tensor]) -> list[Tensor]:
+        """Returns the weights after a pull, from the `values` of all that it reads."""
+        with internals.stateless_scope(dict(values)):
+            self._pull()
+            return list(map(backend.read, self.variables.values()))
 
     def _pull_if(self, due: Tensor) -> None:
         backend.when(due, self._pull, [self._counts, *self.variables.values()])

@@ -89,15 +89,22 @@ class Spring:
         hold: Puts an array where a step can read it.
 
     Attributes:
-        anchor: As `hold` returned it.
+        variables: All that `hold` returned.
+        anchor: One of those.
         cost: The multiply-adds of one pull.
         shapes: Is equal for springs that can be `joined`.
     """
 
     def __init__(self, curvature: Curvature, hold: Hold) -> None:
-        self.anchor, dtype = hold(curvature.anchor), curvature.anchor.dtype
+        self.variables: list[Any] = []
+
+        def held(array: np.ndarray) -> Any:
+            self.variables.append(hold(array))
+            return self.variables[-1]
+
+        self.anchor, dtype = held(curvature.anchor), curvature.anchor.dtype
         inputs, outputs = curvature.for_steps
-        self._inputs, self._outputs = _Side(inputs, True, hold), _Side(outputs, False, hold)
+        self._inputs, self._outputs = _Side(inputs, True, held), _Side(outputs, False, held)
         self.cost = 2 * curvature.anchor.size * (self._inputs.rank + self._outputs.rank)
         self.shapes = curvature.anchor.shape, dtype, self._inputs.shapes, self._outputs.shapes
 

@@ -113,6 +113,11 @@ class Batches:
         self._arrays = [(_as_arrays(self._model, x), y) for x, y in pairs]
         return sum(len(self._starts(x)) for x, _ in self._arrays)
 
+    @property
+    def examples(self) -> int:
+        """The number of examples, if the data is arrays. Otherwise 0."""
+        return sum(self._starts(x).stop for x, _ in self._arrays or ())
+
     def first(self) -> Any:
         """Returns the first batch's inputs, or `None`, without using up an iterator."""
         if not self.repeatable and not self._peeked:
@@ -177,8 +182,11 @@ class Batches:
         lengths = {int(leaf.shape[0]) if len(leaf.shape) else 0 for leaf in leaves}
         if len(lengths) > 1:
             raise ValueError(f"The inputs must have equal lengths. Received: {sorted(lengths)}")
-        size = self._batch_size or _default_size(self._model, leaves, self._largest, self._small)
-        return range(0, max(lengths, default=0), size)
+        length, fixed = max(lengths, default=0), _fixed_size(self._model)
+        if not (size := self._batch_size or fixed):
+            size = _default_size(self._model, leaves, self._largest, self._small)
+            size = size if self._steps else _evened(size, length)
+        return range(0, length, size)
 
 
 def size_of(batch: Any) -> int:
@@ -254,11 +262,22 @@ def _as_arrays(model: keras.Layer, data: Any) -> Any:
     )
 
 
+def _fixed_size(model: keras.Layer) -> int | None:
+    return next((int(one.shape[0]) for one in _symbolic_inputs(model) if one.shape[0]), None)
+
+
+def _evened(size: int, length: int) -> int:
+    """Returns a size near `size` that leaves no short last batch, if there is one.
+
+    A short batch takes as many calls as a whole one, and JAX compiles each of them again for it.
+    """
+    fewest = max(1, math.ceil(length / size - 0.25))
+    counts = (count for count in range(fewest, 2 * fewest) if length % count == 0)
+    return next((length // n for n in counts), 0) or size
+
+
 def _default_size(model: keras.Layer, leaves: list[Any], largest: int, small: bool) -> int:
     """Takes large batches of small examples, and small ones of images and token sequences."""
-    for symbolic in _symbolic_inputs(model):
-        if symbolic.shape[0]:
-            return int(symbolic.shape[0])
     entries = sum(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in leaves)
     largest = min(largest, max(USUAL_EXAMPLES, USUAL_NUMBERS // max(1, entries)))
     if small:

@@ -10,7 +10,7 @@ import psutil
 
 from gpm_tf.recording.sums import too_large
 from gpm_tf.recording.survey import Target
-from gpm_tf.subspace import TooLargeError, moments
+from gpm_tf.subspace import TooLargeError, accumulators, moments
 
 # Of the RAM that is free, the sums of one pass may take this share, and the memory that share.
 SUMS_SHARE, MEMORY_SHARE = 0.3, 0.6
@@ -87,8 +87,8 @@ def sum_bytes(target: Target, rows: float) -> float:
     if not target.rule.needs_errors:
         return 8 * dim
     rank, sides = target.cap or 0, [dim] * (not target.site.lookup) + [out] * (dim > 1)
-    held = sum(n * (n if moments.sums_in_full(n, rank) else 4 * rank) for n in sides)
-    return 4 * groups * (held + moments.BLOCK_ROWS * sum(sides) + dim * out)
+    held = sum(n * (n if accumulators.sums_in_full(n, rank) else 4 * rank) for n in sides)
+    return 4 * groups * (held + accumulators.BLOCK_ROWS * sum(sides) + dim * out)
 
 
 def kept_bytes(target: Target, rows: float, statistics: bool) -> float:

@@ -39,6 +39,9 @@ GRADIENTS, MAX_DRAWS = 16, 8
 # A language model rehearses all of its own texts, so the pull is measured on only so many batches.
 # Under LoRA the pull matters little, and fewer do.
 OWN_BATCHES, OWN_BATCHES_UNDER_LORA = 8, 4
+# A random sample of this many distinct examples gives a moment to within about 1%, so more change
+# nothing. A wide matrix needs this many for each of its inputs.
+ENOUGH_EXAMPLES, EXAMPLES_PER_INPUT = 2**16, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,9 +100,10 @@ def record(
         passes = budget.passes(
             survey.targets, statistics, batches.repeatable, lambda: _count_rows(survey, batches)
         )
+    share = _needed_share(survey, batches) if conceals and not (steps or workers.several) else 1.0
     for number, targets in enumerate(passes, 1):
         title = "Recording" + (f", pass {number} of {len(passes)}" if passes[1:] else "")
-        one = _Pass(survey, targets, workers, conceals, announces=number == 1)
+        one = _Pass(survey, targets, workers, conceals, share, announces=number == 1)
         with _telling_others(workers), backend.exact():
             one.read(batches.inputs(title if request.verbose else None), batches.count, sample)
         if batches.cut_short and number == 1:
@@ -112,6 +116,21 @@ def record(
             rehearsed = {"task": sample.task(one.answers, workers), "obstacle": sample.obstacle}
             sample = None
         yield dataclasses.replace(outcome, **rehearsed)
+
+
+def _needed_share(survey: Survey, batches: Batches) -> float:
+    """Returns the share of the distinct examples that a recording must run the model on.
+
+    The sample is from all of the data, since sorted data may keep a class for its end. That takes
+    arrays, which cost little to read twice. Every example counts where the model may look ids up,
+    as each protects a row of its own.
+    """
+    targets = survey.targets
+    enough = max([ENOUGH_EXAMPLES, *(EXAMPLES_PER_INPUT * one.site.dim for one in targets)])
+    tables = any(one.site.lookup or (one.loose and one.site.dim > 1) for one in targets)
+    if tables or batches.examples < 2 * enough or not takes_any_batch(survey.model):
+        return 1.0
+    return enough / max(enough, Distinct(batches.inputs()).count())
 
 
 def _made_up_pairs(survey: Survey) -> Any:
@@ -157,7 +176,7 @@ def _count_rows(survey: Survey, batches: Batches) -> dict[Target, float] | None:
 
 
 class _Pass:
-    """One reading of the data, for some of the targets."""
+    """One reading of a `share` of the data, for some of the targets."""
 
     def __init__(
         self,
@@ -165,12 +184,13 @@ class _Pass:
         targets: list[Target],
         workers: Workers,
         conceals: bool,
+        share: float,
         announces: bool,
     ) -> None:
         self._survey, self._targets, self._workers = survey, targets, workers
         self._rng, self._announces = np.random.default_rng(survey.request.seed), announces
         self._inputs = InputSums(targets, survey.request, not workers.several, conceals)
-        self._drops_copies = conceals and takes_any_batch(survey.model)
+        self._drops_copies, self._share = conceals and takes_any_batch(survey.model), share
         anchored = [t for t in targets if survey.rule.needs_errors and not t.site.quantized]
         self._gradients = {target: GradientSum(target, self._rng) for target in anchored}
         self._weights = {
@@ -178,26 +198,26 @@ class _Pass:
         }
         self._capture = Capture(survey.model, self._inputs.layers)
         self._outputs: list[outputs.Output] | None = None
-        self._examples = self._copies = 0
+        self._examples = self._dropped = 0
         self._input_spec: Any = None
         self._chain = Chain(survey.model)
         self.answers: dict[int, Answer] = {}  # By the output's number.
 
     def read(self, batches: Iterator[Any], count: int | None, sample: Sample | None) -> None:
         """Reads the batches, whose `count` may be unknown."""
-        distinct = Distinct(batches)
+        distinct = Distinct(batches, self._share, self._survey.request.seed)
         with self._capture.hooks():
             for number, batch in enumerate(distinct if self._drops_copies else batches, 1):
                 if not self._examples and all(map(ops.is_tensor, tree.flatten(batch))):
                     self._input_spec = tree.map_structure(
                         lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
                     )
-                self._read(batch, count or 2 * number)
+                self._read(batch, math.ceil(self._share * count) if count else 2 * number)
                 if sample is not None:
                     with self._capture.muted():
                         sample.add(batch, size_of(batch))
                 self._examples += size_of(batch)
-        self._copies = distinct.copies
+        self._dropped = distinct.dropped
 
     def _read(self, batch: Any, batches: int) -> None:
         weights, found = list(self._weights.values()), None
@@ -258,7 +278,7 @@ class _Pass:
             raise ValueError("The memory update failed on another worker. The memory is unchanged.")
         if not examples:
             raise ValueError("The data is empty. Pass examples of the task that was just learned.")
-        layers, (copies,) = self._survey.layers, self._workers.sum([self._copies])
+        layers, (dropped,) = self._survey.layers, self._workers.sum([self._dropped])
         weights = [w for layer in layers for w in internals.own_weights(layer).values()]
 
         def anywhere(seen: set[int], things: list[Any]) -> frozenset[int]:
@@ -268,7 +288,7 @@ class _Pass:
         called = anywhere(self._capture.called, layers)
         tied = anywhere(self._capture.outsiders, weights)
         statistics = self._statistics(int(examples), called, tied)
-        return Recording(int(examples + copies), called, tied, self._input_spec, statistics)
+        return Recording(int(examples + dropped), called, tied, self._input_spec, statistics)
 
     def _statistics(
         self, examples: int, called: frozenset[int], tied: frozenset[int]

@@ -102,6 +102,7 @@ class Rehearsal:
         self.batch_share = share if example_cost > COSTLY else 1.0
         self._held = held_outputs(model, tasks.answers_of(records), layers)
         self._buffers: list[_Buffer] = []
+        self._whole_batches = not takes_any_batch(model)
         self._weights: Any = None
         self._pull_share: Any = None
         stores = stores_answers and self.batch_share == 1 and _is_small(model)
@@ -200,7 +201,7 @@ class Rehearsal:
     def _answers(self, buffer: _Buffer, batches: list[np.ndarray]) -> list[np.ndarray]:
         """Returns the teacher's answers to some batches of rows, for each output."""
         buffer.answerer = buffer.answerer or self.teacher.answerer(buffer.entering, buffer.starts)
-        return [np.concatenate(parts) for parts in zip(*map(buffer.answerer, batches), strict=True)]
+        return buffer.answerer(batches)
 
     @property
     def answers(self) -> dict[int, Answer]:
@@ -241,16 +242,16 @@ class Rehearsal:
         idle = [held for held in self._held if self._is_idle(held, found, x)]
         share = self.batch_share / (2 if idle and self._buffers else 1)
         share /= max(1, len(self._buffers))
-        whole_batches = not takes_any_batch(self.model)
         table, terms = backend.read(self._weights), []
         for number, buffer in enumerate(self._buffers):
-            count = size if whole_batches else _ceiling(size, share)
+            count = size if self._whole_batches else _ceiling(size, share)
             for held, divergence in self._replayed(buffer, count, step, x, share).items():
                 term = table[number, self._held.index(held)] * divergence
                 terms.append(term / 2 if held in idle else term)
         if idle:
             # Evenly spaced examples are the same, however the batch is shared among replicas.
-            stride = 1 if whole_batches else round((2 if self._buffers else 1) / self.batch_share)
+            stride = round((2 if self._buffers else 1) / self.batch_share)
+            stride = 1 if self._whole_batches else stride
             some = tree.map_structure(lambda leaf: leaf[::stride], x)
             inputs = {held: (held.chain.entering(some), 0) for held in idle}
             for held, divergence in self.teacher.divergences(inputs).items():
@@ -273,15 +274,15 @@ class Rehearsal:
             column += math.prod(shape)
         if self.batch_share < 1 and _has_free_length(buffer):
             values = _cut(values, count, x, share)
-        if buffer.refined:
-            return self.teacher.with_features(buffer.starting(values))
-        return self.teacher.divergences(buffer.starting(values), answers)
+        if answers:
+            return self.teacher.divergences_from(answers, buffer.starting(values))
+        return self.teacher.divergences(buffer.starting(values), features=buffer.refined)
 
     def _is_idle(self, held: Held, found: Sequence[Output], x: Any) -> bool:
         """Whether the new task does not train an output, whose model can run on its inputs `x`."""
         leaves, chain = tree.flatten(x), held.chain
-        if not _is_batch(x):
-            return False
+        if not all(hasattr(one, "__getitem__") and hasattr(one, "shape") for one in leaves):
+            return False  # No examples can be taken from them.
         if chain.model is self.model:
             return held.index < len(found) and not found[held.index].trained
         shapes = [tuple(one.shape[1:]) for one in leaves]
@@ -289,11 +290,6 @@ class Rehearsal:
             return chain.takes(shapes, 0)
         layouts = (buffer.pool.layout for buffer in self._buffers if held in buffer.starts)
         return any(shapes == [leaf.shape for leaf in layout.leaves] for layout in layouts)
-
-
-def _is_batch(x: Any) -> bool:
-    """Whether some examples can be taken from a batch's inputs."""
-    return all(hasattr(one, "__getitem__") and hasattr(one, "shape") for one in tree.flatten(x))
 
 
 def _is_small(model: keras.Layer) -> bool:

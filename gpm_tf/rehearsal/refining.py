@@ -18,6 +18,7 @@ from gpm_tf.privacy import MIN_EXAMPLES, screened
 from gpm_tf.rehearsal import moments
 from gpm_tf.rehearsal.features import Features
 from gpm_tf.rehearsal.pools import FLOAT8, Layout, Pool
+from gpm_tf.rehearsal.running import compiled_if_possible
 
 # A task has this many stand-ins, which take this many steps of Adam, each of this share of the
 # inputs' deviation. They were set on validation images of CIFAR-100, with few trials.
@@ -59,11 +60,12 @@ def refined(
     wanted, starts, low, high = _draws(np.hstack(scaled), rows, groups, rng)
     deviation = np.sqrt(rows.var(axis=0))
     step = RATE * np.maximum(deviation, np.median(deviation))
-    batches = list(zip(*(layout.batches(one) for one in (starts, wanted)), strict=True))
-    slope = _slope(features, spreads, *batches[0])
+    batches = zip(layout.batches(starts), layout.batches(wanted), strict=True)
+    slope = _slope(features, spreads)
     found = np.concatenate([_descend(slope, a, b, step, low, high) for a, b in batches])
-    rounding = np.sqrt(np.square(found.astype(FLOAT8).astype(found.dtype) - found).mean(axis=0))
-    return found.astype(FLOAT8) if (rounding <= step).all() else found
+    rounded = found.astype(FLOAT8)
+    rounding = np.sqrt(np.square(rounded.astype(found.dtype) - found).mean(axis=0))
+    return rounded if (rounding <= step).all() else found
 
 
 def _draws(
@@ -85,7 +87,7 @@ def _draws(
     return found[:, :width], np.clip(found[:, width:], low, high), low, high
 
 
-def _slope(features: Features, spreads: list[float], rows: np.ndarray, wanted: np.ndarray) -> Slope:
+def _slope(features: Features, spreads: list[float]) -> Slope:
     """Compiling halves TensorFlow's work, as it leaves out the gradients of the weights."""
 
     def slope(pair: tuple[Tensor, Tensor]) -> Tensor:
@@ -97,11 +99,7 @@ def _slope(features: Features, spreads: list[float], rows: np.ndarray, wanted: n
         (gradient,) = backend.differentiate(error, [pair[0]])([ops.ones(())])
         return ops.zeros_like(pair[0]) if gradient is None else gradient
 
-    try:
-        (compiled := backend.compiled(slope))((backend.to_tensor(rows), backend.to_tensor(wanted)))
-    except Exception:  # The user's layers need not be traceable. A true fault shows again below.
-        return slope
-    return compiled
+    return compiled_if_possible(slope, backend.compiled)
 
 
 def _descend(

@@ -162,7 +162,8 @@ class Sample:
         rng = np.random.default_rng(len(rows))
         drawn = moments.fitted(layout, rows, rng)
         count = int(np.clip(min(HELD_OUT_NUMBERS // layout.width, len(rows) // 2), *HELD_OUT_ROWS))
-        made = draw([(drawn, 1.0)], count, rng)
+        measured = draw([(drawn, 1.0)], max(count, MEASURED), rng)
+        made = measured[:count]
         if not self._any_batch:
             return drawn, made, 0.0
         looks, rows = Features(self.chain, self._start, layout), rng.permutation(rows)
@@ -172,7 +173,7 @@ class Sample:
             own = features.mismatch(real, looks.of(made[:MEASURED]))
             return float(workers.from_chief(np.array([own]))[0])
 
-        first = mismatch(made)
+        first = mismatch(measured)
         if first <= features.POOR or not refining.can_improve(drawn) or not np.isfinite(rows).all():
             return drawn, made, first
         if len(more := rows[MEASURED : refining.EXAMPLES]):

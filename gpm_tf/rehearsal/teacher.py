@@ -26,7 +26,7 @@ FEATURE_WEIGHT = 4.0
 
 # Returns the values, by the variables' ids, that put the weights at their anchors.
 Anchors = Callable[[], dict[int, Tensor]]
-Answerer = Callable[[np.ndarray], list[np.ndarray]]
+Answerer = Callable[[list[np.ndarray]], list[np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,29 +93,33 @@ class Teacher:
             return tree.flatten(self._model(x, training=False))
 
     def answerer(self, entering: Callable[[Tensor], Inputs], held: Iterable[Held]) -> Answerer:
-        """Returns what gives the teacher's scores for each output, from rows of stand-ins."""
+        """Returns what gives the teacher's scores for each output, from batches of stand-ins."""
 
         def scores(rows: Tensor) -> list[Tensor]:
             return list(self._now(entering(rows)).scores.values())
 
         run = Inference([self._model, *(one.chain.model for one in held)], scores)
-        return lambda rows: list(
-            map(backend.to_numpy, run(backend.to_tensor(rows), self._anchors()))
-        )
 
-    def divergences(self, inputs: Inputs, answers: Sequence[Tensor] = ()) -> dict[Held, Tensor]:
-        """Compares the model's scores to the teacher's `answers`, which it computes if need be."""
-        now, then = self._now(inputs).scores, answers or self._then(inputs).scores.values()
-        return {held: held.divergence(now[held], one) for held, one in zip(now, then, strict=True)}
+        def answers(batches: list[np.ndarray]) -> list[np.ndarray]:
+            anchors = self._anchors()
+            found = (map(backend.to_numpy, run(backend.to_tensor(one), anchors)) for one in batches)
+            return [np.concatenate(parts) for parts in zip(*found, strict=True)]
 
-    def with_features(self, inputs: Inputs) -> dict[Held, Tensor]:
-        """As `divergences`, with the change of what enters each classifier's head."""
+        return answers
+
+    def divergences(self, inputs: Inputs, features: bool = False) -> dict[Held, Tensor]:
+        """Compares the model's scores to the teacher's, and perhaps what enters each head too."""
         now, then, found = self._now(inputs), self._then(inputs), {}
         for held, answers in then.scores.items():
             found[held] = held.divergence(now.scores[held], answers)
-            if (old := then.features(held)) is not None:
+            if features and (old := then.features(held)) is not None:
                 found[held] += FEATURE_WEIGHT * feature_divergence(now.features(held), old)
         return found
+
+    def divergences_from(self, answers: Sequence[Tensor], inputs: Inputs) -> dict[Held, Tensor]:
+        """Compares the model's scores to `answers`, which the teacher gave earlier."""
+        pairs = zip(self._now(inputs).scores.items(), answers, strict=True)
+        return {held: held.divergence(now, then) for (held, now), then in pairs}
 
     def _now(self, inputs: Inputs) -> _Pass:
         return _Pass(self._model, inputs, {})

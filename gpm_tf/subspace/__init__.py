@@ -1,8 +1,9 @@
 """Linear algebra in NumPy: second moments, bases, curvatures, and the rules that grow them."""
 
+from gpm_tf.subspace.accumulators import Accumulator, RoughAccumulator
 from gpm_tf.subspace.curvature import Curvature, Factor
 from gpm_tf.subspace.matrix_memory import History, MatrixMemory, Statistics
-from gpm_tf.subspace.moments import Accumulator, Moment, RoughAccumulator, TooLargeError
+from gpm_tf.subspace.moments import Moment, TooLargeError
 from gpm_tf.subspace.rules import AnchoredRule, Rule, ScaledRule
 from gpm_tf.subspace.span import Subspace
 

@@ -7,8 +7,9 @@ import functools
 
 import numpy as np
 
-from gpm_tf.subspace.moments import Moment, eigen, iterated, spread
+from gpm_tf.subspace.moments import Moment, spread
 from gpm_tf.subspace.span import Subspace
+from gpm_tf.subspace.spectra import eigen, iterated
 
 # Up to this width, all eigenvectors cost no more than the leading ones.
 EXACT_MAX_DIM = 1024

@@ -6,7 +6,8 @@ import dataclasses
 
 import numpy as np
 
-from gpm_tf.subspace.moments import Moment, inner, mix_into, mixed, spectrum, spectrum_until, spread
+from gpm_tf.subspace.moments import Moment, inner, mix_into, mixed, spread
+from gpm_tf.subspace.spectra import spectrum, spectrum_until
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12

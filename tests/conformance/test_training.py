@@ -250,3 +250,16 @@ def test_a_wide_layer_is_recorded_again_after_protected_steps(rng):
         model.fit(x, rng.normal(size=(4, 32)), verbose=0)
         model.optimizer.update_memory(model, x, 1.0)
     assert model.optimizer.memory.ranks() == {"wide/kernel": 8}
+
+
+def test_the_last_pull_of_each_fit_goes_to_the_latest_anchor(rng):
+    """Under JAX that pull is compiled apart from the step, once for all tasks."""
+    model, x = mlp(), normal(rng, 60, 12)
+    rule = AnchoredRule(1e6, interval=50, rehearse=False)
+    model.compile(GPMOptimizer(keras.optimizers.SGD(0.01), rule=rule), "mse")
+    for _ in range(3):
+        model.layers[0].kernel.assign_add(normal(rng, *model.layers[0].kernel.shape) / 4)
+        model.optimizer.update_memory(model, x, 1.0)
+        before = outputs(model, x)
+        model.fit(x, before + 3, batch_size=3, verbose=0)  # Its last two steps wait for a pull.
+        np.testing.assert_allclose(outputs(model, x), before, atol=2e-3)

@@ -10,6 +10,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
+from gpm_tf.recording import record
 from tests.helpers import (
     compiled,
     leak,
@@ -304,3 +305,50 @@ def test_users_can_register_an_adapter(rng):
     train(model, optimizer, new)
     np.testing.assert_allclose(model(x), before[0], atol=1e-5)
     assert not np.allclose(model(new), before[1], atol=1e-2)
+
+
+class Counting(L.Layer):
+    """Notes the size of each batch that it is run on."""
+
+    def __init__(self):
+        super().__init__()
+        self.note = (sizes := []).append
+        self.sizes = lambda: sizes
+
+    def call(self, x):
+        self.note(x.shape[0] or 0)
+        return x
+
+
+def counted(layer, x, *arguments, **options):
+    """Returns the sizes of the batches that a recording runs, and the layer's basis."""
+    model = keras.Sequential([keras.Input(x.shape[1:]), counter := Counting(), layer])
+    report = (memory := ProjectionMemory()).update(model, x, *arguments, **options)
+    assert report.examples == len(x)
+    return [size for size in counter.sizes() if size], memory.basis(layer.weights[0]).numpy()
+
+
+def test_plentiful_data_is_sampled_from_its_start_to_its_end(rng, monkeypatch):
+    monkeypatch.setattr(record, "ENOUGH_EXAMPLES", 1000)
+    x = np.zeros((8000, 6), "f4")  # Sorted: only the last eighth uses the third and fourth input.
+    x[:7000, :2], x[7000:, 2:4] = normal(rng, 7000, 2), normal(rng, 1000, 2)
+    sizes, basis = counted(L.Dense(2, use_bias=False), x)
+    assert 900 < sum(sizes) < 1100
+    np.testing.assert_allclose(basis @ basis.T, np.diag([1, 1, 1, 1, 0, 0]), atol=1e-5)
+    x[1000:] = x[0]  # Copies do not crowd the other examples out.
+    assert sum(counted(L.Dense(2), x)[0]) == 1000
+
+
+def test_every_example_is_recorded_for_ids_or_on_request(rng, monkeypatch):
+    monkeypatch.setattr(record, "ENOUGH_EXAMPLES", 100)
+    for options in {"threshold": 0.9}, {"steps": 99}:
+        assert sum(counted(L.Dense(2), normal(rng, 2000, 3), **options)[0]) == 2000
+    ids = np.indices((20, 20, 10), "f4").reshape(3, -1).T
+    assert sum(counted(L.Embedding(20, 2), ids)[0]) == len(ids)
+
+
+@pytest.mark.parametrize(
+    ("count", "sizes"), [(1100, [1100]), (3000, [1000] * 3), (2053, [1024, 1024, 5])]
+)
+def test_batches_are_of_one_size_if_that_can_be(rng, count, sizes):
+    assert counted(L.Dense(2), normal(rng, count, 3))[0] == sizes

@@ -70,7 +70,7 @@ def test_each_example_comes_once_in_order_and_in_whole_batches(values, size):
     batches = [{"a": one, "b": one.astype(str)} for one in np.split(x, range(size, len(x), size))]
     found = list(distinct := Distinct(batches))
     assert [v for one in found for v in np.array(one["a"])] == list(dict.fromkeys(values))
-    assert distinct.copies == len(values) - len(set(values))
+    assert distinct.dropped == len(values) - len(set(values))
     assert all(len(one["b"]) == size for one in found[:-2])
 
 

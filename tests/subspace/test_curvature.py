@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpm_tf import AnchoredRule, outputs
 from gpm_tf.optimizer.spring import Spring
-from gpm_tf.subspace import Moment, RoughAccumulator, curvature, moments
+from gpm_tf.subspace import Moment, RoughAccumulator, accumulators, curvature
 from gpm_tf.subspace.curvature import Curvature, Factor
 
 seeds = st.integers(0, 2**32 - 1)
@@ -102,8 +102,8 @@ def test_tasks_merge_at_a_constant_size_and_lose_no_energy(seed, dim, rank):
 
 
 def test_a_wide_matrix_keeps_its_leading_directions_without_its_whole_moment(rng, monkeypatch):
-    monkeypatch.setattr(moments, "GRAM_MAX_DIM", 8)
-    monkeypatch.setattr(moments, "BLOCK_ROWS", 64)
+    monkeypatch.setattr(accumulators, "GRAM_MAX_DIM", 8)
+    monkeypatch.setattr(accumulators, "BLOCK_ROWS", 64)
     monkeypatch.setattr(curvature, "EXACT_MAX_DIM", 8)
     rows = rng.normal(size=(1, 500, 80)) * np.r_[9, 7, 5, 4, np.full(76, 0.3)]
     total = RoughAccumulator(1, 80, False, 4)

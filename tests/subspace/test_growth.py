@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpm_tf.backend import backend
 from gpm_tf.optimizer.projection import Projector
 from gpm_tf.subspace import Accumulator, History, Moment, Subspace, TooLargeError
-from gpm_tf.subspace.moments import by_eigensolver, by_svd
+from gpm_tf.subspace.spectra import by_eigensolver, by_svd
 from tests.helpers import low_rank, normal, paper_rule, projector
 
 seeds = st.integers(0, 2**16)
