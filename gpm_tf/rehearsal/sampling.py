@@ -31,6 +31,8 @@ MAX_EXAMPLES, MAX_NUMBERS = 2**14, 2**25
 HELD_OUT_NUMBERS, HELD_OUT_ROWS = 2**20, (64, 1024)
 # The mismatch of stand-ins is measured on this many, and on as many real inputs.
 MEASURED = 256
+# Rows are in float32, which would turn a larger id into another one.
+MAX_ID = 2**24
 
 
 class Sample:
@@ -97,8 +99,14 @@ class Sample:
             return self._give_up(
                 f"an example has over {moments.MAX_WIDTH:,} numbers at '{self.entry.name}'"
             )
+        arrays = list(map(backend.to_numpy, flat))
+        if any(one.dtype.kind in "iu" and (np.abs(one) > MAX_ID).any() for one in arrays):
+            return self._give_up(
+                f"a stand-in cannot hold the integers above {MAX_ID:,} that enter "
+                f"'{self.entry.name}'. Look such ids up before the model, or in a Functional one"
+            )
         self._layout = layout
-        return list(map(backend.to_numpy, flat))
+        return arrays
 
     def _give_up(self, obstacle: str) -> list[np.ndarray]:
         self.obstacle, self._layout, self._examples = obstacle, None, []
@@ -109,6 +117,8 @@ class Sample:
 
         `answers` are by the output's number. With several workers, the pools are the first one's.
         """
+        if workers.sum([bool(self.obstacle)])[0] and not self.obstacle:
+            self._give_up("another worker's inputs allow no stand-ins")
         found, layout, rows = list[Pool](), self._layout, np.zeros((0, 0), np.float32)
         held_out, mismatch = None, 0.0
         if layout:
