@@ -25,7 +25,9 @@ from tests.methods import small
 PAGES = ["README.md", "BUILD.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 
 # The manual shows ordinary use, which must raise no warning.
-pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::gpm_tf.ProtectionWarning", "error:Only one distinct example"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -22,12 +22,15 @@ FURTHER, LEAST_GAIN = (1, 3, 9, 27), 0.1
 # An old task is the cause if its stand-ins' answers went this share of the way that the new inputs'
 # did. The model then cannot tell the two apart. Together such tasks must have this weight.
 DRAGGED, HEAVY = 0.3, 0.5
+# Rehearsal's gradient starts at 0, so a `fit`'s first steps drag the stand-ins along whatever the
+# labels are. This bound on them was not tuned.
+FIRST_STEPS = 16
 # Old classes count as unlabelled if the recorded model finds them in this share of the background.
 UNLABELLED = 0.02
 
 
-def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any) -> str:
-    """Returns a warning if the labels of a batch that was just trained on contradict old tasks."""
+def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any, steps: int) -> str:
+    """Returns a warning if a batch contradicts old tasks, after a `fit` of so many `steps`."""
     model, rule, held = rehearsal.model, live.anchoring, rehearsal.answers
     if rule.background is not None:
         return ""  # The user has told the rule how to settle it.
@@ -37,6 +40,8 @@ def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any) -> str
             return message
     if (rule.half_life or np.inf) <= len(live.tasks):
         return ""  # Likewise: the old tasks are meant to give way.
+    if steps < FIRST_STEPS:
+        return ""
     with backend.in_step(), internals.stateless_scope({}), internals.keeping_losses(model):
         nested, loss = model(x, training=False), internals.copy_of_loss(model)
         now = tree.flatten(nested)

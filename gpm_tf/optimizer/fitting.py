@@ -137,6 +137,7 @@ class _Watch(keras.callbacks.Callback):
     def __init__(self, guard: Guard, x: Data, y: Any) -> None:
         super().__init__()
         self._guard, self._data, self._trained = guard, (x, y), False
+        self._first_step = guard.rehearser.step_count
         self._checker: tuple[int, Checker] | None = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -158,7 +159,8 @@ class _Watch(keras.callbacks.Callback):
         if rehearsal and rehearsal.answers and takes_any_batch(model):
             size = round(checks.EXAMPLES * rehearsal.batch_share)
             batch = checks.labelled_batch(model, *self._data, size)
-            if batch and (message := contradiction(rehearsal, guard.live, *batch)):
+            steps = guard.rehearser.step_count - self._first_step
+            if batch and (message := contradiction(rehearsal, guard.live, *batch, steps)):
                 guard.told.add("contradiction")
                 warn(message)
 

@@ -151,6 +151,7 @@ def test_a_contradiction_is_named_once_and_a_half_life_follows_the_change(rng):
     fit(model, far, np.ones(256), 5, callbacks=[gpm_tf.UpdateMemory(far, name="far")])
     for week in "abc":  # Another task, and then more of the same, contradict nothing.
         fit(model, x, x[:, :1] / 2, callbacks=[gpm_tf.UpdateMemory(x, name=week)])
+    fit(model, x, x[:, :1] / 2 + 1, 1)  # So few steps do not show what can be learned.
     with pytest.warns(ProtectionWarning, match=r"those of 'a', 'b', 'c', so .*half_life"):
         fit(model, x, x[:, :1] / 2 + 1)
     fit(model, x, x[:, :1] / 2 + 1, 5)
