@@ -121,7 +121,8 @@ class Checker:
             self._checksums[chain, start] = answers.checksum(chain, start)
         if self._checksums[chain, start] != task.checksum:
             return f"The layers before '{entry.name}' have changed too, which this does not see."
-        if task.mismatch > POOR:
+        # Refined stand-ins resemble the rehearsed ones more than real inputs do, so they move less.
+        if task.mismatch > POOR or any(pool.kind == "refined" for pool in task.pools):
             return "Its stand-ins are too unlike its real inputs to trust."
         return ""
 
