@@ -74,7 +74,7 @@ def learn_classes(
 
     >>> head = gpm_tf.IncrementalHead()
     >>> model = keras.Sequential([head])
-    >>> gpm_tf.learn_classes(model, np.array([[0.0, 1.0], [0.1, 0.9]]), [7, 7])
+    >>> gpm_tf.learn_classes(model, np.array([[0.2, 1.0], [0.1, 0.9]]), [7, 7])
     >>> gpm_tf.learn_classes(model, np.array([[1.0, 0.0]]), [3])
     >>> head.classes, head.counts
     (array([3, 7]), array([1, 2]))
