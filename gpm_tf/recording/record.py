@@ -39,8 +39,8 @@ GRADIENTS, MAX_DRAWS = 16, 8
 # A language model rehearses all of its own texts, so the pull is measured on only so many batches.
 # Under LoRA the pull matters little, and fewer do.
 OWN_BATCHES, OWN_BATCHES_UNDER_LORA = 8, 4
-# A random sample of this many distinct examples gives a moment to within about 1%, so more change
-# nothing. A wide matrix needs this many for each of its inputs.
+# A random sample of this many distinct examples gives the variance of a Gaussian input to within
+# about 1%. A wide matrix takes this many for each of its inputs. Neither was tuned.
 ENOUGH_EXAMPLES, EXAMPLES_PER_INPUT = 2**16, 16
 
 
