@@ -11,6 +11,10 @@ from gpm_tf.messages import listed
 from gpm_tf.rehearsal.tasks import Task, Tasks
 from gpm_tf.subspace import Factor
 
+# Factors that several matrices share, by the ids of the vectors and the values that they had.
+# A widened factor has the values of the narrow one, and other vectors.
+_Scaled = dict[tuple[int, int], Factor]
+
 
 def without(layers: Layers, tasks: Tasks, name: str) -> tuple[Layers, Tasks]:
     """Returns the memory without a task's record, and without its share of each curvature."""
@@ -28,13 +32,11 @@ def without(layers: Layers, tasks: Tasks, name: str) -> tuple[Layers, Tasks]:
         )
     if others[place:] and not task.continues:  # The rest of a task that came in parts stays a task.
         others[place] = dataclasses.replace(others[place], continues=False)
-    scaled: dict[int, Factor] = {}
+    scaled: _Scaled = {}
     return {key: _layer(one, task, others, scaled) for key, one in layers.items()}, tuple(others)
 
 
-def _layer(
-    bound: BoundLayer, task: Task, others: list[Task], scaled: dict[int, Factor]
-) -> BoundLayer:
+def _layer(bound: BoundLayer, task: Task, others: list[Task], scaled: _Scaled) -> BoundLayer:
     """`scaled` has the factors that were scaled already, since several matrices may share one."""
     memory = bound.memory
     users = [one for one in others if memory.name in one.anchored]
@@ -55,7 +57,7 @@ def _layer(
 
     def smaller(factor: Factor) -> Factor:
         new = factor.scaled(np.full(len(factor.rest), max(share, 1e-12)))
-        return scaled.setdefault(id(factor.values), new)
+        return scaled.setdefault((id(factor.vectors), id(factor.values)), new)
 
     matrices = {}
     for name, matrix in memory.matrices.items():

@@ -1,0 +1,38 @@
+"""Ordinary operations on a recorded model lose no file, no stand-in and no setting."""
+
+import copy
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+
+import gpm_tf
+from gpm_tf import GPMOptimizer
+from tests.helpers import normal
+
+pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
+
+
+def network(*first, rule="anchored"):
+    layers = *first, L.Dense(8, "tanh", name="first"), L.Dense(1, name="head")
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile(GPMOptimizer(keras.optimizers.Adam(0.02), rule=rule), "mse")
+    return model
+
+
+def learn(model, x, y, epochs=1, name=None):
+    model.fit(x, y, batch_size=64, epochs=epochs, verbose=0)
+    model.optimizer.update_memory(model, x, name=name)
+
+
+@pytest.mark.parametrize("more", [{"size": 12}, {"inputs": 5}], ids=["outputs", "inputs"])
+def test_a_model_that_was_widened_and_has_forgotten_a_task_loads_and_trains(rng, more):
+    model = network()
+    for name in "january", "february":
+        learn(model, normal(rng, 128, 4), np.zeros(128), name=name)
+    model = gpm_tf.widen(model, "first", **more)
+    model.optimizer.memory.forget("january")
+    model = copy.deepcopy(model)
+    model.fit(normal(rng, 64, model.input_shape[1]), np.zeros(64), verbose=0)
+    assert model.optimizer.memory.check(model)["february"] < 0.2
