@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import os
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory import checking, forgetting, growth, matching, reports, storage, stores, widening
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in
-from gpm_tf.memory.state import BoundLayer, LayerMemory, current, named_matrices
+from gpm_tf.memory.state import LayerMemory, current, named_matrices
 from gpm_tf.messages import warn
 from gpm_tf.outputs import Kinds
 from gpm_tf.recording.batches import Data
@@ -331,19 +332,22 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         return report
 
     def release(self, layer: keras.Layer | str) -> None:
-        """Drops all protection of a layer, and of those within it, until the next update."""
+        """Lets the weights of a layer, and of those within it, change until the next update.
+
+        The tasks keep their stand-ins, so the other layers stay rehearsed and can be checked.
+        """
         layers = dict(self.live.layers)
         roots = [*self.live.roots, *(bound.layer for bound in layers.values())]
         if not roots:
             raise ValueError("The memory is empty, so there is nothing to release.")
-        kept = {bound.memory.name: bound.memory.name for bound in layers.values()}
-        for found in select(roots, layer, "release"):
-            if bound := layers.get(id(found)):
-                kept.pop(bound.memory.name, None)
-                free = dict.fromkeys(internals.own_weights(found), "released")
+        released = set()
+        for selected in select(roots, layer, "release"):
+            if bound := layers.get(id(selected)):
+                released.add(bound.memory.name)
+                free = dict.fromkeys(internals.own_weights(selected), "released")
                 memory = LayerMemory(bound.memory.name, free=free)
-                layers[id(found)] = BoundLayer(found, memory, bound.superseded)
-        records = tuple(task.on_layers(kept) for task in self.live.tasks)
+                layers[id(selected)] = dataclasses.replace(bound, memory=memory)
+        records = tuple(task.without_pull_on(released) for task in self.live.tasks)
         self.live.commit(layers, records, self.live.roots)
 
     def attach(self, model: keras.Layer) -> None:

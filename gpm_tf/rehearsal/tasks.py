@@ -98,6 +98,12 @@ class Task:
             answers=tuple(replace(a, head=names[a.head]) for a in self.answers if a.head in names),
         )
 
+    def without_pull_on(self, layers: Collection[str]) -> Task:
+        """Returns the record for a memory in which these layers have lost their curvatures."""
+        anchored = tuple(name for name in self.anchored if name not in layers)
+        traces = {name: trace for name, trace in self.traces.items() if name not in layers}
+        return dataclasses.replace(self, anchored=anchored, traces=traces)
+
 
 Tasks = tuple[Task, ...]
 

@@ -9,7 +9,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import GPMOptimizer
-from tests.helpers import normal
+from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
 
@@ -36,3 +36,16 @@ def test_a_model_that_was_widened_and_has_forgotten_a_task_loads_and_trains(rng,
     model = copy.deepcopy(model)
     model.fit(normal(rng, 64, model.input_shape[1]), np.zeros(64), verbose=0)
     assert model.optimizer.memory.check(model)["february"] < 0.2
+
+
+@pytest.mark.parametrize("released", ["norm", "first", "head"])
+def test_releasing_a_layer_keeps_the_stand_ins(rng, released):
+    model, x = network(L.BatchNormalization(name="norm")), normal(rng, 256, 4)
+    learn(model, x, x[:, :1])
+    model.optimizer.memory.release(released)
+    model = copy.deepcopy(model)
+    memory, before = model.optimizer.memory, outputs(model, x)
+    assert memory.check(model)["1"] == 0 and "Rehearses inputs" in memory.summary()
+    model.fit(x + 3, np.ones(256), batch_size=64, verbose=0)
+    truth = np.sqrt(np.mean(np.square(outputs(model, x) - before)))
+    assert memory.check(model)["1"] == pytest.approx(truth, rel=0.3) and truth > 1e-3
