@@ -73,13 +73,15 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
 
     @property
     def rule(self) -> Rule:
-        """The rule of the next update. Only an `AnchoredRule`'s settings act before that."""
+        """The rule of the next update. Only an `AnchoredRule`'s settings act before that.
+
+        Setting it to a name, such as `"anchored"`, keeps the settings that it has for that rule.
+        """
         return self.live.rule
 
     @rule.setter
     def rule(self, rule: rules.RuleLike) -> None:
-        self.live.use(rules.get(rule))
-        self.live.rule_chosen = True
+        self.live.choose(rule)
 
     @property
     def tasks(self) -> int:

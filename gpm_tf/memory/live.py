@@ -148,7 +148,7 @@ class LiveMemory:
     Attributes:
         provisional: Whether it was made for want of one, by an optimizer or a loading. Such a
             memory joins those that it finds in a model, and any other replaces them.
-        rule_chosen: Whether the user set its rule, which then outlasts such a joining.
+        chosen_rule: The rule as the user gave it, if at all. It outlasts such a joining.
         anchoring: The anchored rule's settings. Under another rule they are the last ones that it
             had, without rehearsal, since the anchored tasks are still pulled.
         tasks: A record of each update.
@@ -170,7 +170,8 @@ class LiveMemory:
     """
 
     def __init__(self, provisional: bool = False) -> None:
-        self.provisional, self.rule_chosen = provisional, False
+        self.provisional = provisional
+        self.chosen_rule: rules.RuleLike | None = None
         self.unprojectable, self.keep_statistics = "freeze", True
         self.rule, self.anchoring = Rule(), AnchoredRule(rehearse=False)
         self.tasks: Tasks = ()
@@ -200,6 +201,14 @@ class LiveMemory:
         """The arguments of `configure`."""
         policy = {"unprojectable": self.unprojectable, "keep_statistics": self.keep_statistics}
         return {**policy, "rule": self.rule.get_config()}
+
+    def choose(self, rule: rules.RuleLike) -> None:
+        """Changes to the user's rule. A name says nothing of the settings, so those stay."""
+        if rule == AnchoredRule.name != self.rule.name:
+            self.use(dataclasses.replace(self.anchoring, rehearse=True))
+        elif rule != self.rule.name:
+            self.use(rules.get(rule))
+        self.chosen_rule = rule
 
     def use(self, rule: Rule) -> None:
         """Changes the rule."""
@@ -366,7 +375,8 @@ class LiveMemory:
             self.commit(layers, snapshot.tasks, self.roots, waiting)
         else:
             self.commit(_replaced(self._layers, placed, models), snapshot.tasks, models)
-        self.unrecorded, self.rule_chosen = snapshot.unrecorded, False
+        self.unrecorded = snapshot.unrecorded
+        self.chosen_rule = None
         self.unconcealed = snapshot.unconcealed
 
     def snapshot(

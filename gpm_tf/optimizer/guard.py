@@ -105,8 +105,8 @@ class Guard:
             own.attach(model)
         joins = own.provisional
         if own.blank and found:
-            if own.rule_chosen:
-                found[0].use(own.rule)
+            if own.chosen_rule is not None:
+                found[0].choose(own.chosen_rule)
             own = self._optimizer.memory.live = found[0]
         own.readers.add(self)
         for other in found if joins else ():

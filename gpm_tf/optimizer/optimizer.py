@@ -49,7 +49,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             tasks without their examples, and pulls the weights back. `"gpm"` is the paper's rule,
             and forbids every change that would move a layer's response to the old inputs. `"sgp"`,
             or `ScaledRule`, forbids a share of it. The rule is kept in the memory, and by default
-            stays what it is there: `"gpm"` in a new one.
+            stays what it is there: `"gpm"` in a new one. A name keeps the settings, such as the
+            strength, that the memory has for that rule.
 
     Attributes:
         memory: The `ProjectionMemory`.

@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 
 import gpm_tf
-from gpm_tf import GPMOptimizer
+from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
@@ -49,3 +49,23 @@ def test_releasing_a_layer_keeps_the_stand_ins(rng, released):
     model.fit(x + 3, np.ones(256), batch_size=64, verbose=0)
     truth = np.sqrt(np.mean(np.square(outputs(model, x) - before)))
     assert memory.check(model)["1"] == pytest.approx(truth, rel=0.3) and truth > 1e-3
+
+
+@pytest.mark.parametrize("rule", [AnchoredRule(3, half_life=2), ScaledRule(alpha=4)])
+def test_a_rules_name_keeps_its_settings_and_a_rule_replaces_them(rng, rule):
+    model = network(rule=rule)
+    model.optimizer.update_memory(model, normal(rng, 64, 4) * [1, 1, 0, 0], 0.9)
+    model = copy.deepcopy(model)
+    model.compile(GPMOptimizer("adam", rule=rule.name), "mse")
+    assert model.optimizer.memory.rule == rule
+    model.compile(GPMOptimizer("adam", memory=model.optimizer.memory, rule=rule.name), "mse")
+    assert model.optimizer.memory.rule == rule
+    model.compile(GPMOptimizer("adam", rule=type(rule)()), "mse")
+    assert model.optimizer.memory.rule == type(rule)()
+
+
+def test_the_anchored_rule_has_its_settings_again_after_another_rule():
+    memory = network(rule=AnchoredRule(3, half_life=2)).optimizer.memory
+    memory.rule = "gpm"
+    memory.rule = "anchored"
+    assert memory.rule == AnchoredRule(3, half_life=2)
