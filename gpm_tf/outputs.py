@@ -28,7 +28,9 @@ SOFTMAX, CONTINUOUS = KINDS[:2], KINDS[4:]
 # One of `KINDS` for all outputs, or one for each in a list or a dict by name.
 Kinds = str | Sequence[str] | Mapping[str, str] | None
 
-# By a part of the name of the loss's function. The first that fits counts.
+# Only these packages' names say what a function computes. A user may call one anything.
+_FRAMEWORKS = ("keras", "tensorflow", "jax", "torch")
+# By a part of the name of one of Keras' losses. The first that fits counts.
 _BY_LOSS = {
     "logits": ("categorical_hinge", "ctc"),
     "probabilities": ("categorical_", "kl_divergence"),
@@ -118,10 +120,16 @@ def is_scored(value: Any) -> bool:
     return bool(ops.is_tensor(value) and "float" in str(value.dtype) and len(value.shape))
 
 
+def _framework_name(function: Any) -> str:
+    """Returns the name of a framework's own function or class, and "" for any other."""
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return getattr(function, "__name__", "") if package in _FRAMEWORKS else ""
+
+
 def _from_loss(loss: Any) -> str | None:
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     loss = loss() if isinstance(loss, type) else loss
-    name = getattr(getattr(loss, "fn", loss), "__name__", "")
+    name = _framework_name(getattr(loss, "fn", loss))
     from_logits = isinstance(loss, keras.Loss) and loss.get_config().get("from_logits")
     for kind, words in _BY_LOSS.items():
         if any(word in name for word in words):
@@ -130,7 +138,7 @@ def _from_loss(loss: Any) -> str | None:
 
 
 def _from_activation(operation: Any, value: Any) -> str | None:
-    name = getattr(getattr(operation, "activation", None), "__name__", type(operation).__name__)
+    name = _framework_name(getattr(operation, "activation", type(operation)))
     if name.lower() in ("softmax", "sigmoid"):
         return "probabilities" if name.lower() == "softmax" else "sigmoid"
     if isinstance(operation, keras.layers.UnitNormalization):

@@ -9,6 +9,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
+from gpm_tf.outputs import of_graph
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
@@ -69,3 +70,15 @@ def test_the_anchored_rule_has_its_settings_again_after_another_rule():
     memory.rule = "gpm"
     memory.rule = "anchored"
     assert memory.rule == AnchoredRule(3, half_life=2)
+
+
+@pytest.mark.parametrize("name", ["mean_nll", "loss_on_indices", "binary_crossentropy", "sigmoid"])
+def test_the_names_of_a_users_functions_do_not_decide_what_an_output_is(name):
+    def function(*tensors):
+        return tensors[-1]
+
+    function.__name__ = name
+    for activation, kind in ("softmax", "probabilities"), (function, None):
+        model = keras.Sequential([keras.Input((4,)), L.Dense(3, activation)])
+        model.compile("sgd", function)
+        assert [output.kind for output in of_graph(model)] == [kind]
