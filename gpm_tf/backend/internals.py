@@ -83,8 +83,11 @@ def is_writing_preset() -> bool:
     Only the call stack tells. A task may have been built around layers that had learned already,
     so that this package has never met the object whose method is running.
     """
-    frames = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code.co_name == "save_to_preset" for frame, _ in frames)
+    return any(
+        frame.f_code.co_name == "save_to_preset"
+        and frame.f_globals.get("__name__", "").startswith("keras_hub.")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def input_signature(model: keras.Model) -> list[Any]:

@@ -82,3 +82,14 @@ def test_the_names_of_a_users_functions_do_not_decide_what_an_output_is(name):
         model = keras.Sequential([keras.Input((4,)), L.Dense(3, activation)])
         model.compile("sgd", function)
         assert [output.kind for output in of_graph(model)] == [kind]
+
+
+def test_a_users_function_with_keras_hubs_name_saves_the_stand_ins(rng, tmp_path):
+    def save_to_preset(model):
+        model.save(tmp_path / "model.keras")
+
+    model = network()
+    model.optimizer.update_memory(model, normal(rng, 64, 4))
+    save_to_preset(model)
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.optimizer.memory.check(loaded)["1"] == 0
