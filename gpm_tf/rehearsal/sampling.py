@@ -60,6 +60,7 @@ class Sample:
         self._start = self.chain.start(self.entry) or 0
         self._known = known.get(id(self.entry)) if texts is None else None
         self._keep, self._texts, self._rng = keep, texts, np.random.default_rng(seed)
+        self._seed = seed
         self._layout: Layout | None = None
         self._examples, self._seen = list[list[np.ndarray]](), 0
 
@@ -169,7 +170,7 @@ class Sample:
         self, layout: Layout, rows: np.ndarray, workers: Workers
     ) -> tuple[Pool, np.ndarray, float]:
         """Returns a pool, rows to hold out, and their mismatch. Poor draws are refined."""
-        rng = np.random.default_rng(len(rows))
+        rng = np.random.default_rng([len(rows), self._seed])  # The same on every worker.
         drawn = moments.fitted(layout, rows, rng)
         count = int(np.clip(min(HELD_OUT_NUMBERS // layout.width, len(rows) // 2), *HELD_OUT_ROWS))
         measured = draw([(drawn, 1.0)], max(count, MEASURED), rng)

@@ -93,3 +93,12 @@ def test_a_users_function_with_keras_hubs_name_saves_the_stand_ins(rng, tmp_path
     save_to_preset(model)
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert loaded.optimizer.memory.check(loaded)["1"] == 0
+
+
+def test_the_seed_of_an_update_decides_its_stand_ins(rng):
+    x, stand_ins = normal(rng, 300, 4), []
+    for seed in 1, 1, 2:
+        model = network()
+        model.optimizer.update_memory(model, x, seed=seed)
+        stand_ins.append(model.optimizer.memory.live.tasks[0].held_out.means)
+    assert np.array_equal(*stand_ins[:2]) and not np.allclose(*stand_ins[1:], atol=0.1)
