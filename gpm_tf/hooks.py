@@ -23,6 +23,7 @@ from gpm_tf.messages import warn
 from gpm_tf.optimizer import checks, fitting
 from gpm_tf.optimizer.optimizer import optimizer_of
 from gpm_tf.projection_memory import ProjectionMemory
+from gpm_tf.recording import threads
 
 # Calls the wrapped function with the arguments that it was given.
 Run = Callable[[], Any]
@@ -73,6 +74,7 @@ def _extend(layer: keras.Layer) -> None:
     if isinstance(layer, keras.Model):
         fitting.extend(layer)
         hub_files.extend(layer)
+        threads.extend(layer)
 
 
 def _on_new_slots(layers: list[keras.Layer]) -> None:

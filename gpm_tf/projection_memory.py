@@ -17,6 +17,7 @@ from gpm_tf.memory.live import LiveMemory, Slot, memories_in
 from gpm_tf.memory.state import LayerMemory, current, named_matrices
 from gpm_tf.messages import warn
 from gpm_tf.outputs import Kinds
+from gpm_tf.recording import threads
 from gpm_tf.recording.batches import Data
 from gpm_tf.recording.record import record
 from gpm_tf.recording.survey import PerLayer, Request, Selection, Survey, select
@@ -180,6 +181,11 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         survey = self._survey(
             model, Request(*options, include, outputs, steps, verbose, keep, name)
         )
+        with threads.updating(model):
+            return self._update(survey, data)
+
+    def _update(self, survey: Survey, data: Data) -> reports.UpdateReport:
+        model = survey.model
         live, statistics = self.live, self.live.keep_statistics
         if live.waiting:
             live.attach(model)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import re
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,8 +47,26 @@ def shadowed(thing: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del vars(thing)[name]
-        vars(thing).update(before)
+        if before:  # In one step, so that another thread never finds the attribute missing.
+            vars(thing).update(before)
+        else:
+            del vars(thing)[name]
+
+
+def hooked(
+    thing: Any, name: str, hook: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Replaces a method of one object for a while, for this thread's calls alone."""
+    original = getattr(thing, name)
+    thread = threading.get_ident()
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return hook(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return shadowed(thing, name, method)
 
 
 def scope_values() -> dict[int, Any]:

@@ -235,7 +235,7 @@ class Capture:
             finally:
                 self._owned.pop()
 
-        return internals.shadowed(layer, name, hooked)
+        return internals.hooked(layer, name, hooked)
 
     def _watch(
         self,

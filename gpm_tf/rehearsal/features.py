@@ -74,7 +74,7 @@ def _noting_inputs(layer: keras.Layer, rows: Tensor, seen: dict[int, Tensor]) ->
             seen.setdefault(id(layer), first)
         return original(*args, **kwargs)
 
-    with internals.shadowed(layer, "call", call):
+    with internals.hooked(layer, "call", call):
         yield
 
 
