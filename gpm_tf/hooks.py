@@ -1,4 +1,4 @@
-"""The nine functions of Keras and TensorFlow that importing gpm_tf wraps, for all models.
+"""The ten functions of Keras and TensorFlow that importing gpm_tf wraps, for all models.
 
 Each wrap passes on its arguments as they came, and does nothing to a model that has neither a
 memory nor an `IncrementalHead`. Any other method is extended on the one object that needs it.
@@ -188,6 +188,13 @@ def _load_state(
 
 if keras.config.backend() == "tensorflow":
     import tensorflow as tf
+
+    from gpm_tf.backend.tensorflow import TRACED, Function
+
+    @wrap(Function, "_initialize", "Compile the model again after each update of the memory.")
+    def _first_trace(run: Run, function: Function, *_: Any, **__: Any) -> Any:
+        TRACED[id(function)] = function
+        return run()
 
     def _parts(checkpoint: Any) -> tuple[list[keras.Layer], list[ProjectionMemory]]:
         try:

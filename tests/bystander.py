@@ -17,6 +17,7 @@ from keras import layers as L
 from keras.src.saving import saving_lib
 
 X, Y = np.random.default_rng(0).normal(size=(2, 8, 4)).astype("f4")
+FUNCTION = type(tf.function(lambda: None))
 WRAPPED = {
     (next(one for one in getattr(owner, "__mro__", [owner]) if name in vars(one)), name)
     for owner, names in [
@@ -24,17 +25,18 @@ WRAPPED = {
         (keras.Model, ["_post_build", "compile", "set_weights"]),
         (keras.Optimizer, ["apply"]),
         (tf.train.Checkpoint, ["read", "_write"]),
+        (FUNCTION, ["_initialize"]),
     ]
     for name in names
 }
 
 
 def functions():
-    """Returns every function of Keras' modules and classes, and of TensorFlow's checkpoints."""
+    """Returns every function of Keras' modules and classes, and of two of TensorFlow's."""
     modules = [one for name, one in list(sys.modules.items()) if name.startswith("keras.src")]
     classes = [kind for one in modules for kind in vars(one).values() if isinstance(kind, type)]
     classes = [kind for kind in classes if kind.__module__.startswith("keras")]
-    owners = *modules, *classes, tf.train.Checkpoint
+    owners = *modules, *classes, tf.train.Checkpoint, FUNCTION
     return {(o, name): one for o in owners for name, one in vars(o).items() if callable(one)}
 
 

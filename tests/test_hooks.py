@@ -9,7 +9,7 @@ from gpm_tf import ProjectionMemory, ProtectionWarning, hooks
 from tests.helpers import ROOT, mlp, python
 
 
-def test_ordinary_programs_are_the_same_with_the_import_and_its_nine_wraps_pass_on_a_keyword(
+def test_ordinary_programs_are_the_same_with_the_import_and_its_ten_wraps_pass_on_a_keyword(
     tmp_path,
 ):
     script = ROOT / "tests" / "bystander.py"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import gc
 import re
 import uuid
 import weakref
@@ -19,6 +18,11 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import Fu
 from gpm_tf.backend import base
 from gpm_tf.backend.base import Context, F, Tensor
 from gpm_tf.messages import warn
+
+__all__ = ["BACKEND", "TRACED", "Function"]
+
+# Every `tf.function` that has been traced since the import, by its id. `hooks.py` adds them.
+TRACED: weakref.WeakValueDictionary[int, Function] = weakref.WeakValueDictionary()
 
 _STALE = "the_gpm_memory_changed_after_this_function_was_traced__trace_it_again"
 
@@ -96,12 +100,11 @@ class Traces(base.Traces):
         handles = {id(copy.handle) for copy in copies}
         if self._handle is not None:
             handles.add(id(self._handle))
-        kinds = {Function, *Function.__subclasses__()}
-        for function in gc.get_referrers(*kinds) if handles else ():
-            if type(function) in kinds and hasattr(function, "_function_cache"):
-                traces = function._function_cache.values()
-                if any(id(x) in handles for trace in traces for x in trace.graph.external_captures):
-                    function._function_cache.clear()
+        for reference in TRACED.valuerefs():  # A list, which other threads do not change.
+            if cache := getattr(reference(), "_function_cache", None):
+                captures = (x for trace in cache.values() for x in trace.graph.external_captures)
+                if not handles.isdisjoint(map(id, captures)):
+                    cache.clear()
         if self._handle is not None:
             self._destroy()
             self._handle = None

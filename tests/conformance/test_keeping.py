@@ -1,6 +1,7 @@
 """Ordinary operations on a recorded model lose no file, no stand-in and no setting."""
 
 import copy
+import gc
 
 import keras
 import numpy as np
@@ -102,3 +103,13 @@ def test_the_seed_of_an_update_decides_its_stand_ins(rng):
         model.optimizer.update_memory(model, x, seed=seed)
         stand_ins.append(model.optimizer.memory.live.tasks[0].held_out.means)
     assert np.array_equal(*stand_ins[:2]) and not np.allclose(*stand_ins[1:], atol=0.1)
+
+
+def test_a_step_is_traced_again_after_the_garbage_collector_was_frozen(rng):
+    model, old = network(rule="gpm"), normal(rng, 2, 4)
+    model.fit(old, np.zeros(2), verbose=0)
+    gc.freeze()
+    model.optimizer.update_memory(model, old, 1.0)
+    before = outputs(model, old)
+    model.fit(normal(rng, 2, 4), np.ones(2), verbose=0)
+    np.testing.assert_allclose(outputs(model, old), before, atol=1e-5)
