@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ import keras
 from gpm_tf.backend import internals
 from gpm_tf.backend.internals import saving_lib
 from gpm_tf.classes import keras_methods
-from gpm_tf.memory import carrying, hub_files
+from gpm_tf.memory import carrying, freezing, hub_files
 from gpm_tf.memory.live import Slot, memories_in
 from gpm_tf.messages import warn
 from gpm_tf.optimizer import checks, fitting
@@ -31,8 +32,8 @@ Run = Callable[[], Any]
 DISABLED: list[str] = []
 # Every model that is built, so that those around a layer can be found.
 _MODELS: weakref.WeakSet[keras.Model] = weakref.WeakSet()
-# The models that `load_model` has made from a config, and is about to load.
-_FROM_CONFIG: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+# The models that `load_model` has made from a config, and is about to load, with that config.
+_FROM_CONFIG: weakref.WeakKeyDictionary[keras.Layer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def wrap(owner: Any, name: str, otherwise: str) -> Callable[[Callable[..., Any]], None]:
@@ -156,9 +157,11 @@ def _save_state(
 
 
 @wrap(saving_lib, "_model_from_config", "Call `enable_lora` again on a loaded KerasHub model.")
-def _model_from_config(run: Run, *_: Any, **__: Any) -> Any:
+def _model_from_config(run: Run, config_json: str | bytes, *_: Any, **__: Any) -> Any:
     if isinstance(model := run(), keras.Layer):
-        _FROM_CONFIG.add(model)
+        _FROM_CONFIG[model] = json.loads(config_json)
+        if optimizer_of(model) is not None:  # Its state is about to be loaded, and must fit.
+            freezing.refreeze(model, _FROM_CONFIG[model])
     return model
 
 
@@ -180,8 +183,7 @@ def _load_state(
     if id(saveable) not in failed:
         carrying.passed(weights_store)[inner_path] = saveable
     if not inner_path and (not failed or options.get("skip_mismatch")):
-        carrying.loaded(saveable, weights_store, from_config=saveable in _FROM_CONFIG)
-        _FROM_CONFIG.discard(saveable)
+        carrying.loaded(saveable, weights_store, _FROM_CONFIG.pop(saveable, None))
         keras_methods.loaded(saveable)
     return result
 

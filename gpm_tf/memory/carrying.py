@@ -15,7 +15,7 @@ import keras
 
 from gpm_tf.adapters import lora, vocabularies
 from gpm_tf.backend import internals
-from gpm_tf.memory import matching, storage, stores
+from gpm_tf.memory import freezing, matching, storage, stores
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in, slots_for
 from gpm_tf.memory.state import Identity
 from gpm_tf.messages import warn
@@ -51,10 +51,10 @@ def saving(root: keras.Layer, store: Any) -> Iterator[None]:
             stores.put(store, storage.encode(snapshot.published() if public else snapshot))
 
 
-def loaded(root: keras.Layer, store: Any, from_config: bool) -> None:
+def loaded(root: keras.Layer, store: Any, config: dict[str, Any] | None) -> None:
     """Puts the memory in `store` on a model whose weights Keras has just read from there.
 
-    A model that Keras made `from_config` first gets back the LoRA that its config does not hold.
+    A model that Keras made from a `config` first gets back its frozen layers and its LoRA.
     """
     layers = passed(store)
     for slot in filter(None, map(Slot.of, layers.values())):
@@ -62,7 +62,9 @@ def loaded(root: keras.Layer, store: Any, from_config: bool) -> None:
             slot.revive()
     found = stores.get(store, tuple(p for p, one in layers.items() if isinstance(one, keras.Model)))
     if found is not None:
-        _restore(layers.get(found[0], root), found[1], layers, from_config)
+        if config is not None:
+            freezing.refreeze(root, config)
+        _restore(layers.get(found[0], root), found[1], layers, config is not None)
     copies = stores.get_copies(store)
     for slot in filter(None, map(Slot.of, layers.values())):
         slot.copied = False

@@ -113,3 +113,27 @@ def test_a_step_is_traced_again_after_the_garbage_collector_was_frozen(rng):
     before = outputs(model, old)
     model.fit(normal(rng, 2, 4), np.ones(2), verbose=0)
     np.testing.assert_allclose(outputs(model, old), before, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+@pytest.mark.parametrize("compile_", [True, False])
+@pytest.mark.parametrize("outer", ["Functional", "Sequential"])
+def test_a_nested_backbone_that_was_frozen_layer_by_layer_stays_so(rng, tmp_path, outer, compile_):
+    inputs, frozen = keras.Input((4,)), [L.Dense(4), L.BatchNormalization()]
+    backbone = keras.Model(inputs, L.Dense(4)(frozen[1](frozen[0](inputs))))
+    for layer in frozen:
+        layer.trainable = False
+    model = keras.Sequential([keras.Input((4,)), backbone, L.Dense(1)])
+    if outer == "Functional":
+        model = keras.Model(inputs := keras.Input((4,)), L.Dense(1)(backbone(inputs)))
+    model.compile(GPMOptimizer("adam", rule="anchored"), "mse")
+    model.fit(x := normal(rng, 64, 4), x[:, 0], verbose=0)
+    model.optimizer.update_memory(model, x, include="trainable")
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", compile=compile_)
+    if not compile_:
+        loaded.compile(GPMOptimizer("adam"), "mse")
+    loaded.fit(x + 2, x[:, 1], verbose=0)
+    same = list(map(np.array_equal, model.get_weights(), loaded.get_weights()))
+    assert same == [True] * 6 + [False] * 4
+    assert int(loaded.optimizer.iterations) == (4 if compile_ else 2)
