@@ -185,6 +185,11 @@ def never_ends(dataset: Any) -> bool:
     return passes_all and any(map(never_ends, dataset._inputs()))
 
 
+def can_be_read_again(dataset: Any) -> bool:
+    """Whether a `tf.data.Dataset` has no stage of unknown length, as a generator is."""
+    return dataset.cardinality() != -2 and all(map(can_be_read_again, dataset._inputs()))
+
+
 def source_of_labels(dataset: Any) -> Any:
     """Returns the `tf.data.Dataset` whose labels this one passes on unchanged, if there is one."""
     sources = (

@@ -20,7 +20,7 @@ import numpy as np
 from gpm_tf.backend import internals
 from gpm_tf.classes import labels
 from gpm_tf.classes.head import IncrementalHead
-from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, is_stream
+from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, is_stream, read_ahead
 
 # How many batches of a data set are read to see what its labels are.
 PEEKED_BATCHES = 8
@@ -50,9 +50,8 @@ def for_keras(model: keras.Model, head: IncrementalHead, x: Any, y: Any) -> tupl
 
     # Places can look like classes for many batches, so read on if the user has asked for any.
     peeked, steps = x, MAX_UNKNOWN_BATCHES if head.gave_any else PEEKED_BATCHES
-    if isinstance(x, Iterator):
-        peeked = iter(first := list(itertools.islice(x, PEEKED_BATCHES)))
-        x = (batch for batch in itertools.chain(first, x))
+    if isinstance(x, Iterator) or not head.gave_any:
+        peeked, x = read_ahead(x, PEEKED_BATCHES)
     found = (some for _, some in Batches(model, peeked, steps=steps).labelled())
     key = _key(model, head, sample := next(found, None))
     if given is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -19,7 +19,7 @@ from gpm_tf.memory.state import Layers, keys_of
 from gpm_tf.messages import listed, named, warn
 from gpm_tf.optimizer.step import members
 from gpm_tf.projection_memory import ProjectionMemory
-from gpm_tf.recording.batches import Batches, Data, is_stream, size_of
+from gpm_tf.recording.batches import Batches, Data, can_be_looked_at, is_stream, size_of
 from gpm_tf.recording.capture import Capture
 from gpm_tf.recording.sums import rows_of
 from gpm_tf.subspace import Subspace
@@ -184,9 +184,9 @@ def labelled_batch(
 ) -> tuple[Any, Any] | None:
     """Returns the first inputs and labels of what `fit` was given, if they can be had.
 
-    An iterator is not looked at, since that would use it up.
+    A stream that may be read only once is not looked at, since `fit` would then miss a batch.
     """
-    if isinstance(x, Iterator) or internals.loss_function(model) is None:
+    if not can_be_looked_at(x) or internals.loss_function(model) is None:
         return None
     with contextlib.suppress(TypeError, ValueError, StopIteration):  # `fit` knows more kinds.
         inputs, labels = next(Batches(model, x, steps=1, largest=size).labelled())

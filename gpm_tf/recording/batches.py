@@ -39,6 +39,7 @@ _ENDLESS = (
 # Types of packages that need not be installed: a module, and the way to the type within it.
 _DATASET, _DISTRIBUTED = "tensorflow:data.Dataset", "tensorflow:distribute.DistributedDataset"
 _LOADER, _SPARSE = "torch:utils.data.DataLoader", "tensorflow:SparseTensor"
+_ITERABLE = "torch:utils.data.IterableDataset"
 
 
 def _is(data: Any, kind: str) -> bool:
@@ -50,6 +51,31 @@ def is_stream(data: Data) -> bool:
     """Whether `data` brings its own batches, so that any labels must be in them."""
     foreign = any(_is(data, kind) for kind in (_DATASET, _DISTRIBUTED, _LOADER))
     return foreign or isinstance(data, keras.utils.PyDataset | Iterator)
+
+
+def can_be_looked_at(data: Data) -> bool:
+    """Whether reading a batch surely leaves all of `data` to the next reader."""
+    if _is(data, _DATASET):
+        return internals.can_be_read_again(data)
+    if _is(data, _LOADER):
+        return not _is(data.dataset, _ITERABLE)
+    return not isinstance(data, Iterator) and not _is(data, _DISTRIBUTED)
+
+
+def read_ahead(data: Data, count: int) -> tuple[Data, Data]:
+    """Returns the first `count` batches of a stream, and a stream that still has them all.
+
+    Data that `can_be_looked_at` is returned twice, and so is any that cannot be put together again.
+    """
+    if isinstance(data, Iterator):
+        first = list(itertools.islice(data, count))
+        return iter(first), (batch for batch in itertools.chain(first, data))
+    if not _is(data, _DATASET) or can_be_looked_at(data):
+        return data, data
+    ahead, first_pass = read_ahead(iter(data), count)
+    passes = itertools.chain([first_pass], itertools.repeat(data))
+    whole = data.from_generator(lambda: next(passes), output_signature=data.element_spec)
+    return ahead, whole
 
 
 class Batches:
@@ -119,7 +145,9 @@ class Batches:
         return sum(self._starts(x).stop for x, _ in self._arrays or ())
 
     def first(self) -> Any:
-        """Returns the first batch's inputs, or `None`, without using up an iterator."""
+        """Returns the first batch's inputs, or `None` if there is none or a look could lose it."""
+        if self.repeatable and not can_be_looked_at(self._data):
+            return None
         if not self.repeatable and not self._peeked:
             self._peeked = list(itertools.islice(self._data, 1))
         elements = (_split(self._model, element) for element in self._peeked)

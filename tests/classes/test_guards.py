@@ -127,6 +127,15 @@ def test_evaluate_takes_the_users_own_labels_or_says_why_not():
     assert model.evaluate(X, np.array(list("fedcba"))[Y], batch_size=120, verbose=0)[1] > 0.95
 
 
+def test_a_generator_that_runs_only_once_loses_no_batch_to_the_look_at_its_labels():
+    model, _ = compiled(Y + 1)
+    once, steps = zip(np.split(X, 12), np.split(Y + 1, 12), strict=True), []
+    specs = tf.TensorSpec([None, 8]), tf.TensorSpec([None], tf.int64)
+    data = tf.data.Dataset.from_generator(lambda: once, output_signature=specs)
+    count = keras.callbacks.LambdaCallback(on_test_batch_end=lambda step, logs: steps.append(step))
+    assert model.evaluate(data, callbacks=[count], verbose=0)[1] > 0.95 and len(steps) == 12
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_the_heads_labels_are_found_among_those_of_several_outputs(named):
     inputs, head = keras.Input((8,)), gpm_tf.IncrementalHead(32)

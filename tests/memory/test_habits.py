@@ -194,3 +194,17 @@ def test_a_kernel_under_spectral_normalisation_does_not_freeze_in_silence(rule):
     model = keras.Sequential([keras.Input((12,)), L.SpectralNormalization(L.Dense(3))])
     with pytest.warns(ProtectionWarning, match="stop learning"):
         ProjectionMemory(rule=rule).update(model, OLD, outputs="regression")
+
+
+@pytest.mark.parametrize("rule", ["gpm", "anchored"])
+@pytest.mark.parametrize("has_length", [False, True])
+def test_fit_gets_every_batch_of_a_generator_that_runs_only_once(rng, rule, has_length):
+    model = mlp()
+    model.compile(GPMOptimizer("sgd", rule=rule), "mse")
+    model.optimizer.update_memory(model, low_rank(rng, 64, 12, 2), 0.9)
+    once = ((NEW, TARGETS) for _ in range(16))
+    specs = tf.TensorSpec([None, 12]), tf.TensorSpec([None, 3])
+    data = tf.data.Dataset.from_generator(lambda: once, output_signature=specs)
+    data = data.apply(tf.data.experimental.assert_cardinality(16)) if has_length else data
+    model.fit(data.prefetch(2), verbose=0)
+    assert int(model.optimizer.iterations) == 16
