@@ -171,6 +171,23 @@ def from_scores(values: Tensor, kind: str) -> Tensor:
     return {"probabilities": ops.softmax, "sigmoid": ops.sigmoid}.get(kind, lambda x: x)(values)
 
 
+def above_the_clip(probabilities: Tensor) -> Tensor:
+    """Scales up the probabilities that Keras' cross-entropy would clip, and so give no gradient.
+
+    A constant factor leaves the gradient of a logarithm as it is.
+    """
+    if (
+        keras.config.backend() == "tensorflow"
+        and internals.noted(probabilities, "logits") is not None
+    ):
+        return probabilities  # There the loss reads the logits.
+    values = ops.cast(probabilities, "float32")
+    factor = ops.maximum(2 * keras.config.epsilon() / ops.maximum(values, _TINY), 1.0)
+    raised = values * ops.stop_gradient(factor)
+    internals.note(raised, "mask", internals.noted(probabilities, "mask"))
+    return raised
+
+
 def errors(
     values: Tensor, kind: str, weight: float, mask: np.ndarray | None, rng: np.random.Generator
 ) -> Tensor:

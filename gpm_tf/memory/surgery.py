@@ -6,13 +6,19 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
+from gpm_tf import outputs
 from gpm_tf.adapters import hub, lora
+from gpm_tf.adapters.base import known_sites
 from gpm_tf.adapters.layers import layer_paths, weighted_layers
+from gpm_tf.adapters.sites import split_rows
 from gpm_tf.backend import internals
 from gpm_tf.memory import rebuilding, widening
-from gpm_tf.memory.live import Slot, memories_in, slots_for
+from gpm_tf.memory.live import LiveMemory, Slot, memories_in, slots_for
 from gpm_tf.messages import listed
+from gpm_tf.rehearsal import tasks as records
+from gpm_tf.rehearsal.stages import Chain
 
 
 def widen(
@@ -25,13 +31,14 @@ def widen(
     """Gives a layer more outputs or rows, a vocabulary more words, or the model more columns.
 
     What was there keeps its weights and its protection. New outputs and rows start from the layer's
-    initialiser. Layers that so get more inputs are widened too, with weights of 0 for those. All
+    initialiser, but a classifier's new class starts from the mean of the old ones, so that no
+    answer changes. Layers that so get more inputs are widened too, with weights of 0 for those. All
     that is new learns freely until the next update. LoRA factors are folded into a wider layer,
     which starts fresh ones.
 
     Args:
         model: A Sequential or Functional model. The layer may be in such a model within it. Or
-            a KerasHub task or backbone, with its token embedding.
+            a KerasHub task or backbone, with its token embedding or a classifier's last layer.
         layer: The layer, or its name.
         size: Its new number of outputs, filters or rows. For a `StringLookup` or `IntegerLookup`
             it is the values to know from now on, and for a `TextVectorization` words or texts.
@@ -40,9 +47,9 @@ def widen(
             last, and count as 0 in old examples. A `Normalization` passes them on unscaled.
 
     Returns:
-        The model to use from now on, which shares every other layer with `model`, or for KerasHub
-        has copies of them. If `model` was compiled, so is the result, with a new optimizer and the
-        same memory.
+        The model to use from now on, which shares every other layer with `model`. With more tokens,
+        a KerasHub model has copies of them. If `model` was compiled, so is the result, with a new
+        optimizer and the same memory.
 
     Raises:
         ValueError: The layer has no adapter, is quantized or is within a subclassed model; the
@@ -66,6 +73,7 @@ def widen(
             live.attach(wide)
         compile_like(wide, model)
         return wide
+    is_classifier = _scores_classes(model, old, live)
     steps, wide = [], model
     if inputs is not None:
         steps.append(rebuilding.with_inputs(wide, old, inputs))
@@ -73,6 +81,8 @@ def widen(
     if size is not None:
         steps.append(rebuilding.with_size(wide, old, size))
         wide = steps[-1].model
+        if is_classifier:
+            _start_new_classes(old, steps[-1].twins[id(old)])
     if live is not None:
         layers, tasks = live.layers, live.tasks
         for step in steps:
@@ -101,6 +111,34 @@ def _find(model: keras.Model, layer: keras.Layer | str) -> keras.Layer:
             f"matches {len(found)}. Those with weights are: {names}."
         )
     return found[0]
+
+
+def _scores_classes(model: keras.Model, layer: keras.Layer, live: LiveMemory | None) -> bool:
+    """Whether a layer makes an output that chooses a class, or one of which nothing is known."""
+    if layer not in (heads := Chain(model).heads()) or not (described := outputs.of_graph(model)):
+        return False
+    kind = described[heads.index(layer)].kind
+    if kind is None and live is not None and (bound := live.layers.get(id(layer))):
+        recorded = records.answers_of(live.tasks).get((bound.memory.name, 0))
+        kind = recorded.kind if recorded else None
+    return kind is None or kind in outputs.SOFTMAX
+
+
+def _start_new_classes(narrow: keras.Layer, wide: keras.Layer) -> None:
+    """Gives each new class the mean of the old classes' scores, which is never the highest.
+
+    Their bias is lowered so that all of them together are as probable as one would be.
+    """
+    before, after = known_sites(narrow)[-1], known_sites(wide)[-1]
+    old_count = before.kernel.out
+    new_count = after.kernel.out - old_count
+    if not new_count or after.lookup or after.kernel.groups > 1:
+        return
+    matrix = after.matrix()
+    matrix[:, :, old_count:] = matrix[:, :, :old_count].mean(axis=2, keepdims=True)
+    matrix[:, after.kernel.dim :, old_count:] -= np.log(new_count)
+    for part, rows in zip(after.parts, split_rows(matrix, after.parts), strict=True):
+        part.variable.assign(part.from_matrix(rows))
 
 
 def merge_lora(model: keras.Layer) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from gpm_tf import outputs
 from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.checking import Checker
@@ -206,6 +207,7 @@ class _Training(keras.callbacks.Callback):
 
 def _compute_loss(model: keras.Model, compute_loss: Method, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = _with_old_classes(model, args, kwargs)
+    args, kwargs = _with_unclipped_classes(model, args, kwargs)
     return _with_rehearsal(compute_loss(*args, **kwargs), model, args, kwargs)
 
 
@@ -221,8 +223,28 @@ def _with_old_classes(model: keras.Model, args: Any, kwargs: Any) -> tuple[Any, 
     guard, (x, y, *_) = _training(model, args, kwargs)
     if guard is None or y is None:
         return args, kwargs
-    y = guard.with_old_classes(model, x, y)
-    return (args, kwargs | {"y": y}) if "y" in kwargs else ((args[0], y, *args[2:]), kwargs)
+    return _replacing("y", guard.with_old_classes(model, x, y), args, kwargs)
+
+
+@backend.untraced
+def _with_unclipped_classes(model: keras.Model, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A network that is sure of its old classes gives a new one next to no probability."""
+    guard, (_, _, predictions, _) = _training(model, args, kwargs)
+    if guard is None or not guard.live.tasks or predictions is None:
+        return args, kwargs
+    values = keras.tree.flatten(predictions)
+    for index, output in enumerate(outputs.describe(model, predictions, None)):
+        if output.kind == "probabilities" and outputs.is_scored(values[index]):
+            values[index] = outputs.above_the_clip(values[index])
+    return _replacing("y_pred", keras.tree.pack_sequence_as(predictions, values), args, kwargs)
+
+
+def _replacing(name: str, value: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Returns the arguments of `compute_loss` with another value for one of them."""
+    if name in kwargs:
+        return args, kwargs | {name: value}
+    index = _LOSS_ARGUMENTS.index(name)
+    return (*args[:index], value, *args[index + 1 :]), kwargs
 
 
 @backend.untraced

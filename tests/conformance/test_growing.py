@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error::gpm_tf.ProtectionWarning", "ignore:The memory is saturated"
 )
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+SPARSE = "sparse_categorical_crossentropy"
 strings = pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow has lookup layers")
 
 
@@ -310,3 +311,33 @@ def test_a_text_model_gains_words(rng, mode):
     assert wide.layers[0].get_vocabulary()[:-2] == reader.get_vocabulary()
     learn(wide, *new, record=False)
     assert accuracy(wide, *old) == accuracy(wide, *new) == 1
+
+
+def blobs(rng, classes):
+    y = rng.choice(classes, 256)
+    return 4 * np.eye(4, dtype="f4")[y] + normal(rng, 256, 4) / 2, y
+
+
+@pytest.mark.parametrize(
+    ("activation", "loss"), [("softmax", SPARSE), (None, LOGITS), (None, None)]
+)
+def test_many_new_classes_change_no_answer(rng, activation, loss):
+    model = keras.Sequential([keras.Input((4,)), L.Dense(2, activation, name="head")])
+    if loss:
+        model.compile("sgd", loss)
+    x, _ = blobs(rng, [0, 1])
+    wide = gpm_tf.widen(model, "head", 30)
+    assert accuracy(wide, x, outputs(model, x).argmax(-1)) == 1
+    if activation:
+        assert outputs(wide, x)[:, 2:].sum(axis=1).max() < 1 / 3 + 1e-6
+
+
+def test_a_new_class_is_learned_where_a_softmax_was_sure_of_an_old_one(rng):
+    head = L.Dense(2, "softmax", name="head")
+    model = keras.Sequential([keras.Input((4,)), head])
+    head.kernel.assign([[1, -1], [-1, 1], [8, -8], [0, 0]])
+    learn(model, *(old := blobs(rng, [0, 1])), SPARSE, epochs=1)
+    wide, (x, y) = gpm_tf.widen(model, "head", 3), blobs(rng, [2])
+    assert outputs(wide, x)[:, 2].max() < 1e-7
+    learn(wide, x, y, SPARSE, epochs=40, rate=0.1, record=False)
+    assert accuracy(wide, x, y) > 0.95 and accuracy(wide, *old) > accuracy(model, *old) - 0.03
