@@ -54,6 +54,17 @@ def with_vocabulary(model: Any, size: int) -> keras.Model:
     return wide
 
 
+def is_classifier(model: Any) -> bool:
+    """Whether `model` is a KerasHub task that is made for a number of classes."""
+    return all(hasattr(model, name) for name in ("from_preset", "backbone", "num_classes"))
+
+
+def with_classes(model: Any, count: int) -> keras.Model:
+    """Returns a task on the same backbone and preprocessor, whose other layers are new."""
+    shared = {"backbone": model.backbone, "preprocessor": model.preprocessor}
+    return type(model).from_config(model.get_config() | shared | {"num_classes": count})
+
+
 class PositionEmbeddingAdapter(Adapter):
     """A lookup table whose indices are the positions in a sequence."""
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import keras
 from keras.src.backend.common import global_state, symbolic_scope, tensor_attributes
-from keras.src.models.functional import Functional
+from keras.src.models.functional import Functional, functional_like_constructor
 from keras.src.saving import saving_lib
 
 __all__ = ["Functional", "saving_lib"]
@@ -281,6 +281,11 @@ def nodes_of(model: Any) -> list[Any]:
         return []
     by_depth = (model._nodes_by_depth[n] for n in sorted(model._nodes_by_depth, reverse=True))
     return [node for nodes in by_depth for node in nodes if not node.is_input]
+
+
+def takes_a_graph(model_class: type) -> bool:
+    """Whether Keras would call a subclass's constructor with inputs and outputs, to copy it."""
+    return bool(functional_like_constructor(model_class))
 
 
 def origin(tensor: keras.KerasTensor) -> tuple[Any, int]:

@@ -11,14 +11,17 @@ import numpy as np
 from keras import layers as kinds
 from keras import tree
 
-from gpm_tf.adapters import lora, vocabularies
+from gpm_tf.adapters import hub, lora, vocabularies
 from gpm_tf.adapters.base import adapter_for, known_sites
 from gpm_tf.adapters.layers import start_with, weighted_layers
 from gpm_tf.backend import backend, internals
+from gpm_tf.rehearsal.stages import Chain
 
 Tensors = list[keras.KerasTensor]
 # An axis of any length gets this one, in the batch that compares the old and the new model.
 ANY_LENGTH = 32
+# A subclass that overrides one of these trains or answers otherwise than its bare graph does.
+_BEHAVIOUR = ("fit", "predict", "train_step", "test_step", "predict_step", "compute_loss")
 
 
 def checked_size(layer: keras.Layer, size: Any) -> int:
@@ -93,6 +96,26 @@ def _check_graph(model: keras.Layer, layer: keras.Layer) -> None:
         )
 
 
+def _class_for(model: keras.Model, target: keras.Layer) -> type[keras.Model]:
+    """Returns the class that makes a model like this one from a graph, and loses no method."""
+    stock = keras.Sequential if isinstance(model, keras.Sequential) else keras.Model
+    subclasses = [
+        parent
+        for parent in type(model).__mro__
+        if issubclass(parent, keras.Model) and parent.__module__.partition(".")[0] != "keras"
+    ]
+    overridden = {name for subclass in subclasses for name in vars(subclass)}
+    if overridden.isdisjoint(_BEHAVIOUR):
+        return stock
+    if "__init__" not in overridden or internals.takes_a_graph(type(model)):
+        return type(model)
+    raise ValueError(
+        f"'{target.name}' is within a {type(model).__name__}, whose own methods a new graph would "
+        "lose. Make a wider one with its constructor, start it with the old weights, and call "
+        "`memory.attach(model)`."
+    )
+
+
 def _like(layer: keras.Layer, settings: dict[str, Any]) -> keras.Layer:
     return type(layer).from_config(layer.get_config() | settings)
 
@@ -130,10 +153,27 @@ class Rebuilt:
         _check_graph(model, target)
         given = [keras.KerasTensor((shapes or {}).get(id(x), x.shape)) for x in model.inputs]
         with backend.scope_of(model.weights[0]):
+            if wider is not None and hub.is_classifier(model) and Chain(model).heads() == [target]:
+                settings = wider.get_config()
+                self.model = self._classifier(model, settings.get("units") or settings["filters"])
+                return
             self.model = self._graph(model, given)
         others = any(not _has(target, old) for old, *_ in self.layers)
         if shapes or (others and not isinstance(target, vocabularies.LOOKUPS)):
             self._compare(model)
+
+    def _classifier(self, task: keras.Model, count: int) -> keras.Model:
+        """Makes a KerasHub task anew, so that it keeps its class and its preprocessor."""
+        new_task = hub.with_classes(task, count)
+        for old, new in zip(weighted_layers(task), weighted_layers(new_task), strict=True):
+            if new is not old:
+                new.trainable = old.trainable
+                self.twins[id(old)] = new
+                if old is self._target:
+                    self._wider = new
+                self._copy(old, new, None)
+        self.models.append((task, new_task))
+        return new_task
 
     def _graph(self, model: keras.Model, given: Tensors) -> keras.Model:
         """Rebuilds a model for inputs like those `given`."""
@@ -144,11 +184,12 @@ class Rebuilt:
             values[id(old)] = kinds.InputLayer.from_config(config).output
             self._pass_on(like, values[id(old)])
         operations = [self._call(node, values) for node in internals.nodes_of(model)]
+        model_class = _class_for(model, self._target)
         if isinstance(model, keras.Sequential):
-            new = keras.Sequential([values[id(model.inputs[0])], *operations], name=model.name)
+            new = model_class([values[id(model.inputs[0])], *operations], name=model.name)
         else:
             ends = internals.graph_ends(model)
-            new = keras.Model(*tree.map_structure(lambda x: values[id(x)], ends), name=model.name)
+            new = model_class(*tree.map_structure(lambda x: values[id(x)], ends), name=model.name)
         for old, end in zip(model.outputs, new.outputs, strict=True):
             self._pass_on(values[id(old)], end)
         self.models.append((model, new))

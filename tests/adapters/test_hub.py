@@ -11,7 +11,7 @@ import pytest
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory
-from tests.adapters.hub_families import TINY, M
+from tests.adapters.hub_families import TINY, M, hub
 from tests.helpers import normal, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tied|saturated|not a matrix).*")
@@ -152,3 +152,35 @@ def test_real_weights_with_raw_inputs(task, preset):
     model.fit(new, labels, batch_size=2, epochs=2, verbose=0)  # Step one makes room in LoRA's A.
     kept, moved = (np.abs(outputs(x) - y).max() for x, y in zip((old, new), before, strict=True))
     assert moved > 1e-3 and kept < 0.01 * moved
+
+
+def text_classifier(rng):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+    preprocessor = M.BertTextClassifierPreprocessor(M.BertTokenizer(words), sequence_length=8)
+    texts = np.array([" ".join(row) for row in rng.choice(words[5:], (64, 5))])
+    return M.BertTextClassifier(TINY["bert"](), 2, preprocessor), texts.astype(object)
+
+
+def image_classifier(rng):
+    backbone = M.ResNetBackbone([64], [3], [64], [1], [1], "basic_block", image_shape=(8, 8, 3))
+    converter = hub.layers.ResNetImageConverter((8, 8), scale=1 / 255, offset=-0.5)
+    preprocessor = M.ResNetImageClassifierPreprocessor(converter)
+    images = rng.uniform(0, 255, (64, 1, 1, 3)).astype("f4") + normal(rng, 64, 12, 12, 3)
+    return M.ResNetImageClassifier(backbone, 2, preprocessor), images
+
+
+@pytest.mark.parametrize("make", [text_classifier, image_classifier])
+def test_a_widened_classifier_is_still_its_task_with_its_preprocessor(rng, tmp_path, make):
+    model, x = make(rng)
+    model.compile(GPMOptimizer("adam", rule="anchored"), jit_compile=False)
+    model.optimizer.update_memory(model, x)
+    before = model.predict(x, verbose=0)
+    gpm_tf.widen(model, model.output_dense, 5).save(tmp_path / "wide.keras")
+    wide = keras.saving.load_model(tmp_path / "wide.keras")
+    wide.compile(GPMOptimizer("adam"), jit_compile=False)
+    assert type(wide) is type(model) and wide.num_classes == 5
+    after = wide.predict(x, verbose=0)
+    np.testing.assert_allclose(after[:, :2], before, atol=1e-5)
+    assert wide.optimizer.memory.check(wide)["1"] == 0
+    wide.fit(x, np.full(64, 4), verbose=0)
+    assert (wide.predict(x, verbose=0)[:, 4] > after[:, 4]).mean() > 0.9

@@ -341,3 +341,19 @@ def test_a_new_class_is_learned_where_a_softmax_was_sure_of_an_old_one(rng):
     assert outputs(wide, x)[:, 2].max() < 1e-7
     learn(wide, x, y, SPARSE, epochs=40, rate=0.1, record=False)
     assert accuracy(wide, x, y) > 0.95 and accuracy(wide, *old) > accuracy(model, *old) - 0.03
+
+
+def test_a_graph_with_methods_of_its_own_keeps_them_or_is_refused():
+    class Doubling(keras.Model):
+        def predict_step(self, data):
+            return 2 * super().predict_step(data)
+
+    class SelfMade(Doubling):
+        def __init__(self):
+            x = keras.Input((2,))
+            super().__init__(x, L.Dense(2, name="head")(x))
+
+    model = Doubling(x := keras.Input((2,)), L.Dense(2, name="head")(x))
+    assert type(gpm_tf.widen(model, "head", 3)) is type(model)
+    with pytest.raises(ValueError, match="within a SelfMade, whose own methods"):
+        gpm_tf.widen(SelfMade(), "head", 3)
