@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,7 @@ import keras
 from gpm_tf.backend import internals
 from gpm_tf.backend.internals import saving_lib
 from gpm_tf.classes import keras_methods
-from gpm_tf.memory import carrying, freezing, hub_files
+from gpm_tf.memory import carrying, hub_files
 from gpm_tf.memory.live import Slot, memories_in
 from gpm_tf.messages import warn
 from gpm_tf.optimizer import checks, fitting
@@ -32,8 +31,8 @@ Run = Callable[[], Any]
 DISABLED: list[str] = []
 # Every model that is built, so that those around a layer can be found.
 _MODELS: weakref.WeakSet[keras.Model] = weakref.WeakSet()
-# The models that `load_model` has made from a config, and is about to load, with that config.
-_FROM_CONFIG: weakref.WeakKeyDictionary[keras.Layer, dict[str, Any]] = weakref.WeakKeyDictionary()
+# The models that `load_model` has made from a config, and is about to load.
+_FROM_CONFIG: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
 
 
 def wrap(owner: Any, name: str, otherwise: str) -> Callable[[Callable[..., Any]], None]:
@@ -157,11 +156,9 @@ def _save_state(
 
 
 @wrap(saving_lib, "_model_from_config", "Call `enable_lora` again on a loaded KerasHub model.")
-def _model_from_config(run: Run, config_json: str | bytes, *_: Any, **__: Any) -> Any:
+def _model_from_config(run: Run, *_: Any, **__: Any) -> Any:
     if isinstance(model := run(), keras.Layer):
-        _FROM_CONFIG[model] = json.loads(config_json)
-        if optimizer_of(model) is not None:  # Its state is about to be loaded, and must fit.
-            freezing.refreeze(model, _FROM_CONFIG[model])
+        _FROM_CONFIG.add(model)
     return model
 
 
@@ -177,13 +174,16 @@ def _load_state(
 ) -> Any:
     """Like `_save_state`, this is called for each object, and the model's call ends last."""
     skipped = id(saveable) in (options.get("visited_saveables") or ())
+    if not inner_path and weights_store is not None and saveable in _FROM_CONFIG:
+        carrying.before_loading(saveable, weights_store)
     result, failed = run(), options.get("failed_saveables") or ()
     if weights_store is None or skipped or not isinstance(saveable, keras.Layer):
         return result
     if id(saveable) not in failed:
         carrying.passed(weights_store)[inner_path] = saveable
     if not inner_path and (not failed or options.get("skip_mismatch")):
-        carrying.loaded(saveable, weights_store, _FROM_CONFIG.pop(saveable, None))
+        carrying.loaded(saveable, weights_store, from_config=saveable in _FROM_CONFIG)
+        _FROM_CONFIG.discard(saveable)
         keras_methods.loaded(saveable)
     return result
 

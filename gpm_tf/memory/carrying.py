@@ -42,8 +42,11 @@ def saving(root: keras.Layer, store: Any) -> Iterator[None]:
     with stores.writing(store, len(live.tasks) if live else 0):
         yield
         layers = passed(store)
-        stores.put_copies(store, [path for path in layers if id(layers[path]) in copies])
+        stores.put_list(
+            store, stores.COPIES, [path for path in layers if id(layers[path]) in copies]
+        )
         if live is not None:
+            stores.put_list(store, stores.TRAINABLE, freezing.flags_of(root))
             snapshot = live.snapshot([root], {id(layer): path for path, layer in layers.items()})
             setups = {path: found for path, one in layers.items() if (found := lora.setup_of(one))}
             snapshot = dataclasses.replace(snapshot, lora=setups)
@@ -51,10 +54,16 @@ def saving(root: keras.Layer, store: Any) -> Iterator[None]:
             stores.put(store, storage.encode(snapshot.published() if public else snapshot))
 
 
-def loaded(root: keras.Layer, store: Any, config: dict[str, Any] | None) -> None:
+def before_loading(root: keras.Layer, store: Any) -> None:
+    """Freezes what was frozen in a model with a memory, so that its optimizer's state fits too."""
+    if flags := stores.get_list(store, stores.TRAINABLE):
+        freezing.restore(root, flags)
+
+
+def loaded(root: keras.Layer, store: Any, from_config: bool) -> None:
     """Puts the memory in `store` on a model whose weights Keras has just read from there.
 
-    A model that Keras made from a `config` first gets back its frozen layers and its LoRA.
+    A model that Keras made `from_config` first gets back the LoRA that its config does not hold.
     """
     layers = passed(store)
     for slot in filter(None, map(Slot.of, layers.values())):
@@ -62,10 +71,10 @@ def loaded(root: keras.Layer, store: Any, config: dict[str, Any] | None) -> None
             slot.revive()
     found = stores.get(store, tuple(p for p, one in layers.items() if isinstance(one, keras.Model)))
     if found is not None:
-        if config is not None:
-            freezing.refreeze(root, config)
-        _restore(layers.get(found[0], root), found[1], layers, config is not None)
-    copies = stores.get_copies(store)
+        live = _restore(layers.get(found[0], root), found[1], layers, from_config)
+        if from_config and not stores.get_list(store, stores.TRAINABLE):  # Before format 7.
+            freezing.restore(root, freezing.flags_from_memory(root, live.layers))
+    copies = stores.get_list(store, stores.COPIES)
     for slot in filter(None, map(Slot.of, layers.values())):
         slot.copied = False
     _mark_copies([layer for path, layer in layers.items() if path in copies])
@@ -73,7 +82,7 @@ def loaded(root: keras.Layer, store: Any, config: dict[str, Any] | None) -> None
 
 def _restore(
     model: keras.Layer, blob: bytes, layers: dict[str, keras.Layer], from_config: bool
-) -> None:
+) -> LiveMemory:
     snapshot = storage.decode(blob, "The saved memory")
     for path, setup in snapshot.lora.items() if from_config else ():
         lora.set_up(layers[path], setup)
@@ -91,6 +100,7 @@ def _restore(
     kept = {key: bound for key, bound in live.layers.items() if key not in read}
     live.restore(snapshot, placed | kept, [model])
     live.take(internals.all_layers(model))
+    return live
 
 
 def weights_were_set(model: keras.Layer, arrays: Any) -> None:

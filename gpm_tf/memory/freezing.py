@@ -1,44 +1,37 @@
-"""Freezes again the layers that Keras thaws when it makes a model from its config.
+"""Freezes again the layers that come back thawed when Keras makes a model from its config.
 
-Each layer's config says whether it trains. But a Functional model passes its own `trainable` on to
-all of its layers, after it has made them.
+A Functional model passes its own `trainable` on to all of its layers. The config of a subclassed
+model, or of a KerasHub backbone, does not hold their flags at all.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import keras
 
-
-def refreeze(model: keras.Layer, saved: dict[str, Any]) -> None:
-    """Gives the layers of `model` the `trainable` of the serialised model `saved`.
-
-    If that changes what trains, the model is compiled again, as its optimizer was built for more.
-    """
-    count = len(model.trainable_variables)
-    _apply(model, saved["config"])
-    if len(model.trainable_variables) != count and getattr(model, "compiled", False):
-        model.compile_from_config(saved["compile_config"])
+from gpm_tf.adapters.layers import SKIPPED
+from gpm_tf.backend import internals
+from gpm_tf.memory.state import Layers
 
 
-def _apply(layer: keras.Layer, config: dict[str, Any]) -> None:
-    """Goes from the outside in, since setting a model's `trainable` sets that of its layers."""
-    if layer.trainable != config.get("trainable", layer.trainable):
-        layer.trainable = config["trainable"]
-    children = {child.name: child for child in getattr(layer, "layers", ())}
-    for entry in _serialised_layers(config):
-        if (child := children.get(entry["config"].get("name"))) is not None:
-            _apply(child, entry["config"])
+def flags_of(model: keras.Layer) -> list[bool]:
+    """Returns the `trainable` of the model and of each layer within it."""
+    return [bool(layer.trainable) for layer in internals.all_layers(model)]
 
 
-def _serialised_layers(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns a graph's list of layers, or those that a subclass has put into its config."""
-    entries = []
-    for value in config.values():
-        entries += value if isinstance(value, list) else [value]
-    return [
-        entry
-        for entry in entries
-        if isinstance(entry, dict) and isinstance(entry.get("config"), dict)
-    ]
+def flags_from_memory(model: keras.Layer, layers: Layers) -> list[bool]:
+    """Likewise, without the layers that `include="trainable"` has passed over."""
+    skipped = {key for key, bound in layers.items() if SKIPPED in bound.memory.free.values()}
+    return [layer.trainable and id(layer) not in skipped for layer in internals.all_layers(model)]
+
+
+def restore(model: keras.Layer, flags: list[bool]) -> None:
+    """Undoes `flags_of`. A model whose optimizer was built for other weights is compiled again."""
+    layers = internals.all_layers(model)
+    if len(layers) != len(flags):
+        return  # Its constructor has made another model, whose weights will not load either.
+    trained = set(map(id, model.trainable_variables))
+    for layer, trainable in zip(layers, flags, strict=True):  # A parent comes before its children.
+        if layer.trainable != trainable:
+            layer.trainable = trainable
+    if set(map(id, model.trainable_variables)) != trained and getattr(model, "compiled", False):
+        model.compile_from_config(model.get_compile_config())

@@ -20,7 +20,12 @@ from gpm_tf.memory.state import Snapshot
 from gpm_tf.memory.storage import damaged, decode
 
 KEY = "gpm_memory"
-_BEGUN, _ENDED, _COPIES = (f"{KEY}/{name}" for name in ("begun", "ended", "copies"))
+_BEGUN = f"{KEY}/begun"
+_ENDED = f"{KEY}/ended"
+# Lists the saved layers that hold copies of protected weights without their memory.
+COPIES = f"{KEY}/copies"
+# Lists the `trainable` of each layer, from format version 7 on.
+TRAINABLE = f"{KEY}/trainable"
 EXPORT_FILE = "assets.extra/gpm_memory.npz"
 # Up to format version 4 the optimizer held the memory. Mixed precision puts it within another.
 _OPTIMIZERS = "optimizer", "optimizer/inner_optimizer"
@@ -55,14 +60,14 @@ def _pieces(store: Any, path: str) -> bytes:
     return b"".join(itertools.takewhile(bool, pieces))
 
 
-def put_copies(store: Any, paths: list[str]) -> None:
-    """Notes which of the saved layers hold copies of protected weights without their memory."""
-    if paths:
-        put(store, json.dumps(paths).encode(), _COPIES)
+def put_list(store: Any, path: str, values: list[Any]) -> None:
+    """Adds a list to such a store as JSON, unless it is empty."""
+    if values:
+        put(store, json.dumps(values).encode(), path)
 
 
-def get_copies(store: Any) -> list[str]:
-    return list(json.loads(_pieces(store, _COPIES) or b"[]"))
+def get_list(store: Any, path: str) -> list[Any]:
+    return list(json.loads(_pieces(store, path) or b"[]"))
 
 
 def get(store: Any, models: tuple[str, ...] = ("",)) -> tuple[str, bytes] | None:

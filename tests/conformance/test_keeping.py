@@ -1,6 +1,7 @@
 """Ordinary operations on a recorded model lose no file, no stand-in and no setting."""
 
 import copy
+import functools
 import gc
 
 import keras
@@ -10,6 +11,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
+from gpm_tf.memory import freezing
 from gpm_tf.outputs import of_graph
 from tests.helpers import normal, outputs
 
@@ -115,18 +117,48 @@ def test_a_step_is_traced_again_after_the_garbage_collector_was_frozen(rng):
     np.testing.assert_allclose(outputs(model, old), before, atol=1e-5)
 
 
+def backbone_of(*layers):
+    return keras.Model(x := keras.Input((4,)), functools.reduce(lambda x, f: f(x), layers, x))
+
+
+@keras.saving.register_keras_serializable("tests")
+class MakesItsLayers(keras.Model):
+    def build(self, shape):
+        self.backbone = backbone_of(L.Dense(4), L.BatchNormalization(), L.Dense(4))
+        self.head = L.Dense(1)
+        self.head.build((None, 4))
+
+    def call(self, x):
+        return self.head(self.backbone(x))
+
+
+def with_a_partly_frozen_backbone(outer):
+    backbone = backbone_of(L.Dense(4), L.BatchNormalization(), L.Dense(4))
+    if outer == "Functional":
+        model = backbone_of(backbone, L.Dense(1))
+    elif outer == "Sequential":
+        model = keras.Sequential([keras.Input((4,)), backbone, L.Dense(1)])
+    else:
+        (model := MakesItsLayers())(np.zeros((1, 4)))
+        backbone = model.backbone
+    for layer in backbone.layers[:3]:
+        layer.trainable = False
+    model.compile(GPMOptimizer("adam", rule="anchored"), "mse")
+    return model
+
+
+def test_a_file_without_the_flags_is_frozen_as_its_memory_says(rng, monkeypatch):
+    model = with_a_partly_frozen_backbone("Functional")
+    model.optimizer.update_memory(model, normal(rng, 64, 4), include="trainable")
+    monkeypatch.setattr(freezing, "flags_of", lambda model: [])
+    assert len(copy.deepcopy(model).trainable_weights) == 4
+
+
 @pytest.mark.filterwarnings("error:Skipping variable loading")
 @pytest.mark.parametrize("compile_", [True, False])
-@pytest.mark.parametrize("outer", ["Functional", "Sequential"])
+@pytest.mark.parametrize("outer", ["Functional", "Sequential", "subclassed"])
 def test_a_nested_backbone_that_was_frozen_layer_by_layer_stays_so(rng, tmp_path, outer, compile_):
-    inputs, frozen = keras.Input((4,)), [L.Dense(4), L.BatchNormalization()]
-    backbone = keras.Model(inputs, L.Dense(4)(frozen[1](frozen[0](inputs))))
-    for layer in frozen:
-        layer.trainable = False
-    model = keras.Sequential([keras.Input((4,)), backbone, L.Dense(1)])
-    if outer == "Functional":
-        model = keras.Model(inputs := keras.Input((4,)), L.Dense(1)(backbone(inputs)))
-    model.compile(GPMOptimizer("adam", rule="anchored"), "mse")
+    model = with_a_partly_frozen_backbone(outer)
     model.fit(x := normal(rng, 64, 4), x[:, 0], verbose=0)
     model.optimizer.update_memory(model, x, include="trainable")
     model.save(tmp_path / "model.keras")
