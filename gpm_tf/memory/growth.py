@@ -136,7 +136,7 @@ def grow(
         continues=bool(traces) and not learned,
         vocabularies=vocabularies.identified(survey.model),
     )
-    records = tasks.within_budget((*earlier, task))
+    records = tasks.within_budget((*earlier, tasks.stamped(task, earlier)))
     rehearsal = _rehearsal(records, task, recording.obstacle) if survey.rehearses else ""
     report = UpdateReport(recording.examples, ordered, rehearsal, left_out, name)
     return Growth(layers, records, report, recording.input_spec)

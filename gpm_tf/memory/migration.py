@@ -1,8 +1,8 @@
-"""Makes task records for a memory of format 5 or older, which only counted its tasks.
+"""Brings the task records of older formats up to date.
 
-Each curvature there has its own strength, and counts of tasks and of updates. Each layer has one
-pool for all tasks, and each head counts the tasks that it has answered. The records that are made
-of these give the same weights.
+A memory of format 5 or older only counted its tasks. Each curvature there has its own strength, and
+counts of tasks and of updates. Each layer has one pool for all tasks, and each head counts the
+tasks that it has answered. The records that are made of these give the same weights.
 """
 
 from __future__ import annotations
@@ -22,6 +22,14 @@ from gpm_tf.subspace import AnchoredRule, rules
 
 # No file has more tasks than this, unless it is damaged.
 MAX_TASKS = 100_000
+
+
+def with_times(records: Tasks) -> Tasks:
+    """Before format 7, tasks counted as learned one after another."""
+    stamped: Tasks = ()
+    for task in records:
+        stamped += (tasks.stamped(task, stamped),)
+    return stamped
 
 
 def with_records(

@@ -215,7 +215,8 @@ class Snapshot:
         anchoring: The last anchored rule that the memory had, which sets the pull under any rule.
         layer_count: The layers with weights in the model that was saved.
         unrecorded: Whether the weights were saved while `fit` was teaching them a task.
-        unconcealed: Whether it has a task from a release that did not conceal single examples.
+        unconcealed: Whether it has a task from a release that did not conceal single examples,
+            or rare tokens.
         lora: By Keras' path, what restores a backbone's LoRA, which its config does not hold.
     """
 
@@ -233,9 +234,9 @@ class Snapshot:
         """Returns what may be handed out: the memory without statistics or inputs to rehearse."""
         if self.unconcealed:
             warn(
-                "This memory has tasks that gpm_tf 0.1 recorded, so single examples can be read "
-                "back from it. Record them again into a new ProjectionMemory, or hand the model "
-                "out without its memory."
+                "This memory has tasks that gpm_tf 0.1 recorded, or texts or ids that 0.2 did, so "
+                "parts of single examples can be read back from it. Record them again into a new "
+                "ProjectionMemory, or hand the model out without its memory."
             )
         memories = []
         for one in self.memories:

@@ -31,7 +31,9 @@ FORMAT = "gpm_tf.memory"
 # answers: see `migration`. It added the energy that a history's moment has lost, a pool's missing
 # values, stand-ins in floats of one byte, and the `unconcealed` flag, which is set for every older
 # memory.
-FORMAT_VERSION = 6
+# Version 7 added each task's time and fingerprint, and the list of the arrays' names. It conceals
+# rare tokens, so `unconcealed` is also set for an older memory of an embedding.
+FORMAT_VERSION = 7
 
 
 class _Writer:
@@ -112,6 +114,7 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
         "unconcealed": snapshot.unconcealed,
         "aliases": out.aliases,
         "layers": layers,
+        "arrays": list(out.arrays),
     }
     buffer = io.BytesIO()
     np.savez(buffer, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **out.arrays)
@@ -122,14 +125,14 @@ def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
     """Undoes `encode`. `variables` gives each external basis, by its key."""
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(blob), allow_pickle=False) as arrays:
-            items = zipfile.ZipFile(io.BytesIO(blob)).infolist()
-            if any(item.compress_type != zipfile.ZIP_STORED for item in items):
-                raise ValueError("it is compressed")
+            _check_entries(zipfile.ZipFile(io.BytesIO(blob)))
             manifest = json.loads(arrays["manifest"].tobytes())
             if manifest["format"] != FORMAT:
                 raise ValueError(f"its format is {manifest['format']!r}")
             version = manifest["format_version"]
             if version <= FORMAT_VERSION:
+                if lost := set(manifest.get("arrays", ())) - set(arrays.files):
+                    raise ValueError(f"it lacks the array {min(lost)}")
                 return _snapshot(manifest, arrays, variables)
     except _DAMAGE as error:
         raise damaged(source, error) from error
@@ -139,7 +142,25 @@ def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
     )
 
 
-_DAMAGE = (zipfile.BadZipFile, KeyError, TypeError, ValueError, OSError, EOFError, MemoryError)
+# `zipfile` raises a RuntimeError for an entry whose flags say that it is encrypted.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    KeyError,
+    TypeError,
+    ValueError,
+    OSError,
+    EOFError,
+    MemoryError,
+    RuntimeError,
+)
+
+
+def _check_entries(archive: zipfile.ZipFile) -> None:
+    """A zip has each name twice and no checksum of it. Opening an entry compares the two."""
+    for entry in archive.infolist():
+        if entry.compress_type != zipfile.ZIP_STORED:
+            raise ValueError("it is compressed")
+        archive.open(entry).close()
 
 
 class _Reader:
@@ -186,7 +207,11 @@ def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
     else:
         anchoring = AnchoredRule(**manifest["anchoring"])
         tasks = tuple(_task(entry, arrays) for entry in manifest["tasks"])
-    flags = bool(manifest.get("unrecorded")), bool(manifest.get("unconcealed", tasks))
+    unconcealed = bool(manifest.get("unconcealed", tasks))
+    if manifest["format_version"] < 7:
+        tasks = migration.with_times(tasks)
+        unconcealed |= any("embeddings" in memory.matrices for memory in memories)
+    flags = bool(manifest.get("unrecorded")), unconcealed
     layers = int(manifest["layer_count"]), identities, memories
     lora = dict(manifest.get("lora", {}))
     return Snapshot(dict(manifest["settings"]), anchoring, tasks, *layers, *flags, lora)
@@ -212,6 +237,8 @@ def _task(entry: Any, arrays: _Reader) -> Task:
         float(entry["mismatch"]),
         int(entry["checksum"]),
         tuple((int(size), int(checksum)) for size, checksum in entry["vocabularies"]),
+        int(entry.get("time", 0)),
+        str(entry.get("fingerprint", "")),
     )
 
 

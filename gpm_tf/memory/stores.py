@@ -79,6 +79,8 @@ def get(store: Any, models: tuple[str, ...] = ("",)) -> tuple[str, bytes] | None
         )
     if blob := _pieces(store, KEY):
         return "", blob
+    if _pieces(store, _BEGUN) not in (b"", b"0"):
+        raise damaged("The saved memory", ValueError("the file counts tasks, and has none"))
     places = ((model, f"{model}/{one}".lstrip("/")) for model in models for one in _OPTIMIZERS)
     return next(((model, blob) for model, path in places if (blob := _piece(store, path))), None)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
@@ -72,6 +73,9 @@ class Task:
         mismatch: How unlike the real inputs its stand-ins are: see `features.mismatch`.
         checksum: That of the weights before the layer where they enter.
         vocabularies: The size and the checksum of each vocabulary in the model.
+        time: Orders the tasks by when they were learned. Those of models that have been merged
+            may have the same.
+        fingerprint: Is equal for copies of this record, whatever has become of their names.
     """
 
     name: str
@@ -85,6 +89,8 @@ class Task:
     mismatch: float = 0.0
     checksum: int = 0
     vocabularies: tuple[tuple[int, int], ...] = ()
+    time: int = 0
+    fingerprint: str = ""
 
     def on_layers(self, names: Mapping[str, str]) -> Task:
         """Returns the record with new `names` for its layers, and without the other layers."""
@@ -124,6 +130,22 @@ class Weights:
     pull_share: float
 
 
+def stamped(task: Task, earlier: Tasks) -> Task:
+    """Returns a new record with its time and its fingerprint."""
+    latest = max((other.time for other in earlier), default=0)
+    digest = hashlib.sha256(repr((task.name, sorted(task.traces.values()))).encode())
+    for pool in task.pools:
+        digest.update(pool.means.tobytes())
+    time = latest if task.continues else latest + 1
+    return dataclasses.replace(task, time=time, fingerprint=digest.hexdigest()[:16])
+
+
+def ages(tasks: Tasks) -> dict[str, int]:
+    """Returns by each task's name how many came after it, counting the one that is to come."""
+    times = sorted({task.time for task in tasks}, reverse=True)
+    return {task.name: 1 + times.index(task.time) for task in tasks}
+
+
 def weights(
     tasks: Tasks, rule: AnchoredRule, rehearsed: Collection[str] = (), sgd: bool = False
 ) -> Weights:
@@ -144,8 +166,7 @@ def weights(
     """
     runs = list(itertools.accumulate(not task.continues for task in tasks))
     parts = {t.name: 1 / runs.count(run) for t, run in zip(tasks, runs, strict=True)}
-    ages = {task.name: runs[-1] + 1 - run for task, run in zip(tasks, runs, strict=True)}
-    fades = {name: 0.5 ** (age / (rule.half_life or np.inf)) for name, age in ages.items()}
+    fades = {name: 0.5 ** (age / (rule.half_life or np.inf)) for name, age in ages(tasks).items()}
     anchored = [task for task in tasks if task.anchored]
     total = min(1.0, rule.strength) * sum(parts[t.name] * fades[t.name] for t in anchored)
     allowed = 1 / max(1.0, total) if sgd else 1.0

@@ -3,6 +3,7 @@
 import json
 import zipfile
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -349,3 +350,34 @@ def test_a_stored_anchored_model_trains_on_as_it_would_have(version):
     model = load_stored(stored / "anchored.keras")
     assert model.optimizer.memory.rule == gpm_tf.AnchoredRule(strength=30)
     np.testing.assert_allclose(trained_on(model), np.load(stored / "anchored.npy"), atol=1e-4)
+
+
+def test_no_flipped_bit_in_the_list_of_a_files_entries_changes_the_memory_in_silence(rng):
+    memory = ProjectionMemory(rule="anchored")
+    memory.update(
+        keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]),
+        normal(rng, 64, 2),
+        outputs="regression",
+    )
+    blob = memory.to_bytes()
+    whole, refused = storage.encode(storage.decode(blob, "It")), 0
+    for place in range(blob.index(b"PK\x01\x02"), len(blob)):
+        damaged = bytearray(blob)
+        damaged[place] ^= 1 << place % 8
+        try:
+            snapshot = storage.decode(bytes(damaged), "It")
+        except ValueError as error:
+            refused += "It is damaged" in str(error)
+        else:
+            assert storage.encode(snapshot) == whole
+    assert refused > 400
+
+
+def test_a_weights_file_whose_memory_has_lost_its_name_is_refused(tmp_path):
+    model = mlp()
+    GPMOptimizer("sgd").update_memory(model, OLD)
+    model.save_weights(tmp_path / "m.weights.h5")
+    with h5py.File(tmp_path / "m.weights.h5", "r+") as file:
+        file.move("gpm_memory/0", "gpm_memory/8")
+    with pytest.raises(ValueError, match="damaged"):
+        mlp().load_weights(tmp_path / "m.weights.h5")
