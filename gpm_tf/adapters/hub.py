@@ -30,6 +30,20 @@ def preprocessed(model: keras.Layer, inputs: Any) -> Any:
     return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
 
 
+def preprocessing(model: Any) -> Any:
+    """Returns a task's preprocessor as a config without names, which is equal for two alike."""
+    if not has_preprocessor(model):
+        return None
+    return _without_names(keras.saving.serialize_keras_object(model.preprocessor))
+
+
+def _without_names(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    ignored = "name", "shared_object_id", "build_config"
+    return {key: _without_names(value) for key, value in config.items() if key not in ignored}
+
+
 def is_vocabulary(model: Any, layer: keras.Layer) -> bool:
     """Whether `layer` is the token embedding of a KerasHub backbone, or of a task's."""
     backbone = getattr(model, "backbone", model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,6 +13,8 @@ from gpm_tf.backend import backend, internals
 
 # Why a weight is free, if `include="trainable"` passed it over. Training it later is a mistake.
 SKIPPED = "not trainable when it was recorded"
+# An axis of any length gets this one in a made-up batch.
+ANY_LENGTH = 32
 
 
 def takes_training(layer: keras.Layer) -> bool:
@@ -41,6 +44,22 @@ def layer_paths(model: keras.Layer) -> dict[int, str]:
         for child in internals.children(parent):
             paths.setdefault(id(child), prefix + child.name)
     return paths
+
+
+def made_up_batch(model: keras.Model) -> list[Any]:
+    """Returns a tensor for each input of a graph: numbers below 1, the ids 0 and 1, or a text."""
+    rng = np.random.default_rng(0)
+    batch = []
+    for symbolic in model.inputs:
+        shape = [symbolic.shape[0] or 2, *(length or ANY_LENGTH for length in symbolic.shape[1:])]
+        if symbolic.dtype == "string":
+            array = np.full(shape, "It is 1 of The, and NOT a.", object)
+        elif "float" in symbolic.dtype:
+            array = rng.random(shape).astype(symbolic.dtype)
+        else:
+            array = rng.integers(2, size=shape).astype(symbolic.dtype)
+        batch.append(backend.to_tensor(array))
+    return batch
 
 
 def old_entries(

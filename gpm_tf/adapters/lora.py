@@ -58,6 +58,21 @@ def merged(layer: keras.Layer) -> np.ndarray:
     return weight + layer.lora_alpha / layer.lora_rank * (down @ up).reshape(weight.shape)
 
 
+def values_for(layer: keras.Layer, twin: keras.Layer) -> dict[int, Any]:
+    """Returns values by id under which `layer` has the weights of `twin`. Either may have LoRA."""
+    given = internals.own_weights(twin)
+    base = factors_of(twin)[0] if getattr(twin, "lora_enabled", False) else None
+    values = {}
+    for key, weight in internals.own_weights(layer).items():
+        if "lora_" in key:
+            values[id(weight)] = keras.ops.zeros(weight.shape, weight.dtype)
+        elif given[key] is base:
+            values[id(weight)] = keras.ops.convert_to_tensor(merged(twin), weight.dtype)
+        else:
+            values[id(weight)] = backend.read(given[key])
+    return values
+
+
 def restart(layer: keras.Layer) -> None:
     """Starts fresh factors. The weight seeds A, so that it is new, and the same on all workers."""
     weight, down, up = factors_of(layer)

@@ -13,13 +13,11 @@ from keras import tree
 
 from gpm_tf.adapters import hub, lora, vocabularies
 from gpm_tf.adapters.base import adapter_for, known_sites
-from gpm_tf.adapters.layers import start_with, weighted_layers
+from gpm_tf.adapters.layers import made_up_batch, start_with, weighted_layers
 from gpm_tf.backend import backend, internals
 from gpm_tf.rehearsal.stages import Chain
 
 Tensors = list[keras.KerasTensor]
-# An axis of any length gets this one, in the batch that compares the old and the new model.
-ANY_LENGTH = 32
 # A subclass that overrides one of these trains or answers otherwise than its bare graph does.
 _BEHAVIOUR = ("fit", "predict", "train_step", "test_step", "predict_step", "compute_loss")
 
@@ -293,19 +291,13 @@ class Rebuilt:
 
     def _compare(self, old: keras.Model) -> None:
         """Refuses a model that answers otherwise than the `old` one, with 0 in the new columns."""
-        rng, narrow, wide = np.random.default_rng(0), list[Any](), list[Any]()
-        for before, after in zip(old.inputs, self.model.inputs, strict=True):
-            if before.dtype == "string":
-                return
-            shape = [before.shape[0] or 2, *(n or ANY_LENGTH for n in before.shape[1:])]
-            x = (rng.random(shape) * ("float" in before.dtype)).astype(before.dtype)
-            more = [
-                (0, (b or 0) - (a or 0)) for a, b in zip(before.shape, after.shape, strict=True)
-            ]
-            narrow, wide = (
-                [*narrow, backend.to_tensor(x)],
-                [*wide, backend.to_tensor(np.pad(x, more))],
-            )
+        if any(symbolic.dtype == "string" for symbolic in old.inputs):
+            return
+        narrow = made_up_batch(old)
+        wide = []
+        for tensor, before, after in zip(narrow, old.inputs, self.model.inputs, strict=True):
+            lengths = zip(before.shape, after.shape, strict=True)
+            wide.append(keras.ops.pad(tensor, [(0, (b or 0) - (a or 0)) for a, b in lengths]))
         with backend.in_step(), internals.stateless_scope({}):
             found = [
                 tree.flatten(

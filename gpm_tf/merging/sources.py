@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -13,6 +15,7 @@ from gpm_tf.backend import internals
 from gpm_tf.memory.checking import NEEDS_STAND_INS
 from gpm_tf.memory.live import LiveMemory
 from gpm_tf.memory.state import BoundLayer, Identity, LayerMemory
+from gpm_tf.merging import likeness
 from gpm_tf.messages import warn
 from gpm_tf.projection_memory import memory_of
 from gpm_tf.rehearsal import answers
@@ -28,6 +31,8 @@ class Source:
     Attributes:
         twins: The merged model's layer for each of its own, by their ids.
         idle: The ids of its heads that no task of it has trained.
+        shares: For each task's name, 1 over the number of models that have that task. So a task
+            that they all inherited counts once in the merge.
     """
 
     def __init__(self, number: int, model: Any) -> None:
@@ -48,6 +53,7 @@ class Source:
             )
         found = [one for task in self.live.tasks for one in task.answers]
         self.pools = [pool for task in self.live.tasks for pool in task.pools]
+        self.shares = {task.name: 1.0 for task in self.live.tasks}
         if not {one.head for one in found} | {one.entry for one in self.pools} <= self.named.keys():
             raise self.refusal("some task's head is not in it. Pass a model with all of its heads.")
         idle = {one.head for one in found} - {one.head for one in found if one.trained}
@@ -76,6 +82,15 @@ class Source:
             new = copy.deepcopy(self.model)
         LiveMemory(provisional=True).attach(new)
         return new
+
+
+def sources_of(models: Sequence[Any]) -> list[Source]:
+    """Returns the models as sources, which share the tasks that they have in common."""
+    sources = [Source(number, model) for number, model in enumerate(models, 1)]
+    holders = collections.Counter(task.fingerprint for s in sources for task in s.live.tasks)
+    for source in sources:
+        source.shares = {task.name: 1 / holders[task.fingerprint] for task in source.live.tasks}
+    return sources
 
 
 # For each layer of the merged model, the layers that it is made of.
@@ -128,6 +143,16 @@ def _check_fit(first: Source, source: Source, fork: int | None) -> None:
         raise source.refusal(
             "its inputs, its frozen first layers or its vocabularies are not those of model 1. "
             "Start all models from one, and adapt any preprocessing before that."
+        )
+    pool = source.pools[-1]
+    start = source.chain.start(source.named[pool.entry]) or 0
+    if not (
+        likeness.preprocess_alike(first.chain, source.chain, stop)
+        and likeness.compute_alike(first.chain, source.chain, pool, start, fork)
+    ):
+        raise source.refusal(
+            "with the same weights it would not answer as model 1 does. Some layer has other "
+            "settings, as a Rescaling or a preprocessor may. Build all models in the same way."
         )
 
 

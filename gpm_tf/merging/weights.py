@@ -14,7 +14,7 @@ from gpm_tf.memory.state import BoundLayer
 from gpm_tf.memory.surgery import compile_like
 from gpm_tf.merging.lesson import Lesson
 from gpm_tf.merging.memories import remember
-from gpm_tf.merging.sources import Source, skeleton
+from gpm_tf.merging.sources import Source, skeleton, sources_of
 from gpm_tf.rehearsal.buffer import COSTLY
 from gpm_tf.rehearsal.stages import Chain
 from gpm_tf.subspace import Curvature
@@ -51,7 +51,7 @@ def merge(
 
     Raises:
         ValueError: A model has no stand-ins, is quantized, or differs from the first in its layers,
-            its frozen weights or its vocabulary.
+            their settings, its frozen weights or its vocabulary.
 
     Example:
 
@@ -69,7 +69,7 @@ def merge(
         raise ValueError(f"`models` must be a list of two or more models. Received: {models!r}")
     if steps is not None and (type(steps) is not int or steps < 0):
         raise ValueError(f"`steps` must be a whole number, or 0. Received: {steps!r}")
-    sources = [Source(number, model) for number, model in enumerate(models, 1)]
+    sources = sources_of(models)
     merged, members = skeleton(sources)
     spread = np.concatenate([_fit(layer, pairs) for layer, pairs in members.items()])
     matrices = (m for b in sources[0].live.layers.values() for s, m in b.sites() if not s.lookup)

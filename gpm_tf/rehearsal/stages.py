@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -175,12 +174,17 @@ class Chain:
     def entering(self, inputs: Any, start: int = 0) -> Any:
         """Returns what enters stage `start`, for a batch of the model's inputs."""
         values = internals.graph_inputs(self.model, inputs) if self._stages else inputs
-        return functools.reduce(lambda found, stage: stage(found), self._stages[:start], values)
+        return self.through(values, 0, start)
+
+    def through(self, values: Any, start: int, stop: int) -> Any:
+        """Returns what enters stage `stop`, from what enters stage `start`."""
+        for stage in self._stages[start:stop]:
+            values = stage(values)
+        return values
 
     def symbolic(self, start: int) -> list[keras.KerasTensor]:
         """Likewise for the model's own symbolic inputs, on which another graph can be built."""
-        inputs = self.model.inputs
-        return functools.reduce(lambda found, stage: stage(found), self._stages[:start], inputs)
+        return self.through(self.model.inputs, 0, start)
 
     def takes(self, shapes: Sequence[tuple[int | None, ...]], start: int) -> bool:
         """Whether examples of these shapes may enter a stage, as far as that is known."""
