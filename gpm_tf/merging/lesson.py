@@ -20,12 +20,14 @@ class Lesson(keras.Model):
     """Takes a batch of stand-ins for each model, and gives the student's divergence from all."""
 
     def __init__(self, student: keras.Model, sources: list[Source], members: Members) -> None:
-        super().__init__(name="lesson")
+        # Under mixed precision the rows would be cast to 16 bits, which turns ids into others.
+        super().__init__(name="lesson", dtype="float32")
         self.student, self.built = student, True
         parts = collections.defaultdict[tuple[Source, Any], list[tuple[pools.Pool, float]]](list)
         for source in sources:
-            for pool in source.pools:
-                parts[source, pool.place].append((pool, 1.0))
+            for task in source.live.tasks:
+                for pool in task.pools:
+                    parts[source, pool.place].append((pool, source.shares[task.name]))
         # Keras would take the weights of the other models for its own, and train them too.
         self.__dict__.update(parts=dict(parts), members=members, chain=Chain(student))
 
@@ -48,7 +50,9 @@ class Lesson(keras.Model):
                         _output(source.chain, then, head, position),
                     )
                     ours, theirs = (outputs.scores(value, one.kind) for value in pair)
-                    weight = one.weight * sum(float(pool.shares.sum()) for pool, _ in own)
+                    weight = one.weight * sum(
+                        share * float(pool.shares.sum()) for pool, share in own
+                    )
                     terms.append(weight * softened_divergence(ours, theirs, one.kind, None))
         return sum(terms)
 

@@ -23,21 +23,9 @@ def remember(merged: keras.Model, sources: list[Source], members: Members) -> No
     """Gives the merged model all tasks' records, and the sum of their curvatures."""
     paths = layer_paths(merged)
     layers = {
-        id(layer): _joined(layer, paths[id(layer)], [s.bound(one).memory for s, one in pairs])
-        for layer, pairs in members.items()
+        id(layer): _joined(layer, paths[id(layer)], pairs) for layer, pairs in members.items()
     }
-    found: dict[tuple[str, bytes], tuple[tasks.Task, str]] = {}  # A common ancestor's count once.
-    for source in sources:
-        names = {name: paths[id(source.twins[id(one)])] for name, one in source.named.items()}
-        for task in source.live.tasks:
-            kept = (one for one in task.answers if id(source.named[one.head]) not in source.idle)
-            task = dataclasses.replace(task, answers=tuple(kept)).on_layers(names)
-            found.setdefault((task.name, task.pools[0].means.tobytes()), (task, source.title))
-    uses = collections.Counter(name for name, _ in found)
-    records = tuple(
-        dataclasses.replace(task, name=f"{task.name} ({title})") if uses[task.name] > 1 else task
-        for task, title in found.values()
-    )
+    records = _records(sources, paths)
     live = LiveMemory(provisional=True)
     live.configure(**sources[0].live.settings)
     live.unconcealed = any(source.live.unconcealed for source in sources)
@@ -50,13 +38,51 @@ def remember(merged: keras.Model, sources: list[Source], members: Members) -> No
         slot.folded = True
 
 
-def _joined(layer: keras.Layer, name: str, memories: list[LayerMemory]) -> BoundLayer:
+def _records(sources: list[Source], paths: dict[int, str]) -> tasks.Tasks:
+    """Returns each task once, as old as it is in its own model, under a name of its own."""
+    originals: dict[str, tuple[tasks.Task, str]] = {}
+    for source in sources:
+        names = {name: paths[id(source.twins[id(layer)])] for name, layer in source.named.items()}
+        ages = tasks.ages(source.live.tasks)
+        for task in source.live.tasks:
+            answers = (a for a in task.answers if id(source.named[a.head]) not in source.idle)
+            task = dataclasses.replace(task, answers=tuple(answers), time=-ages[task.name])
+            originals.setdefault(task.fingerprint, (task.on_layers(names), source.title))
+    uses = collections.Counter(task.name for task, _ in originals.values())
+    records = []
+    for task, title in originals.values():
+        name = task.name
+        while uses[name] > (name == task.name):  # An earlier merge may have used the title too.
+            name = f"{name} ({title})"
+        uses[name] += name != task.name
+        records.append(dataclasses.replace(task, name=name))
+    return tuple(records)
+
+
+def _uninherited_share(source: Source, layer: str) -> float:
+    """Returns what to scale a curvature by, so that the sum has each task's trace once."""
+    traces = {task.name: task.traces.get(layer, 0.0) for task in source.live.tasks}
+    if not any(traces.values()):  # Formats before 6 did not keep them.
+        traces = dict.fromkeys(traces, 1.0)
+    return sum(trace * source.shares[name] for name, trace in traces.items()) / sum(traces.values())
+
+
+def _joined(layer: keras.Layer, name: str, pairs: list[tuple[Source, keras.Layer]]) -> BoundLayer:
     """Returns a layer's memory, anchored at its present weights, with the sum of the curvatures."""
+    memories = [source.bound(original).memory for source, original in pairs]
+    shares = [
+        _uninherited_share(source, memory.name)
+        for (source, _), memory in zip(pairs, memories, strict=True)
+    ]
     matrices = {}
     for site, first in BoundLayer(layer, memories[0]).sites():
         anchor, matrices[site.name] = site.matrix(), first
-        own = (one.matrices[site.name] for one in memories if site.name in one.matrices)
-        if curvatures := [found for one in own if (found := one.covering(anchor).curvature)]:
+        curvatures = []
+        for memory, share in zip(memories, shares, strict=True):
+            matrix = memory.matrices.get(site.name)
+            if matrix and (curvature := matrix.covering(anchor).curvature):
+                curvatures.append(curvature.scaled(share))
+        if curvatures:
             inputs = functools.reduce(operator.add, (one.inputs for one in curvatures))
             errors = functools.reduce(operator.add, (one.outputs for one in curvatures))
             curvature = Curvature(inputs, errors, anchor, curvatures[0].uses)

@@ -150,6 +150,13 @@ class Curvature:
     def arrays(self) -> list[np.ndarray]:
         return [*self.inputs.arrays, *self.outputs.arrays, self.anchor]
 
+    def scaled(self, share: float) -> Curvature:
+        """Returns it as if each of its tasks had added only `share` of what it did."""
+        scale = np.full(len(self.anchor), share)
+        return dataclasses.replace(
+            self, inputs=self.inputs.scaled(scale), outputs=self.outputs.scaled(scale)
+        )
+
     def subspace(self) -> Subspace:
         """Returns the input side in the terms of the other rules, for people to look at.
 
