@@ -143,9 +143,10 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
                 workers, each passes its own shard. A language model needs none: it writes its own.
             threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
                 outputs on `data` no longer move; lower values leave more room for new tasks.
-                By default it is 0.97 of the energy about the mean input, and single examples are
-                concealed. One that you give records the data as it is, so that examples can be
-                read back from the memory. The anchored rule heeds only 1, and only in that way.
+                By default it is 0.97 of the energy about the mean input, and more where that takes
+                under 32 directions, and single examples are concealed. One that you give records
+                the data as it is, so that examples can be read back from the memory. The anchored
+                rule heeds only 1, and only in that way.
             include: `"trainable"` records only the layers that have a trainable weight now. Layers
                 or their names record only those. By default all are recorded.
             exclude: Layers, their names, or weights, for which nothing is recorded.

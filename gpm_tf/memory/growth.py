@@ -41,6 +41,12 @@ from gpm_tf.subspace import Factor, History, MatrixMemory, Rule, Statistics, Sub
 UNEVEN = 1e3
 # Concealing examples may leave this share of the energy outside a basis without a warning.
 MOST_LOST = 2 * DROPPED_SHARE
+# A network whose signal passes through a few directions, as when most of its ReLUs are off, has
+# none to spare, and its layers have much room. So by default a basis takes this many directions,
+# up to a third of all. It was chosen on validation images of digits on a bright ground.
+FEWEST_DIRECTIONS = 32
+# It takes none beyond this share of the inputs' variance.
+ALL_BUT_NOISE = 0.9999
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,6 +203,10 @@ def _matrix(
         old = old.covering(seen.weights)
     threshold = seen.about_the_mean(target.threshold) if target.centred else target.threshold
     new = target.rule.updated(old, seen, threshold, target.cap, twin)
+    if target.centred and not (new.curvature or target.site.lookup):
+        fewest = min(FEWEST_DIRECTIONS, target.site.dim // 3, target.cap or target.site.dim)
+        if new.subspace.ranks.max() < fewest:
+            new = target.rule.updated(old, seen, seen.about_the_mean(ALL_BUT_NOISE), fewest, twin)
     # Statistics that miss an earlier task would understate the drift.
     whole = old.history is not None or not old.subspace.ranks.any()
     if not (statistics and whole) or new.curvature or seen.weights is None:

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers as L
 
-from gpm_tf import GPMOptimizer, ProtectionWarning
+from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
@@ -54,3 +54,31 @@ def test_a_task_that_is_learned_gives_no_warning_and_the_old_one_stays(clothes, 
         model.fit(np.rot90(x, 1, (1, 2)), y, epochs=4, verbose=0)
         losses.append(before - np.mean(np.argmax(model(x), axis=1) == y))
     assert losses[0] > 0.4 and losses[1] < 0.15 * losses[0]
+
+
+def test_the_default_protects_faint_directions_where_a_few_carry_the_signal(rng):
+    lengths = np.r_[10, 10, np.full(8, 0.3), np.zeros(50)]
+    x = (rng.normal(size=(1000, 60)) * lengths @ np.linalg.qr(rng.normal(size=(60, 60))).Q).astype(
+        "f4"
+    )
+    for threshold, rank in (None, 10), (0.97, 2):
+        model = keras.Sequential([keras.Input((60,)), L.Dense(2, use_bias=False, name="out")])
+        assert ProjectionMemory().update(model, x, threshold).ranks == {"out/kernel": rank}
+
+
+def test_a_fresh_adam_keeps_as_much_of_bright_images_as_of_dark_ones(clothes):
+    kept = []
+    for x in clothes[0], 1 - clothes[0] / 2:
+        y, accuracies = clothes[1], []
+        model = network(keras.optimizers.Adam(0.003))
+        model.fit(x, y, epochs=4, verbose=0)
+        start = np.mean(np.argmax(model(x), axis=1) == y)
+        for optimizer in keras.optimizers.Adam(0.003), GPMOptimizer(keras.optimizers.Adam(0.003)):
+            (later := network(optimizer)).set_weights(model.get_weights())
+            with warnings.catch_warnings(action="ignore"):
+                if isinstance(optimizer, GPMOptimizer):
+                    optimizer.update_memory(later, x[:500])
+                later.fit(np.rot90(x, 1, (1, 2)), y, epochs=4, verbose=0)
+            accuracies.append(np.mean(np.argmax(later(x), axis=1) == y))
+        kept.append((accuracies[1] - accuracies[0]) / (start - accuracies[0]))
+    assert kept[1] > kept[0] - 0.1 and kept[0] > 0.8
