@@ -111,7 +111,11 @@ def grow(
                 )
                 limits = target.threshold, None if after.curvature else target.cap
                 row = SiteReport.of(path, *spaces, inputs, *limits)
-                rows[target] = dataclasses.replace(row, anchored=after.curvature is not None)
+                rows[target] = dataclasses.replace(
+                    row,
+                    anchored=after.curvature is not None,
+                    room=seen.variance_outside(before.subspace),
+                )
             if not after.curvature:
                 _warn_of_lost_energy(target, seen)
             if target is first:

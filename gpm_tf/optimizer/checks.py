@@ -15,6 +15,7 @@ from gpm_tf.adapters import vocabularies
 from gpm_tf.adapters.layers import SKIPPED, weighted_layers
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.live import LiveMemory, Slot
+from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.memory.state import Layers, keys_of
 from gpm_tf.messages import listed, named, warn
 from gpm_tf.optimizer.step import members
@@ -204,12 +205,17 @@ class Room:
         layers: Its memory.
         x: As `fit` takes it.
         y: Likewise.
+
+    Attributes:
+        has_batch: Whether the data had a batch to judge by.
     """
 
     def __init__(self, model: keras.Model, layers: Layers, x: Data, y: Any) -> None:
         self._model, self._inside, self._before = model, 0.0, 0.0
         bases = _hard_bases(model, layers)
-        if bases and (batch := labelled_batch(model, x, y)):
+        batch = labelled_batch(model, x, y) if bases else None
+        self.has_batch = batch is not None
+        if batch is not None:
             self._x, self._y = batch
             with contextlib.suppress(TypeError, ValueError):  # `fit` has its own errors.
                 if (inside := _least_inside(model, bases, self._x)) >= INSIDE:
@@ -233,6 +239,29 @@ class Room:
             return float(
                 keras.ops.mean(internals.copy_of_loss(self._model)(self._y, outputs, None))
             )
+
+
+# A default threshold leaves 3% of an old task's variance free. With under twice that, more of the
+# same digits are not learned at all.
+LEAST_ROOM = 0.06
+
+
+def is_all_projected(model: keras.Layer, layers: Layers) -> bool:
+    """Whether every weight that trains can change only outside a basis."""
+    return bool(_hard_bases(model, layers))
+
+
+def warn_if_there_was_no_room(report: UpdateReport) -> bool:
+    """Judges, by its update, a task whose loss no `Room` has seen. Returns whether it warned."""
+    room = max((matrix.room for matrix in report.matrices), default=1.0)
+    if room < LEAST_ROOM:
+        warn(
+            f"GPM has left this task next to no room to be learned: in every layer {1 - room:.0%} "
+            "or more of what varies in its inputs lay in the memory already. For tasks with inputs "
+            'so alike, record the old ones with GPMOptimizer(optimizer, rule="anchored"), which '
+            "lets such weights move."
+        )
+    return room < LEAST_ROOM
 
 
 def _hard_bases(model: keras.Model, layers: Layers) -> dict[tuple[int, str], Subspace]:

@@ -104,6 +104,7 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
     room = None
     if guard.live.tasks and "blocked" not in guard.told:
         room = checks.Room(model, guard.live.layers, given.get("x"), given.get("y"))
+        guard.fit_is_judged = room.has_batch
     first, last = (
         _Watch(guard, given.get("x"), given.get("y")),
         _Training(guard, given.get("batch_size") or 32),

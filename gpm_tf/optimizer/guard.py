@@ -16,6 +16,7 @@ from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory import widening
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in
+from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.messages import listed
 from gpm_tf.optimizer import checks, contradictions
 from gpm_tf.optimizer.plan import Plan
@@ -49,6 +50,7 @@ class Guard:
     Attributes:
         told: The warnings that it gives only once, and has given.
         step_values: Under JAX, the values of the optimizer's variables while `fit` computes a loss.
+        fit_is_judged: Whether a `fit` since the last update has watched its loss for a blockage.
     """
 
     def __init__(self, optimizer: Any) -> None:
@@ -63,6 +65,8 @@ class Guard:
         self._state_seen: list[Any] | None = None
         self.told: set[str] = set()
         self.step_values: dict[int, Any] = {}
+        self.fit_is_judged = False
+        self._steps_at_update = 0
 
     @property
     def live(self) -> LiveMemory:
@@ -146,6 +150,19 @@ class Guard:
                         checks.check_rate(self._inner, self._first_rate)
             self._slots_seen, self._memory_seen = Slot.changes, now
         return late
+
+    def update(self, model: keras.Layer, record: Callable[[], UpdateReport]) -> UpdateReport:
+        """Records a task, and warns once if the steps since the last one had no room to learn."""
+        steps = int(backend.to_numpy(internals.step_counter(self._inner)))
+        unjudged = steps != self._steps_at_update and not self.fit_is_judged
+        judges = unjudged and "blocked" not in self.told
+        judges = judges and checks.is_all_projected(model, self.live.layers)
+        report = record()
+        self._steps_at_update = steps
+        self.fit_is_judged = False
+        if judges and checks.warn_if_there_was_no_room(report):
+            self.told.add("blocked")
+        return report
 
     # Preparing steps.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -138,6 +139,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         Raises:
             ValueError: This optimizer does not train `model`, or the update fails.
         """
+        record = functools.partial(self.memory.update, model, data, threshold, **options)
         if isinstance(model, keras.Layer) and backend.is_eager():
             compiled = optimizer_of(model)
             theirs = None if compiled is None else compiled.memory.live
@@ -150,7 +152,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
                     f"Model '{model.name}' is compiled with another memory. Compile it with this "
                     "optimizer before the next `fit`, or this task is not protected."
                 )
-        return self.memory.update(model, data, threshold, **options)
+            return self.guard.update(model, record)
+        return record()  # It raises the error that says what is wrong.
 
     @backend.untraced
     def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float = 1.0) -> Any:
