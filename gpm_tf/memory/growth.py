@@ -16,7 +16,7 @@ from gpm_tf.backend.base import Workers
 from gpm_tf.memory.reports import SiteReport, UpdateReport, warn_of_limits
 from gpm_tf.memory.state import BoundLayer, LayerMemory, Layers, current, free_name
 from gpm_tf.messages import listed, warn
-from gpm_tf.privacy import DROPPED_SHARE
+from gpm_tf.privacy.concealing import DROPPED_SHARE
 from gpm_tf.recording.record import Recording
 from gpm_tf.recording.sums import too_large
 from gpm_tf.recording.survey import (

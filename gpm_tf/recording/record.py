@@ -20,7 +20,8 @@ from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
-from gpm_tf.privacy import Distinct, concealed, rare_columns
+from gpm_tf.privacy.concealing import concealed, rare_columns
+from gpm_tf.privacy.copies import Distinct
 from gpm_tf.recording import budget
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture

@@ -12,7 +12,8 @@ import keras
 import numpy as np
 
 from gpm_tf.adapters.base import Adapter, Call, Sampler, adapter_for
-from gpm_tf.privacy import Screen, power_sums
+from gpm_tf.privacy.concealing import power_sums
+from gpm_tf.privacy.screening import Screen
 from gpm_tf.recording.survey import Request, Target
 from gpm_tf.subspace import Accumulator, Moment, RoughAccumulator, TooLargeError
 

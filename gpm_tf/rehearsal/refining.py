@@ -14,7 +14,8 @@ from keras import ops
 
 from gpm_tf.backend import backend
 from gpm_tf.backend.base import Tensor
-from gpm_tf.privacy import MIN_EXAMPLES, screened
+from gpm_tf.privacy.limits import MIN_EXAMPLES
+from gpm_tf.privacy.screening import screened
 from gpm_tf.rehearsal import moments
 from gpm_tf.rehearsal.features import Features
 from gpm_tf.rehearsal.pools import FLOAT8, Layout, Pool

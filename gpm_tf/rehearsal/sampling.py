@@ -16,7 +16,7 @@ from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Workers
 from gpm_tf.outputs import CONTINUOUS
-from gpm_tf.privacy import MIN_EXAMPLES
+from gpm_tf.privacy.limits import MIN_EXAMPLES
 from gpm_tf.rehearsal import features, moments, refining, tasks
 from gpm_tf.rehearsal.answers import Decider, checksum
 from gpm_tf.rehearsal.features import Features

@@ -14,7 +14,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from gpm_tf.privacy import MIN_EXAMPLES
+from gpm_tf.privacy.limits import MIN_EXAMPLES
 from gpm_tf.rehearsal import moments
 from gpm_tf.rehearsal.pools import Pool
 from gpm_tf.subspace import AnchoredRule

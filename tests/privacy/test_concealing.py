@@ -7,29 +7,30 @@ import pytest
 from hypothesis import strategies as st
 
 import gpm_tf
-from gpm_tf import privacy
-from gpm_tf.privacy import Distinct
+from gpm_tf.privacy import concealing
+from gpm_tf.privacy.copies import Distinct
+from gpm_tf.privacy.screening import Screen
 from gpm_tf.subspace import Moment
 from tests.helpers import low_rank, normal
 
 
 def concealed(x, form):
     moment = Moment("rows", x[None]) if form == "rows" else Moment("gram", (x.T @ x)[None])
-    rare = privacy.rare_columns(privacy.power_sums(x[None]))
-    return privacy.concealed(moment, x.sum(axis=0)[None], len(x), rare)
+    rare = concealing.rare_columns(concealing.power_sums(x[None]))
+    return concealing.concealed(moment, x.sum(axis=0)[None], len(x), rare)
 
 
 @hypothesis.given(st.integers(1, 8), st.floats(1e-3, 1e3), st.floats(-30, 30), st.integers(1, 199))
 def test_a_column_is_rare_below_five_holders_at_any_scale(holders, scale, offset, split):
     x = (scale * ((np.arange(200) < holders) + offset)).astype("f4")[None, :, None]
-    sums = privacy.power_sums(x[:, :split]) + privacy.power_sums(x[:, split:])
-    assert privacy.rare_columns(sums).item() == (holders < 5)
+    sums = concealing.power_sums(x[:, :split]) + concealing.power_sums(x[:, split:])
+    assert concealing.rare_columns(sums).item() == (holders < 5)
 
 
 def test_only_sparse_data_needs_more_than_five_holders(rng):
     words = (np.arange(1000)[:, None] // 10 == np.arange(100)).astype("f4")  # Ten rows each.
     for x, rare in (words, 100), (np.c_[words[:, :3], normal(rng, 1000, 20)], 0):
-        assert privacy.rare_columns(privacy.power_sums(x[None])).sum() == rare
+        assert concealing.rare_columns(concealing.power_sums(x[None])).sum() == rare
 
 
 @pytest.mark.parametrize("form", ["rows", "gram"])
@@ -52,14 +53,14 @@ def test_few_rows_lose_their_weakest_directions_and_no_energy(rng, form):
 
 @pytest.mark.parametrize(("dim", "rank"), [(1, 1), (8, 8), (40, 3), (40, 40), (700, 20)])
 def test_ordinary_rows_all_pass_and_their_moment_is_exact(rng, dim, rank):
-    x, screen = low_rank(rng, 600, dim, rank), privacy.Screen()
+    x, screen = low_rank(rng, 600, dim, rank), Screen()
     blocks = [block for part in np.split(x, 6) for block in screen.add(part)] + screen.finish()
     assert len(np.vstack(blocks)) >= (600 if rank > 1 else 590) and not screen.left_out
     np.testing.assert_array_equal(concealed(x, "rows").values[0], x)
 
 
 def test_a_category_that_is_rare_in_each_block_but_not_in_all_is_recorded(rng):
-    x, screen = np.c_[normal(rng, 24 * 512, 5), np.arange(24 * 512) % 512 == 0], privacy.Screen()
+    x, screen = np.c_[normal(rng, 24 * 512, 5), np.arange(24 * 512) % 512 == 0], Screen()
     passed = np.vstack(screen.add(x) + screen.finish())
     assert passed[:, -1].sum() >= 12 and len(passed) + screen.left_out == len(x)
 
@@ -85,7 +86,7 @@ def test_the_report_counts_what_is_left_out(rng):
 
 
 def test_an_update_warns_if_concealing_leaves_much_unprotected(rng, monkeypatch):
-    monkeypatch.setattr(privacy, "MAX_AXES", 10)
+    monkeypatch.setattr(concealing, "MAX_AXES", 10)
     model = keras.Sequential([keras.Input((100,)), keras.layers.Dense(2)])
     with pytest.warns(gpm_tf.ProtectionWarning, match="too few or too sparse"):
         gpm_tf.ProjectionMemory().update(model, normal(rng, 3, 100))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpm_tf import privacy
+from gpm_tf.privacy.limits import MIN_EXAMPLES
 from gpm_tf.rehearsal import moments, pools
 from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
 from tests.helpers import ROOT
@@ -67,7 +67,7 @@ def test_draws_are_no_nearer_to_recorded_images_than_to_held_out_ones():
     images = np.load(ROOT / "gpm_tf/benchmarks/sample/fashion_mnist_sample.npz")["x_train"]
     recorded, held_out = images[:4000].reshape(2, 2000, -1) / 255
     pool = fitted(recorded)
-    assert pool.shares.min() * 2000 > privacy.MIN_EXAMPLES - 0.5
+    assert pool.shares.min() * 2000 > MIN_EXAMPLES - 0.5
     draws = drawn(pool, 3000)
     squares = np.square(draws).sum(axis=1, keepdims=True)
     near, far = (
