@@ -28,8 +28,13 @@ def rewrites_itself(layer: keras.Layer) -> bool:
 
 def takes_any_batch(model: keras.Layer) -> bool:
     """Whether examples may be left out of a batch: its size is free, and no layer keeps a state."""
-    stateful = any(getattr(layer, "stateful", False) for layer in internals.all_layers(model))
-    return not stateful and not any(one.shape[0] for one in getattr(model, "inputs", None) or [])
+    is_fixed = any(symbolic.shape[0] for symbolic in getattr(model, "inputs", None) or [])
+    return not is_fixed and not is_stateful(model)
+
+
+def is_stateful(model: keras.Layer) -> bool:
+    """Whether each row of a batch goes on from the same row of the batch before."""
+    return any(getattr(layer, "stateful", False) for layer in internals.all_layers(model))
 
 
 def weighted_layers(*roots: keras.Layer) -> list[keras.Layer]:

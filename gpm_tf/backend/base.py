@@ -98,6 +98,17 @@ class Backend(abc.ABC):
         array = isinstance(value, np.ndarray) or ops.is_tensor(value)
         return bool(array and not uneven and len(value.shape))
 
+    def examples_of(self, batch: Tensor) -> Any:
+        """Returns what has each example's values, whatever the others in the batch are.
+
+        For a dense tensor that is a NumPy array.
+        """
+        return batch if isinstance(batch, np.ndarray) else self.to_numpy(self.read(batch))
+
+    def select(self, batch: Tensor, marks: np.ndarray) -> Tensor:
+        """Returns the marked examples of a tensor, which may be sparse or ragged."""
+        return self.to_tensor(self.examples_of(batch)[marks])
+
     def to_tensor(self, array: np.ndarray) -> Tensor:
         """Returns a batch's array as a model takes it. Only TensorFlow has tensors of strings."""
         return array if array.dtype.kind in "OSUT" else ops.convert_to_tensor(array)

@@ -174,6 +174,19 @@ class TensorFlow(base.Backend):
         tensor = tf.convert_to_tensor(tensor)
         return np.asarray(tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor)
 
+    def examples_of(self, batch: Tensor) -> Any:
+        if isinstance(batch, tf.RaggedTensor):
+            return list(map(repr, batch.to_list()))
+        if isinstance(batch, tf.SparseTensor):
+            rows = map(np.atleast_1d, self.to_numpy(batch))
+            return [repr((np.argwhere(row).tolist(), row[row.nonzero()].tolist())) for row in rows]
+        return super().examples_of(batch)
+
+    def select(self, batch: Tensor, marks: np.ndarray) -> Tensor:
+        if isinstance(batch, tf.SparseTensor):
+            return tf.sparse.from_dense(tf.boolean_mask(tf.sparse.to_dense(batch), marks))
+        return tf.gather(batch, np.flatnonzero(marks))
+
     def to_tensor(self, array: np.ndarray) -> Tensor:
         return tf.convert_to_tensor(array)
 

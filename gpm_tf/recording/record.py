@@ -15,13 +15,13 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf import outputs
-from gpm_tf.adapters.layers import takes_any_batch
+from gpm_tf.adapters.layers import is_stateful, takes_any_batch
 from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
 from gpm_tf.privacy.concealing import concealed, rare_columns
-from gpm_tf.privacy.copies import Distinct
+from gpm_tf.privacy.copies import Distinct, marked_examples
 from gpm_tf.recording import budget
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture
@@ -191,7 +191,7 @@ class _Pass:
         self._survey, self._targets, self._workers = survey, targets, workers
         self._rng, self._announces = np.random.default_rng(survey.request.seed), announces
         self._inputs = InputSums(targets, survey.request, not workers.several, conceals)
-        self._drops_copies, self._share = conceals and takes_any_batch(survey.model), share
+        self._drops_copies, self._share = conceals and not is_stateful(survey.model), share
         anchored = [t for t in targets if survey.rule.needs_errors and not t.site.quantized]
         self._gradients = {target: GradientSum(target, self._rng) for target in anchored}
         self._weights = {
@@ -207,8 +207,10 @@ class _Pass:
     def read(self, batches: Iterator[Any], count: int | None, sample: Sample | None) -> None:
         """Reads the batches, whose `count` may be unknown."""
         distinct = Distinct(batches, self._share, self._survey.request.seed)
+        if self._drops_copies:
+            batches = marked_examples(distinct, whole=not takes_any_batch(self._survey.model))
         with self._capture.hooks():
-            for number, batch in enumerate(distinct if self._drops_copies else batches, 1):
+            for number, batch in enumerate(batches, 1):
                 if not self._examples and all(map(ops.is_tensor, tree.flatten(batch))):
                     self._input_spec = tree.map_structure(
                         lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
@@ -218,7 +220,7 @@ class _Pass:
                     with self._capture.muted():
                         sample.add(batch, size_of(batch))
                 self._examples += size_of(batch)
-        self._dropped = distinct.dropped
+        self._dropped = distinct.examples - self._examples if self._drops_copies else 0
 
     def _read(self, batch: Any, batches: int) -> None:
         weights, found = list(self._weights.values()), None

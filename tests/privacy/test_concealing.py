@@ -4,11 +4,12 @@ import hypothesis
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import strategies as st
 
 import gpm_tf
 from gpm_tf.privacy import concealing
-from gpm_tf.privacy.copies import Distinct
+from gpm_tf.privacy.copies import Distinct, marked_examples
 from gpm_tf.privacy.screening import Screen
 from gpm_tf.subspace import Moment
 from tests.helpers import low_rank, normal
@@ -69,10 +70,26 @@ def test_a_category_that_is_rare_in_each_block_but_not_in_all_is_recorded(rng):
 def test_each_example_comes_once_in_order_and_in_whole_batches(values, size):
     x = np.array(values, "int32")
     batches = [{"a": one, "b": one.astype(str)} for one in np.split(x, range(size, len(x), size))]
-    found = list(distinct := Distinct(batches))
+    found = list(marked_examples(distinct := Distinct(batches)))
     assert [v for one in found for v in np.array(one["a"])] == list(dict.fromkeys(values))
-    assert distinct.dropped == len(values) - len(set(values))
+    assert distinct.examples == len(values)
     assert all(len(one["b"]) == size for one in found[:-2])
+
+
+@pytest.mark.parametrize("form", [tf.sparse.from_dense, lambda x: tf.ragged.boolean_mask(x, x > 0)])
+def test_copies_are_dropped_from_sparse_and_ragged_batches_of_any_width(form):
+    batches = np.array([[1, 2, 0], [3, 0, 0], [1, 2, 0]]), np.array([[3, 0], [4, 5]])
+    kept = marked_examples(Distinct({"x": form(x), "y": x[:, 0]} for x in batches))
+    first, second = kept
+    assert type(first["x"]) is type(form(batches[0]))
+    assert first["x"].values.numpy().tolist() == [1, 2, 3] and list(first["y"]) == [1, 3]
+    assert second["x"].values.numpy().tolist() == [4, 5]
+
+
+def test_a_fixed_batch_size_is_filled_up_with_other_examples_than_the_copies():
+    x = np.array([[1, 2, 3, 4], [9, 9, 9, 9], [9, 9, 9, 1]])
+    batches = marked_examples(Distinct(x), whole=True)
+    assert [list(np.array(batch)) for batch in batches] == [[1, 2, 3, 4], [9, 1, 2, 3]]
 
 
 def test_the_report_counts_what_is_left_out(rng):
