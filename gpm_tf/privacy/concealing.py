@@ -7,15 +7,11 @@ import math
 import numpy as np
 import scipy.linalg
 
-from gpm_tf.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
+from gpm_tf.privacy.limits import MIN_HOLDERS, are_rare
 from gpm_tf.subspace import Moment
 from gpm_tf.subspace.moments import inner
 from gpm_tf.subspace.spectra import spectrum
 
-# Two words that five documents have each may share just one, which their rows then give away. So
-# in sparse data a column is rare below this share of the rows, up to `MIN_EXAMPLES`. Data is sparse
-# if such columns have this share of all uses. Treating turned digits so cost 0.65 points.
-RARE_SHARE = 0.02
 # A moment with as many directions as rows loses this share of them, the weakest.
 DROPPED_SHARE = 0.1
 # A wide moment has a row for each rare column: for at most this many, the strongest.
@@ -54,46 +50,71 @@ def rare_columns(sums: np.ndarray) -> np.ndarray:
         _, _, second, _, fourth = _shifted(sums, -sums[1] / np.maximum(count, 1))
         varies = (second > ROUNDING * sums[2]) & (fourth > 0) & np.isfinite(fourth)
         users = np.where(varies, second**2 / fourth, 0)
-    seldom = users < np.clip(RARE_SHARE * count, MIN_HOLDERS, MIN_EXAMPLES)
-    sparse = users[seldom].sum() > RARE_SHARE * users.sum()
-    return varies & (seldom if sparse else users < MIN_HOLDERS)
+    return varies & are_rare(users, count)
 
 
-def concealed(moment: Moment, total: np.ndarray, count: float, rare: np.ndarray) -> Moment:
+def with_even_counts(sums: np.ndarray, rare: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each column's mean and variance, were it used as often as the mean rare column.
+
+    A column is taken to have a usual value, and another in a few rows. Its first three moments
+    tell both values and their shares, and only the shares change.
+    """
+    count = np.maximum(sums[0], 1)
+    mean = sums[1] / count
+    with np.errstate(all="ignore"):
+        _, _, variance, third, _ = _shifted(sums, -mean) / count
+        skew = third / variance
+        jump = np.copysign(np.sqrt(skew**2 + 4 * variance), skew)
+        share = (1 - skew / jump) / 2
+    even_share = share[rare].mean()
+    even_mean = mean + (even_share - share) * jump
+    even_variance = even_share * (1 - even_share) * jump**2
+    return np.where(rare, even_mean, mean), np.where(rare, even_variance, variance)
+
+
+def concealed(moment: Moment, total: np.ndarray, count: float, sums: np.ndarray) -> Moment:
     """Returns the moment as it may be kept. That of ordinary, plentiful data stays as it is.
 
-    A rare column keeps its mean and its variance, and so its protection, but counts as independent
-    of all others. Of under `MIN_HOLDERS` rows, only the diagonal is kept.
+    A rare column keeps its protection, but counts as independent of all others, and as used no
+    more often than other rare ones. Of under `MIN_HOLDERS` rows, only the diagonal is kept.
 
     Args:
         moment: XᵀX.
         total: The sum of X's rows, `[groups, d]`.
         count: Their number.
-        rare: See `rare_columns`. It may lack the bias's column.
+        sums: Their `power_sums`, which may lack the bias's column.
     """
-    rare = np.pad(rare, [(0, 0), (0, moment.dim - rare.shape[1])])
+    bias = [(0, 0), (0, moment.dim - sums.shape[2])]
+    rare = rare_columns(sums)
+    common = moment
+    diagonal = np.zeros(total.shape)
     if count < MIN_HOLDERS:
-        rare, total = np.ones_like(rare), np.zeros_like(total)
-    common = _decoupled(moment, total / max(count, 1) ** 0.5, rare) if rare.any() else moment
-    own = np.maximum(moment.diagonal() - common.diagonal(), 0) * rare
+        common = _decoupled(moment, 0 * total, np.ones(total.shape, bool), 0 * total)
+        diagonal = moment.diagonal()
+    elif rare.any():
+        means, variances = (np.pad(part, bias) for part in with_even_counts(sums, rare))
+        rare = np.pad(rare, bias)
+        means = np.where(rare, means, total / count)
+        common = _decoupled(moment, means * count**0.5, rare, total / count**0.5)
+        diagonal = np.where(rare, variances * count, 0)
     if count < moment.dim:
         common = _without_weakest(common, count)
-    return _with_diagonal(common, own) if own.any() else common
+    return _with_diagonal(common, diagonal) if diagonal.any() else common
 
 
-def _decoupled(moment: Moment, mean: np.ndarray, rare: np.ndarray) -> Moment:
-    """Sets the rare columns to their means. `mean` is scaled so that its square is a sum."""
+def _decoupled(moment: Moment, mean: np.ndarray, rare: np.ndarray, true_mean: np.ndarray) -> Moment:
+    """Sets the rare columns to their `mean`. Both means are scaled so that a square is a sum."""
     if moment.form == "gram":
         values, touched = moment.values.copy(), rare[:, :, None] | rare[:, None, :]
         np.copyto(values, mean[:, :, None] * mean[:, None, :], "same_kind", touched)
         return Moment("gram", values, moment.lost)
     values = moment.values.copy()
-    for rows, centre, columns in zip(values, mean, rare, strict=True):
+    for rows, wanted, centre, columns in zip(values, mean, true_mean, rare, strict=True):
         # The rows may be combinations of the examples, so find the one that is their mean.
         products = inner(both := rows.T[None], both)[0]
         products += np.eye(len(rows)) * (1e-12 * np.trace(products) + 1e-30)
         weights = scipy.linalg.cho_solve(scipy.linalg.cho_factor(products), rows @ centre)
-        rows[:, columns] = np.outer(weights, centre[columns])
+        rows[:, columns] = np.outer(weights, wanted[columns])
     return Moment("rows", values, moment.lost)
 
 

@@ -20,7 +20,7 @@ from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
-from gpm_tf.privacy.concealing import concealed, rare_columns
+from gpm_tf.privacy.concealing import concealed
 from gpm_tf.privacy.copies import Distinct, marked_examples
 from gpm_tf.recording import budget
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
@@ -361,7 +361,7 @@ def _to_keep(target: Target, summed: Summed) -> Moment:
     if summed.powers is None or not summed.rows:
         return summed.moment
     try:
-        return concealed(summed.moment, summed.total, summed.rows, rare_columns(summed.powers))
+        return concealed(summed.moment, summed.total, summed.rows, summed.powers)
     except TooLargeError as error:
         raise too_large(target, error) from None
 

@@ -32,7 +32,8 @@ def fitted(layout: Layout, rows: np.ndarray, rng: np.random.Generator) -> Pool:
     (rows, gaps), width = _filled(rows), rows.shape[1]
     leaves = tuple(_judged(leaf, rows[:, span], gaps[:, span]) for leaf, span in layout.spans())
     layout = dataclasses.replace(layout, leaves=leaves)
-    parts = [rows[:, span] for leaf, span in layout.spans() if leaf.discrete]
+    common = _without_rare_columns(rows)
+    parts = [common[:, span] for leaf, span in layout.spans() if leaf.discrete]
     discrete = np.hstack([rows[:, :0], *(np.where(_common(one), one, np.nan) for one in parts)])
     columns = np.concatenate([np.full(leaf.size, leaf.discrete) for leaf in leaves])
     steps = int(np.clip(2**13 // max(1, discrete.shape[1]), 16, 256))
@@ -41,8 +42,10 @@ def fitted(layout: Layout, rows: np.ndarray, rng: np.random.Generator) -> Pool:
     arrays = []
     for members in groups((rows - rows.mean(axis=0)) / unit, GROUP_EXAMPLES, rng):
         share, members = len(members) / len(rows), members[screened(rows[members])]
-        mean, directions, margins = gaussian(rows[members], unit, rank, rng)
-        table = _table(discrete[members], rows[members][:, columns], margins[1:, columns], steps)
+        mean, directions, margins = gaussian(common[members], unit, rank, rng)
+        values = common[members][:, columns]
+        margins[1:, columns] = _impersonal(margins[1:, columns], discrete, values)
+        table = _table(discrete[members], values, margins[1:, columns], steps)
         missing = [gaps[members].mean(axis=0)] if any(leaf.gaps for leaf in leaves) else []
         arrays.append((share, mean, directions, margins, table, *missing))
     return Pool("drawn", layout, *(np.array(one, np.float32) for one in zip(*arrays, strict=True)))
@@ -57,6 +60,20 @@ def _filled(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         usual = np.nanquantile(np.where(finite, rows, np.nan), 0.5, axis=0, method="lower")
     gaps = np.isnan(rows)
     return np.where(finite, rows, np.nan_to_num(usual)), gaps & (gaps.sum(axis=0) >= MIN_HOLDERS)
+
+
+def _without_rare_columns(rows: np.ndarray) -> np.ndarray:
+    """Gives its usual value to each column in which only a few rows have another."""
+    usual = np.median(rows[:MIN_EXAMPLES], axis=0)
+    return np.where((rows != usual).sum(axis=0) < MIN_HOLDERS, usual, rows)
+
+
+def _impersonal(limits: np.ndarray, common: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Replaces a limit that is a rare category by the mean of the outermost values."""
+    ordered = np.sort(values, axis=0)
+    tails = ordered[: 2 * MIN_HOLDERS].mean(axis=0), ordered[-2 * MIN_HOLDERS :].mean(axis=0)
+    is_common = [(common == limit).any(axis=0) for limit in limits]
+    return np.where(is_common, limits, tails)
 
 
 def _judged(leaf: Leaf, values: np.ndarray, gaps: np.ndarray) -> Leaf:

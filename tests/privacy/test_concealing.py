@@ -17,8 +17,7 @@ from tests.helpers import low_rank, normal
 
 def concealed(x, form):
     moment = Moment("rows", x[None]) if form == "rows" else Moment("gram", (x.T @ x)[None])
-    rare = concealing.rare_columns(concealing.power_sums(x[None]))
-    return concealing.concealed(moment, x.sum(axis=0)[None], len(x), rare)
+    return concealing.concealed(moment, x.sum(axis=0)[None], len(x), concealing.power_sums(x[None]))
 
 
 @hypothesis.given(st.integers(1, 8), st.floats(1e-3, 1e3), st.floats(-30, 30), st.integers(1, 199))
@@ -35,13 +34,15 @@ def test_only_sparse_data_needs_more_than_five_holders(rng):
 
 
 @pytest.mark.parametrize("form", ["rows", "gram"])
-def test_a_rare_column_keeps_its_mean_and_variance_and_nothing_else(rng, form):
+def test_a_rare_column_keeps_its_two_values_and_neither_its_rows_nor_their_number(rng, form):
     x = low_rank(rng, 100, 120, 5).astype("f8") + 1
-    x[:, 3], x[:, 9] = np.arange(100) == 4, 7 - 2.0 * (np.arange(100) < 2)
+    x[:, 3], x[:, 9] = np.arange(100) == 4, 7 - 2.0 * (np.arange(100) < 3)
+    recorded = concealed(x, form).expanded().values[0]
+    x[:, 3], x[:, 9] = np.arange(100) > 97, 7 - 2.0 * (np.arange(100) < 2)  # Two rows each.
     covariance, rare = np.cov(x.T, bias=True), np.isin(np.arange(120), (3, 9))
     covariance *= np.outer(~rare, ~rare) | np.eye(120, dtype=bool)
     expected = 100 * (covariance + np.outer(x.mean(axis=0), x.mean(axis=0)))
-    np.testing.assert_allclose(concealed(x, form).expanded().values[0], expected, atol=1e-5)
+    np.testing.assert_allclose(recorded, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("form", ["rows", "gram"])

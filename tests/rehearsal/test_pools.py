@@ -114,3 +114,11 @@ def test_one_hot_and_binary_columns_beside_numbers_are_drawn_as_such(rng):
     assert np.isin(made[:, 1:], (0, 1)).all() and (made[:, 2:].sum(axis=1) == 2).all()
     np.testing.assert_allclose(made.mean(axis=0), rows.mean(axis=0), atol=0.05)
     np.testing.assert_allclose(np.corrcoef(made.T), np.corrcoef(rows.T), atol=0.1)
+
+
+def test_no_limit_is_a_rare_id_and_no_rare_column_is_kept(rng):
+    rows = np.c_[rng.integers(1, 9, (120, 3)), np.zeros(120)]
+    rows[:3, 1:] = 12, 13, 1
+    pool = moments.fitted(Layout((Leaf((4,), "int32"),), 0), rows.astype("f4"), rng)
+    assert not np.isin([12, 13], pool.margins).any() and pool.margins[:, 2, 1:3].min() > 7
+    assert not pool.means[:, 3].any() and not pool.margins[:, :, 3].any()
