@@ -109,6 +109,14 @@ class Backend(abc.ABC):
         """Returns the marked examples of a tensor, which may be sparse or ragged."""
         return self.to_tensor(self.examples_of(batch)[marks])
 
+    def padded(self, tensor: Tensor) -> np.ndarray:
+        """As `to_numpy`, but the rows of a ragged tensor stay apart, and are padded with zeros."""
+        return self.to_numpy(tensor)
+
+    def shaped_like(self, tensor: Tensor, array: np.ndarray) -> Tensor:
+        """Undoes `padded`, for other values."""
+        return ops.cast(self.to_tensor(array), tensor.dtype)
+
     def to_tensor(self, array: np.ndarray) -> Tensor:
         """Returns a batch's array as a model takes it. Only TensorFlow has tensors of strings."""
         return array if array.dtype.kind in "OSUT" else ops.convert_to_tensor(array)

@@ -187,6 +187,15 @@ class TensorFlow(base.Backend):
             return tf.sparse.from_dense(tf.boolean_mask(tf.sparse.to_dense(batch), marks))
         return tf.gather(batch, np.flatnonzero(marks))
 
+    def padded(self, tensor: Tensor) -> np.ndarray:
+        return self.to_numpy(tensor.to_tensor() if isinstance(tensor, tf.RaggedTensor) else tensor)
+
+    def shaped_like(self, tensor: Tensor, array: np.ndarray) -> Tensor:
+        values = tf.cast(array, tensor.dtype)
+        if isinstance(tensor, tf.RaggedTensor):
+            return tf.RaggedTensor.from_tensor(values, tensor.nested_row_lengths())
+        return values
+
     def to_tensor(self, array: np.ndarray) -> Tensor:
         return tf.convert_to_tensor(array)
 

@@ -36,16 +36,28 @@ def exposed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     rows = _standardised(rows)
     products = rows @ rows.T
-    first = ~_near_copies(products)
+    first = ~near_copies(products)
     rows, products = rows[first], products[np.ix_(first, first)]
     if rows.shape[1] < len(rows):
         leverage = np.square(_inverse_root(rows.T @ rows) @ rows.T).sum(axis=0)
     else:
         leverage = 1 - FAINT * np.square(_inverse_root(products)).sum(axis=0)
-    distances, alone = leverage / np.maximum(1 - leverage, 1e-12), np.zeros_like(first)
-    usual = np.quantile(distances, USUAL)
-    alone[first] = (distances > FAR * usual + usual**0.5 / 2) | _few_and_long(products)
+    alone = np.zeros_like(first)
+    alone[first] = are_far(leverage / np.maximum(1 - leverage, 1e-12)) | _few_and_long(products)
     return alone, ~first
+
+
+def are_far(distances: np.ndarray) -> np.ndarray:
+    """Marks the squared distances that are far beyond the usual one, and beyond its noise."""
+    usual = np.quantile(distances, USUAL)
+    return distances > FAR * usual + usual**0.5 / 2
+
+
+def leverages(rows: np.ndarray) -> np.ndarray:
+    """Returns each row's share in its own direction of the moment of many rows `[n, d]`."""
+    rows = _standardised(rows)
+    whitened = rows @ _inverse_root(rows.T @ rows).T
+    return np.einsum("nd,nd->n", whitened, whitened)
 
 
 def _few_and_long(products: np.ndarray) -> np.ndarray:
@@ -78,7 +90,7 @@ def _inverse_root(gram: np.ndarray) -> np.ndarray:
     return scipy.linalg.lapack.dtrtri(root, lower=True)[0]
 
 
-def _near_copies(products: np.ndarray) -> np.ndarray:
+def near_copies(products: np.ndarray) -> np.ndarray:
     """Marks all but the first row of each clump, whose mean would be that row.
 
     In many dimensions all rows are about equally far apart, and two near ones are a clump. In few,
@@ -141,5 +153,10 @@ class Screen:
 
 def screened(rows: np.ndarray) -> np.ndarray:
     """Returns the places of the rows `[n, d]` that are not `exposed` within their block."""
-    blocks = np.array_split(np.arange(len(rows)), max(1, len(rows) // BLOCK_ROWS))
+    blocks = blocks_of(len(rows))
     return np.concatenate([block[~np.logical_or(*exposed(rows[block]))] for block in blocks])
+
+
+def blocks_of(count: int) -> list[np.ndarray]:
+    """Cuts the indices of so many rows into blocks, within which they are compared."""
+    return np.array_split(np.arange(count), max(1, count // BLOCK_ROWS))

@@ -147,7 +147,7 @@ class Capture:
     def run(self, batch: Any, values: Values = ()) -> Any:
         """Returns the model's outputs, with `values` in place of some weights."""
         self._states = self._next_states
-        self._named.take(batch, self._quietly)
+        self._named.take(batch, self.quietly)
         self._calls = []
         with _Reads(self._read, values, self._states):
             outputs, assigned = self._forward(batch), internals.scope_values()
@@ -164,7 +164,7 @@ class Capture:
         calls, self._calls = self._calls, []
         if self._saw_padding and self._padding_matters is None:
             self._noise = np.random.default_rng(0)
-            noisy, self._noise = self._quietly(batch), None
+            noisy, self._noise = self.quietly(batch), None
             pairs = enumerate(zip(tree.flatten(outputs), tree.flatten(noisy), strict=True))
             self._padding_matters = not all(
                 _agree(a, b, self.mask_of_output(a, n)) for n, (a, b) in pairs if a is not None
@@ -179,12 +179,14 @@ class Capture:
             return self._named.fitting(output, index)
         return backend.to_numpy(mask).astype(bool)
 
-    def _quietly(self, batch: Any) -> Any:
+    def quietly(self, batch: Any) -> Any:
+        """Returns the model's outputs, and notes no call."""
         with self.muted(), internals.stateless_scope(dict(self._states)):
             return self._forward(batch)
 
     def _forward(self, batch: Any) -> Any:
         self._counts.clear()
+        self._lent_masks.clear()
         with backend.eagerly():
             if takes_training(self._model) or isinstance(self._model, keras.Model):
                 return self._model(batch, training=False)

@@ -20,11 +20,14 @@ from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
+from gpm_tf.privacy import tokens
 from gpm_tf.privacy.concealing import concealed
 from gpm_tf.privacy.copies import Distinct, marked_examples
 from gpm_tf.recording import budget
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture
+from gpm_tf.recording.lookups import Lookups
+from gpm_tf.recording.sifting import Sieve
 from gpm_tf.recording.sums import GradientSum, InputSums, Summed, rows_of, too_large
 from gpm_tf.recording.survey import Survey, Target
 from gpm_tf.rehearsal import writing
@@ -95,7 +98,8 @@ def record(
         batches = Batches(survey.model, data, request.batch_size, steps, small=small)
     sample, rehearsed = None, dict[str, Any]()
     if survey.rehearses:
-        sample = Sample(survey.model, known, request.keep or 0, texts, request.seed)
+        has_ids = conceals and bool(Lookups(survey.model, request.seed))
+        sample = Sample(survey.model, known, request.keep or 0, texts, request.seed, has_ids)
     passes = [survey.targets]
     if not workers.several:
         passes = budget.passes(
@@ -191,13 +195,16 @@ class _Pass:
         self._survey, self._targets, self._workers = survey, targets, workers
         self._rng, self._announces = np.random.default_rng(survey.request.seed), announces
         self._inputs = InputSums(targets, survey.request, not workers.several, conceals)
-        self._drops_copies, self._share = conceals and not is_stateful(survey.model), share
+        self._conceals = conceals
+        self._share = share
+        self._lookups = Lookups(survey.model if conceals else None, survey.request.seed)
         anchored = [t for t in targets if survey.rule.needs_errors and not t.site.quantized]
         self._gradients = {target: GradientSum(target, self._rng) for target in anchored}
         self._weights = {
             id(p.variable): p.variable for target in anchored for p in target.site.parts
         }
         self._capture = Capture(survey.model, self._inputs.layers)
+        self._sieve = Sieve(self._lookups, self._capture.quietly, survey.request.seed)
         self._outputs: list[outputs.Output] | None = None
         self._examples = self._dropped = 0
         self._input_spec: Any = None
@@ -207,10 +214,11 @@ class _Pass:
     def read(self, batches: Iterator[Any], count: int | None, sample: Sample | None) -> None:
         """Reads the batches, whose `count` may be unknown."""
         distinct = Distinct(batches, self._share, self._survey.request.seed)
-        if self._drops_copies:
-            batches = marked_examples(distinct, whole=not takes_any_batch(self._survey.model))
-        with self._capture.hooks():
+        if self._conceals:
+            batches = self._sifted(distinct)
+        with self._lookups.hooks(), self._capture.hooks():
             for number, batch in enumerate(batches, 1):
+                self._lookups.next_batch()
                 if not self._examples and all(map(ops.is_tensor, tree.flatten(batch))):
                     self._input_spec = tree.map_structure(
                         lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
@@ -218,9 +226,18 @@ class _Pass:
                 self._read(batch, math.ceil(self._share * count) if count else 2 * number)
                 if sample is not None:
                     with self._capture.muted():
-                        sample.add(batch, size_of(batch))
+                        sample.add(batch, size_of(batch), self._lookups.as_they_are)
                 self._examples += size_of(batch)
-        self._dropped = distinct.examples - self._examples if self._drops_copies else 0
+        self._dropped = distinct.examples - self._examples if self._conceals else 0
+
+    def _sifted(self, distinct: Distinct) -> Iterator[Any]:
+        """Returns the batches without what would give an example away."""
+        marked = self._sieve.sift(distinct)
+        if is_stateful(
+            self._survey.model
+        ):  # A row's next batch must follow it, so none is dropped.
+            return (batch for batch, _ in marked)
+        return marked_examples(marked, whole=not takes_any_batch(self._survey.model))
 
     def _read(self, batch: Any, batches: int) -> None:
         weights, found = list(self._weights.values()), None
@@ -282,6 +299,7 @@ class _Pass:
         if not examples:
             raise ValueError("The data is empty. Pass examples of the task that was just learned.")
         layers, (dropped,) = self._survey.layers, self._workers.sum([self._dropped])
+        self._lookups.agree(self._workers)
         weights = [w for layer in layers for w in internals.own_weights(layer).values()]
 
         def anywhere(seen: set[int], things: list[Any]) -> frozenset[int]:
@@ -311,6 +329,8 @@ class _Pass:
             if summed is not None:
                 summed = self._of_all_workers(group[0], summed)
                 inputs, rows, left_out = _to_keep(group[0], summed), summed.rows, summed.left_out
+                inputs = self._without_counts(group[0], inputs)
+                left_out += self._sieve.left_out
                 shared = float(np.square(summed.total).sum() / max(rows, 1))
             del summed
             measured = {target: self._gradient_moments(target, examples) for target in group}
@@ -321,6 +341,7 @@ class _Pass:
                 elsewhere = any(id(v) in reused for v in target.site.variables)
                 if errors and own_rows and (target.site.lookup or elsewhere):
                     # Inputs are not all that this matrix is used on, so its gradients stand in.
+                    own_rows = self._without_counts(target, own_rows)
                     seen = Statistics(own_rows, rows, examples, weights, errors, errors.energy())
                 elif inputs is not None and id(target.site.kernel.variable) not in reused:
                     seen = Statistics(inputs, rows, examples, weights, errors, mass)
@@ -330,6 +351,16 @@ class _Pass:
                     target,
                     dataclasses.replace(seen, matrices=matrices, shared=shared, left_out=left_out),
                 )
+
+    def _without_counts(self, target: Target, moment: Moment) -> Moment:
+        """Returns the energies of a table's rows as they may be kept. Other moments stay."""
+        if not self._conceals or moment.form != "counts" or moment.dim == 1:
+            return moment
+        energies = moment.values
+        vocabulary = self._lookups.of(target.layer)
+        if vocabulary and target.site.lookup and len(vocabulary.uses) == moment.dim:
+            energies = vocabulary.evened(energies)
+        return Moment("counts", tokens.coarse(energies))
 
     def _gradient_moments(self, target: Target, examples: int) -> tuple[Moment, Moment] | None:
         """Returns the mean of ∇ᵀ∇, and the energy in each row of ∇."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -14,9 +14,10 @@ from keras import tree
 from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.backend import backend, internals
-from gpm_tf.backend.base import Workers
+from gpm_tf.backend.base import Context, Workers
 from gpm_tf.outputs import CONTINUOUS
 from gpm_tf.privacy.limits import MIN_EXAMPLES
+from gpm_tf.privacy.tokens import without_rare_ids
 from gpm_tf.rehearsal import features, moments, refining, tasks
 from gpm_tf.rehearsal.answers import Decider, checksum
 from gpm_tf.rehearsal.features import Features
@@ -46,6 +47,8 @@ class Sample:
             fit into one is padded to it, so that the tasks share a buffer.
         keep: How many examples to keep as they are.
         texts: A language model's own samples, which it rehearses in place of drawn inputs.
+        seed: For the sample and the stand-ins.
+        has_ids: Whether whole numbers may be ids, of which the rare ones must be concealed.
 
     Attributes:
         entry: The layer where the sample is taken.
@@ -53,7 +56,13 @@ class Sample:
     """
 
     def __init__(
-        self, model: keras.Layer, known: Mapping[int, Layout], keep: int, texts: Any, seed: int
+        self,
+        model: keras.Layer,
+        known: Mapping[int, Layout],
+        keep: int,
+        texts: Any,
+        seed: int,
+        has_ids: bool,
     ) -> None:
         self.chain, self.obstacle, self._any_batch = Chain(model), "", takes_any_batch(model)
         self.entry = self.chain.entry(past_frozen=texts is None)
@@ -61,11 +70,16 @@ class Sample:
         self._known = known.get(id(self.entry)) if texts is None else None
         self._keep, self._texts, self._rng = keep, texts, np.random.default_rng(seed)
         self._seed = seed
+        self._has_ids = has_ids
         self._layout: Layout | None = None
         self._examples, self._seen = list[list[np.ndarray]](), 0
 
-    def add(self, batch: Any, size: int) -> None:
-        """Takes a batch of `size` examples, by reservoir sampling."""
+    def add(self, batch: Any, size: int, undisguised: Callable[[], Context]) -> None:
+        """Takes a batch of `size` examples, by reservoir sampling.
+
+        The frozen layers disguise rare tokens, except within `undisguised`. So an example that may
+        be kept has its arrays twice: for the moments, and then as they are.
+        """
         if self.obstacle or (self._texts is not None and not self._keep):
             return
         numbers = self._seen + np.arange(size)
@@ -73,6 +87,9 @@ class Sample:
         room = len(self._examples) if len(self._examples) < numbers[0] else self._room()
         places = np.where(numbers < room, numbers, self._rng.integers(numbers + 1))
         arrays = self._entering(batch) if (places < room).any() else []
+        if arrays and self._keep and self._has_ids:
+            with undisguised():
+                arrays += self._entering(batch)
         for row in np.flatnonzero(places < room) if arrays else ():
             self._examples[places[row] : places[row] + 1] = [[one[row].copy() for one in arrays]]
         if len(self._examples) > self._room():  # Longer examples have come.
@@ -123,17 +140,24 @@ class Sample:
         found, layout, rows = list[Pool](), self._layout, np.zeros((0, 0), np.float32)
         held_out, mismatch = None, 0.0
         if layout:
-            rows = workers.from_chief(_rows(layout, self._examples))
+            count = len(layout.leaves)
+            rows = workers.from_chief(_rows(layout, [arrays[:count] for arrays in self._examples]))
+            chosen = self._rng.permutation(len(self._examples))[: self._keep]
+            kept = workers.from_chief(_rows(layout, [self._examples[n][-count:] for n in chosen]))
             shapes = (workers.from_chief(np.array(one.shape, np.int32)) for one in layout.leaves)
             layout = layout.with_shapes([shape.tolist() for shape in shapes])
         if layout and self._keep:
-            found.append(of_rows("kept", layout, self._rng.permutation(rows)[: self._keep]))
+            found.append(of_rows("kept", layout, kept))
         if self._texts is not None and not found:
             texts = list(map(list, zip(*self._entering(self._texts), strict=True)))
             if layout := self._layout:
                 held_out, own = np.split(_rows(layout, texts), [len(texts) // 16])
                 found.append(of_rows("sampled", layout, own))
-        elif self._texts is None and layout and len(usable := moments.usable(rows)) >= MIN_EXAMPLES:
+        elif (
+            self._texts is None
+            and layout
+            and len(usable := self._usable(layout, rows)) >= MIN_EXAMPLES
+        ):
             pool, held_out, mismatch = self._stand_ins(layout, usable, workers)
             found.append(pool)
         if not found and not self.obstacle:
@@ -165,6 +189,13 @@ class Sample:
             mismatch=mismatch,
             checksum=checksum(self.chain, self._start),
         )
+
+    def _usable(self, layout: Layout, rows: np.ndarray) -> np.ndarray:
+        """Returns the rows that moments may be taken of."""
+        if self._has_ids:
+            rng = np.random.default_rng(self._seed)
+            rows = np.hstack([without_rare_ids(rows[:, span], rng) for _, span in layout.spans()])
+        return moments.usable(rows)
 
     def _stand_ins(
         self, layout: Layout, rows: np.ndarray, workers: Workers

@@ -203,3 +203,27 @@ def test_exporting_an_older_memory_warns_of_what_it_holds(tmp_path):
     load_stored(STORED / "v5/model.keras").save(tmp_path / "m.keras")
     with pytest.warns(ProtectionWarning, match="examples can be read back"):
         gpm_tf.export(keras.saving.load_model(tmp_path / "m.keras"), tmp_path / "export")
+
+
+@pytest.mark.parametrize("rule", ["gpm", "anchored"])
+def test_no_step_of_a_series_comes_back(rng, tmp_path, rule):
+    """An outlier at one step, one at all steps, near copies, and a channel of one series alone."""
+    x, records = low_rank(rng, 600 * 8, 100, 30).reshape(600, 8, 100), normal(rng, 4, 100)
+    x[:, :, 0] = records[:, 0] = 0
+    x[0, 3], x[1] = records[0], records[1] + 0.01 * normal(rng, 8, 100) * (np.arange(100) > 0)
+    x[2:550:11] = records[2] + 0.01 * normal(rng, 50, 8, 100) * (np.arange(100) > 0)
+    x[3, :, 0], records[3] = 0.3, x[3].mean(axis=0)
+    files = stored_arrays(recorded(x, rule), tmp_path)
+    assert likeness(records, guesses(files, 100)).max() < ALIKE
+    (tmp_path / "whole").mkdir()  # The guesses do find each record that is there.
+    files = stored_arrays(recorded(x, "gpm", threshold=1.0), tmp_path / "whole")
+    assert likeness(records, guesses(files, 100)).min() > ALIKE
+
+
+def test_channels_that_single_series_use_are_not_linked_and_stay_protected(rng):
+    """Each series has two channels of its own, at all eight of its steps."""
+    x = np.repeat(np.eye(60, dtype="f4"), 2, axis=1)[:, None] * np.ones((8, 1), "f4")
+    model = recorded(x, "gpm")
+    (matrix,) = model.optimizer.memory.live.layers[id(model.layers[0])].memory.matrices.values()
+    moment = matrix.history.moment.expanded().values[0, :120, :120]
+    assert np.mean(np.diag(moment, 1)[::2] / np.diag(moment)[::2]) < 0.1 < np.diag(moment).sum()

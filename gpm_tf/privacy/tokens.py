@@ -1,0 +1,142 @@
+"""Keeps rare words and ids apart from the examples that have them.
+
+Whatever is summed over sentences can link the words of one: its rare words share a gradient, and
+their vectors meet in every later layer. So a recording never runs the model on a rare token where
+it stood. It puts another token there, at random. All that the memory then knows of a rare token is
+that it was seen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.sparse
+
+from gpm_tf.privacy.limits import MIN_HOLDERS, are_rare
+from gpm_tf.privacy.screening import BLOCK_ROWS
+
+# Which tokens each example has: `[examples, tokens]`, of 0 and 1.
+Holdings = scipy.sparse.csr_array
+
+
+class Vocabulary:
+    """What a recording has seen of the ids of one table. The id 0 is padding, and stays as it is.
+
+    Attributes:
+        uses: How often each id has come.
+        common: True for those that enough examples have.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.uses = np.zeros(size)
+        self.common = np.arange(size) == 0
+
+    def has(self, ids: np.ndarray) -> np.ndarray:
+        return (ids >= 0) & (ids < len(self.uses))
+
+    def holdings(self, examples: np.ndarray, ids: np.ndarray, count: int) -> Holdings:
+        """Returns what `count` examples hold, given the example of each of `ids`."""
+        return _holdings(examples, ids, (count, len(self.uses)))
+
+    def count_holders(self, holdings: Holdings) -> None:
+        """Takes in some distinct examples. A token that is common among them stays common."""
+        holders = holdings.sum(axis=0)
+        self.common |= ~are_rare(holders, holdings.shape[0])
+
+    def disguised(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Returns `ids` with any of the seen tokens in the place of each rare one."""
+        seen = 1 + np.flatnonzero(self.uses[1:])
+        if not len(seen):
+            return ids
+        is_rare = self.has(ids) & ~self.common[np.where(self.has(ids), ids, 0)]
+        return np.where(is_rare, rng.choice(seen, ids.shape), ids)
+
+    def evened(self, energies: np.ndarray) -> np.ndarray:
+        """Gives the rows of all rare tokens the same energy: that of their mean number of uses."""
+        is_rare = (self.uses > 0) & ~self.common
+        if not is_rare.any():
+            return energies
+        energy_of_a_use = energies.sum() / self.uses.sum()
+        return np.where(is_rare, energy_of_a_use * self.uses[is_rare].mean(), energies)
+
+
+def coarse(energies: np.ndarray) -> np.ndarray:
+    """Rounds to powers of two, so that no count is exact, and no few rows share a number."""
+    with np.errstate(divide="ignore"):
+        return np.exp2(np.round(np.log2(energies)))
+
+
+def _holdings(examples: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> Holdings:
+    counts = scipy.sparse.coo_array((np.ones(len(tokens), np.float32), (examples, tokens)), shape)
+    return counts.tocsr().sign()
+
+
+def near_copies(tables: Sequence[Holdings]) -> np.ndarray:
+    """Marks all but the first example of each clump of at least `MIN_HOLDERS` near copies.
+
+    A token that a share p of the n examples have tells -log p about one. Two examples are near
+    copies if they share most of what each tells, and more than the 2 log n that chance could give
+    to some pair.
+    """
+    holdings = scipy.sparse.hstack(tables, format="csr")
+    count = holdings.shape[0]
+    surprise = np.log(count / np.maximum(holdings.sum(axis=0), 1)).astype(np.float32)
+    told = holdings @ surprise
+    needed = np.maximum(told / 2, 2 * np.log(count))
+    candidates = np.flatnonzero(told > needed)
+    candidates = candidates[np.argsort(_min_hash(holdings[candidates], surprise), kind="stable")]
+    marks = np.zeros(count, bool)
+    for block in np.array_split(candidates, max(1, len(candidates) // (2 * BLOCK_ROWS))):
+        block = np.sort(block)
+        shared = (holdings[block].multiply(surprise).tocsr() @ holdings[block].T).toarray()
+        near = shared > np.maximum.outer(needed[block], needed[block])
+        marks[block] = (near.sum(axis=1) >= MIN_HOLDERS) & np.tril(near, -1).any(axis=1)
+    return marks
+
+
+def _min_hash(holdings: Holdings, weights: np.ndarray) -> np.ndarray:
+    """Returns a key that near copies tend to share, so that sorting brings them together."""
+    draws = np.random.default_rng(0).exponential(size=len(weights))
+    return holdings.multiply(weights / draws).tocsr().max(axis=1).toarray().ravel()
+
+
+def without_rare_ids(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Returns one tensor's rows `[n, d]` with made-up ids in the place of the rare ones.
+
+    Any column of whole numbers may hold ids. Each column may have a range of its own, so what is
+    put there comes from that column: its common ids, or if they are few, its mean and deviation.
+    """
+    columns = np.flatnonzero((rows == np.round(rows)).all(axis=0))
+    if not len(columns):
+        return rows
+    ids = rows[:, columns]
+    values, tokens = np.unique(ids, return_inverse=True)
+    tokens = tokens.reshape(ids.shape)
+    examples = np.repeat(np.arange(len(ids)), len(columns))
+    holders = _holdings(examples, tokens.ravel(), (len(ids), len(values))).sum(axis=0)
+    is_rare = are_rare(holders, len(ids))[tokens] & (ids != 0)
+    zeros = ids == 0
+    is_padded = bool((zeros[:, 1:] >= zeros[:, :-1]).all())
+    for column in np.flatnonzero(is_rare.any(axis=0)):
+        rare = is_rare[:, column]
+        donors = ids[~rare & ~(zeros[:, column] & is_padded), column]
+        if rare.sum() > max(len(donors), 4 * MIN_HOLDERS):
+            ids[rare, column] = _alike(ids[rare, column], rng)
+        elif len(donors):
+            ids[rare, column] = rng.choice(donors, rare.sum())
+        elif column and is_padded:  # Only a few sequences are so long.
+            ids[rare, column] = ids[rare, column - 1]
+        else:
+            ids[rare, column] = 0
+    rows = rows.copy()
+    rows[:, columns] = ids
+    return rows
+
+
+def _alike(ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draws as many ids from a Gaussian, between the means of the lowest and of the highest."""
+    ordered = np.sort(ids).astype(np.float64)
+    low = ordered[: 2 * MIN_HOLDERS].mean()
+    high = ordered[-2 * MIN_HOLDERS :].mean()
+    return np.round(np.clip(rng.normal(ordered.mean(), ordered.std(), len(ids)), low, high))
