@@ -12,7 +12,7 @@ from gpm_tf.projection_memory import ProjectionMemory
 from gpm_tf.saved_model import export
 from gpm_tf.subspace import AnchoredRule, Rule, ScaledRule
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Adapter",
