@@ -26,11 +26,13 @@ class Vocabulary:
     Attributes:
         uses: How often each id has come.
         common: True for those that enough examples have.
+        has_sequences: Whether examples have several of its tokens, and not one id each.
     """
 
     def __init__(self, size: int) -> None:
         self.uses = np.zeros(size)
         self.common = np.arange(size) == 0
+        self.has_sequences = False
 
     def has(self, ids: np.ndarray) -> np.ndarray:
         return (ids >= 0) & (ids < len(self.uses))
@@ -41,8 +43,8 @@ class Vocabulary:
 
     def count_holders(self, holdings: Holdings) -> None:
         """Takes in some distinct examples. A token that is common among them stays common."""
-        holders = holdings.sum(axis=0)
-        self.common |= ~are_rare(holders, holdings.shape[0])
+        self.has_sequences |= holdings.nnz > holdings.shape[0]
+        self.common |= ~_are_rare(holdings, self.has_sequences)
 
     def disguised(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Returns `ids` with any of the seen tokens in the place of each rare one."""
@@ -70,6 +72,12 @@ def coarse(energies: np.ndarray) -> np.ndarray:
 def _holdings(examples: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> Holdings:
     counts = scipy.sparse.coo_array((np.ones(len(tokens), np.float32), (examples, tokens)), shape)
     return counts.tocsr().sign()
+
+
+def _are_rare(holdings: Holdings, in_sequences: bool) -> np.ndarray:
+    """The words of a text are sparse columns. A field's id needs only the fewest holders."""
+    holders = holdings.sum(axis=0)
+    return are_rare(holders, holdings.shape[0]) if in_sequences else holders < MIN_HOLDERS
 
 
 def near_copies(tables: Sequence[Holdings]) -> np.ndarray:
@@ -101,7 +109,7 @@ def _min_hash(holdings: Holdings, weights: np.ndarray) -> np.ndarray:
     return holdings.multiply(weights / draws).tocsr().max(axis=1).toarray().ravel()
 
 
-def without_rare_ids(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def without_rare_ids(rows: np.ndarray, in_sequences: bool, rng: np.random.Generator) -> np.ndarray:
     """Returns one tensor's rows `[n, d]` with made-up ids in the place of the rare ones.
 
     Any column of whole numbers may hold ids. Each column may have a range of its own, so what is
@@ -114,8 +122,8 @@ def without_rare_ids(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     values, tokens = np.unique(ids, return_inverse=True)
     tokens = tokens.reshape(ids.shape)
     examples = np.repeat(np.arange(len(ids)), len(columns))
-    holders = _holdings(examples, tokens.ravel(), (len(ids), len(values))).sum(axis=0)
-    is_rare = are_rare(holders, len(ids))[tokens] & (ids != 0)
+    holdings = _holdings(examples, tokens.ravel(), (len(ids), len(values)))
+    is_rare = _are_rare(holdings, in_sequences and len(columns) > 1)[tokens] & (ids != 0)
     zeros = ids == 0
     is_padded = bool((zeros[:, 1:] >= zeros[:, :-1]).all())
     for column in np.flatnonzero(is_rare.any(axis=0)):

@@ -121,6 +121,12 @@ class Lookups:
         for vocabulary in self._vocabularies.values():
             vocabulary.uses = workers.sum(vocabulary.uses)
             vocabulary.common = workers.sum(vocabulary.common) > 0
+            vocabulary.has_sequences = bool(workers.sum([vocabulary.has_sequences])[0])
+
+    @property
+    def has_sequences(self) -> bool:
+        """Whether an example has several tokens of some table."""
+        return any(vocabulary.has_sequences for vocabulary in self._vocabularies.values())
 
     def of(self, layer: keras.Layer) -> Vocabulary | None:
         return self._vocabularies.get(id(layer))

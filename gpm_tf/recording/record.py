@@ -118,7 +118,8 @@ def record(
             )
         outcome = one.outcome()
         if sample is not None:
-            rehearsed = {"task": sample.task(one.answers, workers), "obstacle": sample.obstacle}
+            task = sample.task(one.answers, workers, one.lookups.has_sequences)
+            rehearsed = {"task": task, "obstacle": sample.obstacle}
             sample = None
         yield dataclasses.replace(outcome, **rehearsed)
 
@@ -197,14 +198,14 @@ class _Pass:
         self._inputs = InputSums(targets, survey.request, not workers.several, conceals)
         self._conceals = conceals
         self._share = share
-        self._lookups = Lookups(survey.model if conceals else None, survey.request.seed)
+        self.lookups = Lookups(survey.model if conceals else None, survey.request.seed)
         anchored = [t for t in targets if survey.rule.needs_errors and not t.site.quantized]
         self._gradients = {target: GradientSum(target, self._rng) for target in anchored}
         self._weights = {
             id(p.variable): p.variable for target in anchored for p in target.site.parts
         }
         self._capture = Capture(survey.model, self._inputs.layers)
-        self._sieve = Sieve(self._lookups, self._capture.quietly, survey.request.seed)
+        self._sieve = Sieve(self.lookups, self._capture.quietly, survey.request.seed)
         self._outputs: list[outputs.Output] | None = None
         self._examples = self._dropped = 0
         self._input_spec: Any = None
@@ -216,9 +217,9 @@ class _Pass:
         distinct = Distinct(batches, self._share, self._survey.request.seed)
         if self._conceals:
             batches = self._sifted(distinct)
-        with self._lookups.hooks(), self._capture.hooks():
+        with self.lookups.hooks(), self._capture.hooks():
             for number, batch in enumerate(batches, 1):
-                self._lookups.next_batch()
+                self.lookups.next_batch()
                 if not self._examples and all(map(ops.is_tensor, tree.flatten(batch))):
                     self._input_spec = tree.map_structure(
                         lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
@@ -226,7 +227,7 @@ class _Pass:
                 self._read(batch, math.ceil(self._share * count) if count else 2 * number)
                 if sample is not None:
                     with self._capture.muted():
-                        sample.add(batch, size_of(batch), self._lookups.as_they_are)
+                        sample.add(batch, size_of(batch), self.lookups.as_they_are)
                 self._examples += size_of(batch)
         self._dropped = distinct.examples - self._examples if self._conceals else 0
 
@@ -299,7 +300,7 @@ class _Pass:
         if not examples:
             raise ValueError("The data is empty. Pass examples of the task that was just learned.")
         layers, (dropped,) = self._survey.layers, self._workers.sum([self._dropped])
-        self._lookups.agree(self._workers)
+        self.lookups.agree(self._workers)
         weights = [w for layer in layers for w in internals.own_weights(layer).values()]
 
         def anywhere(seen: set[int], things: list[Any]) -> frozenset[int]:
@@ -357,7 +358,7 @@ class _Pass:
         if not self._conceals or moment.form != "counts" or moment.dim == 1:
             return moment
         energies = moment.values
-        vocabulary = self._lookups.of(target.layer)
+        vocabulary = self.lookups.of(target.layer)
         if vocabulary and target.site.lookup and len(vocabulary.uses) == moment.dim:
             energies = vocabulary.evened(energies)
         return Moment("counts", tokens.coarse(energies))

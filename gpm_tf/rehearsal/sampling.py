@@ -130,10 +130,11 @@ class Sample:
         self.obstacle, self._layout, self._examples = obstacle, None, []
         return []
 
-    def task(self, answers: Mapping[int, Answer], workers: Workers) -> Task:
+    def task(self, answers: Mapping[int, Answer], workers: Workers, in_sequences: bool) -> Task:
         """Returns the task's record, with each layer named by its `id` as a string.
 
         `answers` are by the output's number. With several workers, the pools are the first one's.
+        `in_sequences` is whether the model looks up several tokens of one table for an example.
         """
         if workers.sum([bool(self.obstacle)])[0] and not self.obstacle:
             self._give_up("another worker's inputs allow no stand-ins")
@@ -156,7 +157,7 @@ class Sample:
         elif (
             self._texts is None
             and layout
-            and len(usable := self._usable(layout, rows)) >= MIN_EXAMPLES
+            and len(usable := self._usable(layout, rows, in_sequences)) >= MIN_EXAMPLES
         ):
             pool, held_out, mismatch = self._stand_ins(layout, usable, workers)
             found.append(pool)
@@ -190,11 +191,12 @@ class Sample:
             checksum=checksum(self.chain, self._start),
         )
 
-    def _usable(self, layout: Layout, rows: np.ndarray) -> np.ndarray:
+    def _usable(self, layout: Layout, rows: np.ndarray, in_sequences: bool) -> np.ndarray:
         """Returns the rows that moments may be taken of."""
         if self._has_ids:
             rng = np.random.default_rng(self._seed)
-            rows = np.hstack([without_rare_ids(rows[:, span], rng) for _, span in layout.spans()])
+            tensors = (rows[:, span] for _, span in layout.spans())
+            rows = np.hstack([without_rare_ids(ids, in_sequences, rng) for ids in tensors])
         return moments.usable(rows)
 
     def _stand_ins(

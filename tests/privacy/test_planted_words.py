@@ -142,3 +142,20 @@ def test_kept_examples_have_their_own_words():
 def test_exporting_the_last_releases_memory_of_words_warns(tmp_path):
     with pytest.warns(ProtectionWarning, match="texts or ids that 0.2"):
         gpm_tf.export(load_stored(STORED / "v6/anchored.keras"), tmp_path / "export")
+
+
+@RULES
+def test_no_array_links_a_rare_id_to_the_rest_of_its_row(tmp_path, rule):
+    files = []
+    for seed in 1, 2:
+        keras.utils.set_random_seed(0)
+        rng = np.random.default_rng(0)
+        x = np.c_[rng.integers(1, 9, 600), rng.integers(10, COMMON, 600), rng.normal(size=600)]
+        x[:RARE, 1] = COMMON + np.random.default_rng(seed).permutation(RARE)
+        row = keras.Input((3,))
+        joined = L.Concatenate()([table()(row[:, 0]), table()(row[:, 1]), row[:, 2:]])
+        model = keras.Model(row, L.Dense(1)(L.Dense(4, "tanh")(joined)))
+        model.compile(GPMOptimizer("sgd", rule=rule), "mse")
+        model.optimizer.update_memory(model, x)
+        files.append(numbers(model, tmp_path / str(seed)))
+    assert len(files[0]) > 12 and all(map(np.array_equal, *files))
