@@ -99,7 +99,7 @@ def quick_conflict(model: keras.Layer, then: Imprint) -> str | None:
     # A kernel under LoRA is all that shows its factors, so the first one is read at any size.
     merged = [one for one in known if _merged_name(*one[1:])][:1]
     within = np.cumsum([math.prod(weight.shape) for *_, weight in known]) <= QUICK_ENTRIES
-    for digest, layer, weight in known[: max(1, within.sum())] + merged:
+    for digest, layer, weight in known[: max(1, int(within.sum()))] + merged:
         if hashlib.sha256(_bytes(layer, weight).data).hexdigest() != digest:
             return NEW_WEIGHTS
     return None

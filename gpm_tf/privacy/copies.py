@@ -62,7 +62,7 @@ class Distinct:
 
 def has_rows(batch: Any) -> bool:
     """Whether each of a batch's tensors has a row for every example."""
-    shapes = [getattr(leaf, "shape", ()) for leaf in tree.flatten(batch)]
+    shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in tree.flatten(batch)]
     return all(map(len, shapes)) and len({shape[0] for shape in shapes}) == 1
 
 

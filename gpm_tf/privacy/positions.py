@@ -51,7 +51,7 @@ def rare_channels(batches: Batches) -> np.ndarray:
     """Returns the channels in which only a few examples ever leave the usual value."""
     rows = np.concatenate([batch[:, :: 1 + batch.shape[1] // 8] for batch in batches], axis=None)
     usual = np.median(rows.reshape(-1, batches[0].shape[2]), axis=0)
-    holders = sum((batch != usual).any(axis=1).sum(axis=0) for batch in batches)
+    holders = np.sum([(batch != usual).any(axis=1).sum(axis=0) for batch in batches], axis=0)
     count = sum(map(len, batches))
     return np.flatnonzero(are_rare(holders, count) & (holders > 0) & (2 * holders < count))
 

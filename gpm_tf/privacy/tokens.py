@@ -9,6 +9,7 @@ that it was seen.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -17,7 +18,7 @@ from gpm_tf.privacy.limits import MIN_HOLDERS, are_rare
 from gpm_tf.privacy.screening import BLOCK_ROWS
 
 # Which tokens each example has: `[examples, tokens]`, of 0 and 1.
-Holdings = scipy.sparse.csr_array
+Holdings: TypeAlias = scipy.sparse.csr_array
 
 
 class Vocabulary:

@@ -233,11 +233,10 @@ class _Pass:
 
     def _sifted(self, distinct: Distinct) -> Iterator[Any]:
         """Returns the batches without what would give an example away."""
-        marked = self._sieve.sift(distinct)
-        if is_stateful(
-            self._survey.model
-        ):  # A row's next batch must follow it, so none is dropped.
-            return (batch for batch, _ in marked)
+        if is_stateful(self._survey.model):
+            # Each row goes on in the next batch, so none can be dropped.
+            return (batch for batch, _ in self._sieve.sift(distinct))
+        marked = self._sieve.sift((batch, marks) for batch, marks in distinct if marks.any())
         return marked_examples(marked, whole=not takes_any_batch(self._survey.model))
 
     def _read(self, batch: Any, batches: int) -> None:

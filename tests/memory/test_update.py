@@ -344,7 +344,8 @@ def test_every_example_is_recorded_for_ids_or_on_request(rng, monkeypatch):
     for options in {"threshold": 0.9}, {"steps": 99}:
         assert sum(counted(L.Dense(2), normal(rng, 2000, 3), **options)[0]) == 2000
     ids = np.indices((20, 20, 10), "f4").reshape(3, -1).T
-    assert sum(counted(L.Embedding(20, 2), ids)[0]) == len(ids)
+    # The layers before a lookup see each example twice: for its ids, and when it is recorded.
+    assert sum(counted(L.Embedding(20, 2), ids)[0]) == 2 * len(ids)
 
 
 @pytest.mark.parametrize(
