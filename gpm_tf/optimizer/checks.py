@@ -244,6 +244,8 @@ class Room:
 # A default threshold leaves 3% of an old task's variance free. With under twice that, more of the
 # same digits are not learned at all.
 LEAST_ROOM = 0.06
+# Inputs with less room were recorded before, or meet a full memory, which has its own warning.
+ROUNDING = 1e-4
 
 
 def is_all_projected(model: keras.Layer, layers: Layers) -> bool:
@@ -254,14 +256,15 @@ def is_all_projected(model: keras.Layer, layers: Layers) -> bool:
 def warn_if_there_was_no_room(report: UpdateReport) -> bool:
     """Judges, by its update, a task whose loss no `Room` has seen. Returns whether it warned."""
     room = max((matrix.room for matrix in report.matrices), default=1.0)
-    if room < LEAST_ROOM:
+    is_blocked = ROUNDING < room < LEAST_ROOM
+    if is_blocked:
         warn(
             f"GPM has left this task next to no room to be learned: in every layer {1 - room:.0%} "
             "or more of what varies in its inputs lay in the memory already. For tasks with inputs "
             'so alike, record the old ones with GPMOptimizer(optimizer, rule="anchored"), which '
             "lets such weights move."
         )
-    return room < LEAST_ROOM
+    return is_blocked
 
 
 def _hard_bases(model: keras.Model, layers: Layers) -> dict[tuple[int, str], Subspace]:
