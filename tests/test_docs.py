@@ -19,7 +19,7 @@ from sphinx.application import Sphinx
 from sphinx.util.docutils import docutils_namespace, patch_docutils
 
 import gpm_tf
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 from tests.methods import small
 
 PAGES = ["README.md", "BUILD.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
@@ -128,8 +128,22 @@ def the_forecaster_still_knows_the_winter(names):
     assert names["model"].evaluate(names["winter_x"], names["winter_y"], verbose=0) < 0.2
 
 
+WITHOUT_THE_LIBRARY = """
+import sys, keras
+sys.modules["gpm_tf"] = None
+keras.saving.load_model("m.keras", compile=False)
+keras.saving.load_model("serving.keras")
+print("serves")
+try:
+    keras.saving.load_model("m.keras")
+except (TypeError, ValueError):
+    print("raises")
+"""
+
+
 def the_memory_is_read_from_the_file(names):
     assert names["served"].gpm_bases()["out/kernel"].shape == (9, 4)  # Three columns, and the bias.
+    assert python("-c", WITHOUT_THE_LIBRARY, cwd=".").stdout.split() == ["serves", "raises"]
 
 
 def the_release_passes_its_gate_and_the_sites_are_merged(names):
