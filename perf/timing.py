@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
+
+import psutil
 
 # Each layer's rank halfway through a run of the paper's benchmark for that network. ResNet18's are
 # 60% of each layer's inputs, as the paper's runs end at 76 to 78%.
@@ -61,3 +64,13 @@ def race(timers: dict[str, Timer], rounds: int, warm_up: bool = True) -> dict[st
 def enough(network: str) -> list[int]:
     """Examples that give each layer at least its rank in rows."""
     return [1024 if network != "resnet18" else 128] * len(RANKS[network])
+
+
+def peak_gigabytes() -> float:
+    """Returns the most RAM that this process has held. psutil knows that on Windows only."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e9 if sys.platform == "darwin" else 1e6)  # macOS counts bytes, and Linux kB.

@@ -1,4 +1,4 @@
-"""Draws the figures of the README, how-it-works.md and memory.md: `python docs/figures/draw.py`."""
+"""Draws the figures of how-it-works.md and memory.md: `python docs/figures/draw.py`."""
 
 from __future__ import annotations
 
@@ -66,30 +66,7 @@ def pull(axes: Axes) -> None:
     axes.set_title("The anchored rule: pull back")
 
 
-def jobs(axes: Axes) -> None:
-    """Draws the README's first table."""
-    text = (HERE.parents[1] / "README.md").read_text("utf-8").replace("*", "")
-    rows = re.findall(r"^\| (.+?)(?:, %)?((?: \| [\d.]+){4}) \|$", text, re.M)
-    low, replay, ours, high = np.array([row.split("|")[1:] for _, row in rows], float).T
-    places = np.arange(len(rows))
-    for shift, values, name, colour in (
-        (-0.2, ours, "Anchored", KEPT),
-        (0.2, replay, "Replay", GREY),
-    ):
-        axes.barh(
-            places + shift, 100 * (values - low) / (high - low), 0.4, label=name, color=colour
-        )
-    axes.set(xlim=(0, 100), xlabel="% of the way from fine-tuning to joint training")
-    axes.set_yticks(places, [name for name, _ in rows])
-    axes.invert_yaxis()
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
-
-
 if __name__ == "__main__":
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
-    jobs(figure.subplots())
-    figure.savefig(HERE / "jobs.png", dpi=110)
-
     figure = Figure(figsize=(10.5, 3.1), layout="constrained")
     for panel, axes in zip((inputs, projection, pull), figure.subplots(1, 3), strict=True):
         panel(axes)
