@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import gpm_tf
-from examples import two_styles
+from perf import timing
 from tests.helpers import ROOT
 
 PROJECT = ProjectMetadata(str(ROOT), PluginManager())
@@ -42,5 +42,5 @@ def test_peak_ram_is_in_gigabytes_on_every_system(monkeypatch, platform, peak):
     resource = peak and fake(RUSAGE_SELF=0, getrusage=lambda who: fake(ru_maxrss=peak))
     monkeypatch.setitem(sys.modules, "resource", resource)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: fake(peak_wset=2e9))
-    monkeypatch.setattr(two_styles, "sys", fake(platform=platform))
-    assert two_styles.peak_gigabytes() == 2
+    monkeypatch.setattr(timing, "sys", fake(platform=platform))
+    assert timing.peak_gigabytes() == 2

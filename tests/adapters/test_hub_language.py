@@ -1,10 +1,8 @@
 """A KerasHub language model writes its own text, and learns two styles as the example has it."""
 
-import argparse
 import contextlib
 import functools
 import string
-from pydoc_data import topics
 
 import keras
 import numpy as np
@@ -14,7 +12,6 @@ import gpm_tf
 from examples import two_styles
 from gpm_tf.backend import internals
 from gpm_tf.rehearsal import writing
-from perf import job
 from tests.adapters.hub_families import HEADS, SIZES, TINY, M, hub
 
 
@@ -91,21 +88,27 @@ def tiny_preset():
 
 @pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
 def test_the_example_of_two_styles(monkeypatch, tmp_path):
-    monkeypatch.setattr(two_styles, "preset", tiny_preset)
     monkeypatch.setattr(two_styles, "RATE", 0.1)
-    monkeypatch.setattr(two_styles, "RECORDED", 8)
-    texts = [tmp_path / f"{style}.txt" for style in ("cd", "ef", "ghij")]
-    for path in texts:
-        path.write_text(path.stem * 2000)
-    options = argparse.Namespace(texts=texts, steps=[6, 6], scored=2, folder=tmp_path)
-    for way, task in two_styles.RUNS:
-        two_styles.teach(options, way, task)
-    table = two_styles.compare(options)
-    assert table["anchored, style 1"][0] < table["untouched"][0]
-    assert table["anchored, style 2"][1] < table["anchored, style 1"][1]
-    assert table["anchored, style 2"][2] < table["plain, style 2"][2]
-    assert table["replay, style 2"][0] < table["plain, style 2"][0]
-    monkeypatch.setattr(topics, "topics", {"help": "cd" * 2000})
-    (tmp_path / "job").mkdir()
-    job.smollm2("plain", 1)(tmp_path / "job")
-    assert (tmp_path / "job/plain1.lora.h5").exists()
+    styles = []
+    for letters in "cd", "ef":
+        (tmp_path / "style.txt").write_text(letters * 2000)
+        styles.append(two_styles.pieces(tmp_path / "style.txt", 12))
+    general = tiny_preset().preprocessor(["ghij" * 100])[0]
+
+    def losses(model):
+        batches = (model.preprocessor(texts[:2]) for texts in styles)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        return [float(loss(y, model(x), live)) for x, y, live in batches]
+
+    def divergence(model):
+        then, now = (keras.ops.log_softmax(one(general)) for one in (untouched, model))
+        return float(np.mean(np.sum(np.exp(then) * (then - now), axis=-1)))
+
+    untouched, first, second, plain = (tiny_preset() for _ in range(4))
+    two_styles.learn(first, styles[0], tmp_path / "first", None)
+    two_styles.learn(second, styles[1], tmp_path / "second", tmp_path / "first")
+    plain.backbone.enable_lora(8)
+    plain.compile(optimizer=keras.optimizers.Adam(0.1), weighted_metrics=[])
+    plain.fit(styles[0] + styles[1], batch_size=2, shuffle=False, verbose=0)
+    assert losses(first)[0] < losses(untouched)[0] and losses(second)[1] < losses(first)[1]
+    assert divergence(second) < divergence(plain) and losses(second)[0] < losses(plain)[0]
