@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import scipy.linalg
 
+from gpm_tf.privacy import bags
 from gpm_tf.privacy.limits import MIN_HOLDERS
 
 # Rows are compared within blocks of at least this many. The time per row grows with the block.
@@ -18,6 +19,8 @@ FAINT = 0.05
 NEAR = 0.2
 # Rows point the same way from this cosine on.
 ALIKE = 0.7
+# Rows with under this share of entries that are not 0 are compared as bags of words too.
+SPARSE = 0.05
 
 
 def column_units(variances: np.ndarray) -> np.ndarray:
@@ -34,9 +37,12 @@ def exposed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     such a row once its distance passes the root of the usual one, as sampling noise then no
     longer covers it (Baik, Ben Arous and Péché, 2005).
     """
+    first = np.ones(len(rows), bool)
+    if np.count_nonzero(rows) < SPARSE * rows.size:
+        first = ~bags.near_copies([bags.Holdings(rows != 0, dtype=np.float32)])
     rows = _standardised(rows)
     products = rows @ rows.T
-    first = ~near_copies(products)
+    first &= ~near_copies(products)
     rows, products = rows[first], products[np.ix_(first, first)]
     if rows.shape[1] < len(rows):
         leverage = np.square(_inverse_root(rows.T @ rows) @ rows.T).sum(axis=0)

@@ -11,7 +11,7 @@ import numpy as np
 from keras import tree
 
 from gpm_tf.backend import backend
-from gpm_tf.privacy import positions, tokens
+from gpm_tf.privacy import bags, positions
 from gpm_tf.privacy.copies import Marked, has_rows
 from gpm_tf.recording.lookups import Lookups
 
@@ -80,7 +80,7 @@ class Sieve:
             owners = np.concatenate(examples[vocabulary])
             holdings[vocabulary] = vocabulary.holdings(owners, flat, count)
         if holdings:
-            copies = tokens.near_copies(list(holdings.values()))
+            copies = bags.near_copies(list(holdings.values()))
             _unmark(window, copies)
             for vocabulary, held in holdings.items():
                 vocabulary.count_holders(held[~copies])

@@ -109,6 +109,17 @@ def test_no_document_comes_back_by_its_rare_words(rng, tmp_path, rule):
 
 
 @RULES
+@pytest.mark.parametrize("copies", [10, 50])
+def test_no_document_comes_back_from_its_near_copies(rng, tmp_path, rule, copies):
+    chances, x = 1 / (np.arange(400) + 10), np.zeros((500, 412), "f4")
+    for number, row in enumerate(x):
+        row[rng.choice(400, 3 if number < copies else 15, False, chances / chances.sum())] = 1
+    x[:copies, 400:] = 1
+    files = stored_arrays(recorded(x, rule), tmp_path)
+    assert likeness(1.0 * (np.arange(412) >= 400)[None], guesses(files, 412)).max() < ALIKE
+
+
+@RULES
 @pytest.mark.parametrize("standardised", [False, True])
 def test_no_row_comes_back_by_its_category(rng, tmp_path, rule, standardised):
     """Category 0 has one row, and no column. Category 1 has one row, and category 2 has two."""
