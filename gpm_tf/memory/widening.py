@@ -158,7 +158,8 @@ def with_new_columns(tasks: Tasks, layers: Layers, models: Sequence[keras.Layer]
 
 
 def _longer(pool: Pool, layers: Layers, chain: Chain, start: int) -> Pool:
-    bounds = (layers.get(id(layer)) for layer in chain.layers(start, start + 1))
+    """The layer that has gained inputs may come later, after a batch norm or a concatenation."""
+    bounds = (layers.get(id(layer)) for layer in chain.layers(start))
     masks = [bound.old_inputs for bound in bounds if bound and bound.old_inputs is not None]
     known = {(int(mask.sum()), len(mask)): mask for mask in masks}
     shapes = [leaf.shape for leaf in pool.layout.leaves]

@@ -169,3 +169,17 @@ def test_a_nested_backbone_that_was_frozen_layer_by_layer_stays_so(rng, tmp_path
     same = list(map(np.array_equal, model.get_weights(), loaded.get_weights()))
     assert same == [True] * 6 + [False] * 4
     assert int(loaded.optimizer.iterations) == (4 if compile_ else 2)
+
+
+@pytest.mark.parametrize("before", ["batch norm", "ids"])
+def test_stand_ins_gain_a_column_that_a_later_layer_reads(rng, before):
+    model, x = network(L.BatchNormalization()), normal(rng, 128, 4)
+    if before == "ids":
+        ids, numbers = keras.Input((), dtype="int32"), keras.Input((4,))
+        joined = L.Concatenate()([L.Embedding(3, 2)(ids), numbers])
+        model = keras.Model([ids, numbers], L.Dense(1, name="first")(joined))
+        model.compile(GPMOptimizer("adam", rule="anchored"), "mse")
+        x = [rng.integers(3, size=128), x]
+    model.optimizer.update_memory(model, x)
+    wide = copy.deepcopy(gpm_tf.widen(model, "first", inputs=5))
+    assert wide.optimizer.memory.check(wide)["1"] < 1e-5
