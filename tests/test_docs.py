@@ -143,6 +143,7 @@ except (TypeError, ValueError):
 
 def the_memory_is_read_from_the_file(names):
     assert names["served"].gpm_bases()["out/kernel"].shape == (9, 4)  # Three columns, and the bias.
+    assert not gpm_tf.ProjectionMemory.load("serving.keras", names["serving"]).tasks
     assert python("-c", WITHOUT_THE_LIBRARY, cwd=".").stdout.split() == ["serves", "raises"]
 
 
