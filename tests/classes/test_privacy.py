@@ -1,5 +1,6 @@
 """What a head gives away of its examples, and to whom."""
 
+import types
 import warnings
 
 import h5py
@@ -107,12 +108,12 @@ def test_the_novelty_does_not_tell_who_was_learned_among_fewer_examples_than_the
 
 
 def test_a_head_in_a_preset_predicts_and_has_no_sums(tmp_path):
-    class Shared(keras.Sequential):
-        def save_to_preset(self, folder):  # As KerasHub's models do.
-            self.save_weights(folder / "model.weights.h5")
+    def save_to_preset(model, folder):
+        model.save_weights(folder / "model.weights.h5")
 
+    in_keras_hub = types.FunctionType(save_to_preset.__code__, {"__name__": "keras_hub.models"})
     original = learned(X, Y, width=32)  # The model around it comes later.
-    Shared([keras.Input((11,)), original]).save_to_preset(tmp_path)
+    in_keras_hub(keras.Sequential([keras.Input((11,)), original]), tmp_path)
     with h5py.File(tmp_path / "model.weights.h5") as file:
         held = {name for name, one in file["layers/incremental_head/vars"].items() if one.size}
     assert held == {"manifest", "counts", "centre", "kernel", "bias", "gain", "overlap"}

@@ -38,8 +38,9 @@ def test_a_model_that_was_widened_and_has_forgotten_a_task_loads_and_trains(rng,
     model = gpm_tf.widen(model, "first", **more)
     model.optimizer.memory.forget("january")
     model = copy.deepcopy(model)
+    assert dict(model.optimizer.memory.check(model)) == {"february": pytest.approx(0, abs=1e-5)}
     model.fit(normal(rng, 64, model.input_shape[1]), np.zeros(64), verbose=0)
-    assert model.optimizer.memory.check(model)["february"] < 0.2
+    assert model.optimizer.memory.check(model)["february"] > 1e-3
 
 
 @pytest.mark.parametrize("released", ["norm", "first", "head"])
