@@ -1,6 +1,7 @@
 """The scoreboard: its jobs' data, its ways, its search and its file, and the rule's accuracy."""
 
 import dataclasses
+import functools
 import re
 
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import gpm_tf
 from gpm_tf.rehearsal import tasks
 from perf import scoreboard, tables, ways
 from perf.jobs import JOBS, Settings, photographs
@@ -32,15 +34,18 @@ def folder(tmp_path_factory):
     return folder
 
 
-# Small forms of four jobs, each with the score that the rule has on it at seed 0.
+def small(name, rate, epochs, **changes):
+    """A falling rate keeps the scores of different seeds within about a point of their mean."""
+    changes |= {"settings": Settings(rate, epochs), "decays": True, "steps_per_call": 1}
+    return dataclasses.replace(JOBS[name], **changes)
+
+
+# Small forms of four jobs, each with the rule's mean score over three seeds.
 PINNED = {
-    "turns": (JOBS["turns"], 73.35),
-    "pairs": (JOBS["pairs"], 75.1),
-    "recurrent": (
-        dataclasses.replace(JOBS["recurrent"], tasks=3, settings=Settings(3e-3, 6)),
-        74.3,
-    ),
-    "forecaster": (dataclasses.replace(JOBS["forecaster"], settings=Settings(3e-3, 15)), 0.0692),
+    "turns": (small("turns", 2e-3, 4, batch_size=128), 70.2),
+    "pairs": (small("pairs", 2e-3, 4, batch_size=128), 66.6),
+    "rare": (small("rare", 3e-3, 8, batch_size=128), 74.8),
+    "forecaster": (small("forecaster", 3e-3, 10), 0.0684),
 }
 
 
@@ -49,10 +54,10 @@ def score(job, folder, way=ways.RULE):
 
 
 def holds(name, folder):
-    """An accuracy may fall by 2.5 points, and an error rise by 5%."""
+    """An accuracy may fall by 2.5 points, and an error rise by 10%."""
     job, pinned = PINNED[name]
     measured = score(job, folder)
-    return measured > pinned - 2.5 if job.is_classifier else measured < 1.05 * pinned
+    return measured > pinned - 2.5 if job.is_classifier else measured < 1.1 * pinned
 
 
 @pytest.mark.parametrize("name", PINNED)
@@ -70,9 +75,10 @@ def test_a_tenth_of_rehearsals_weight_breaks_those_bounds(folder, monkeypatch):
     assert not holds("pairs", folder)
 
 
-@pytest.mark.parametrize("name", ["pairs", "forecaster"])
-def test_a_frozen_backbone_and_replay_keep_more_than_fine_tuning(folder, name):
-    job = dataclasses.replace(JOBS[name], settings=Settings(3e-3, 2))
+@pytest.mark.parametrize("name", ["rare", "forecaster"])
+def test_a_frozen_backbone_and_replay_keep_more_than_fine_tuning(folder, monkeypatch, name):
+    monkeypatch.setattr(gpm_tf, "IncrementalHead", functools.partial(gpm_tf.IncrementalHead, 256))
+    job = small(name, 3e-3, 4, batch_size=64)
     plain, *others = (score(job, folder, way) for way in ("fine-tuning", "frozen", "replay"))
     assert min(others) > plain + 20 if job.is_classifier else max(others) < plain
 

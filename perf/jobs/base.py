@@ -47,6 +47,7 @@ class Job:
         decays: Whether the rate falls to 0 in the second half of each task.
         pretrained: Whether the network has features before its first task.
         joint_like: Another job with the same examples, whose joint training is this one's too.
+        steps_per_call: Keras' `steps_per_execution`, which pays only for a small network.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Job:
     decays: bool = False
     pretrained: bool = False
     joint_like: str | None = None
+    steps_per_call: int = 1
 
     is_classifier = True
     # How many of the first tasks the network knows before the job starts.
@@ -92,9 +94,7 @@ class Job:
         return model
 
     def compile(self, model: keras.Model, optimizer: keras.optimizers.Optimizer) -> None:
-        """Keras unrolls the steps of one call, which pays only for a small network."""
-        steps = 1 if self.pretrained else 16
-        model.compile(optimizer, self.loss(), steps_per_execution=steps)
+        model.compile(optimizer, self.loss(), steps_per_execution=self.steps_per_call)
 
     def fit(
         self, model: keras.Model, task: Pair, weights: np.ndarray | None, settings: Settings
@@ -128,6 +128,8 @@ class Job:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regression(Job):
     """A job whose score is an error, so that lower is better."""
+
+    steps_per_call: int = 16
 
     is_classifier = False
 

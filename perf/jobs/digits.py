@@ -35,6 +35,7 @@ class Digits(Job):
     files: tuple[str, ...] = ("mnist.npz",)
     settings: Settings = Settings(1e-3, 5)
     epochs: tuple[int, ...] = (2, 5, 10)
+    steps_per_call: int = 16
     turns: bool
 
     def read(self, folder: pathlib.Path) -> Data:
@@ -91,5 +92,6 @@ JOBS = [
         settings=Settings(3e-3, 4),
         epochs=(2, 4, 8),
         batch_size=256,
+        steps_per_call=16,
     ),
 ]

@@ -127,9 +127,6 @@ class Photographs(Job):
         model.add(layers.Dense(classes_of(data)))
         return model
 
-    def compile(self, model: keras.Model, optimizer: keras.optimizers.Optimizer) -> None:
-        model.compile(optimizer, self.loss())
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Domains(Photographs):

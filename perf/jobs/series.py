@@ -157,9 +157,6 @@ class Recurrent(Job):
         body = [layers.Conv1D(32, 5, 2), layers.BatchNormalization(), layers.ReLU(), layers.GRU(64)]
         return keras.Sequential([keras.Input((64, 6)), *body, layers.Dense(4)])
 
-    def compile(self, model: keras.Model, optimizer: keras.optimizers.Optimizer) -> None:
-        model.compile(optimizer, self.loss())
-
 
 JOBS = [
     Forecaster(

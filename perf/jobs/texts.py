@@ -79,9 +79,6 @@ class Convolutions(Intents):
             ]
         )
 
-    def compile(self, model: keras.Model, optimizer: keras.optimizers.Optimizer) -> None:
-        model.compile(optimizer, self.loss())
-
 
 @functools.cache
 def pretrained(preset: str) -> keras.Model:
