@@ -72,9 +72,9 @@ def scores_table(jobs: Sequence[Job], seeds: Sequence[Scores]) -> str:
 
 
 def brief_table(jobs: Sequence[Job], seeds: Sequence[Scores]) -> str:
-    """Each way's first test score."""
+    """Each way's first test score, for the jobs that all ways have run."""
     rows = [row for job in jobs for row in _score_rows(job, list(COLUMNS), seeds)[:1]]
-    return _markdown(["Job", *COLUMNS.values()], rows)
+    return _markdown(["Job", *COLUMNS.values()], list(filter(all, rows)))
 
 
 def extras_table(jobs: Sequence[Job], seeds: Sequence[Scores]) -> str:
