@@ -25,7 +25,7 @@ def outliers(batches: Batches) -> np.ndarray:
     starts = np.cumsum(lengths) - lengths
     leverages = screening.leverages(_finite(rows))
     highest = np.maximum.reduceat(leverages, starts)
-    by_position = screening.are_far(highest / np.maximum(1 - highest, 1e-12))
+    by_position = screening.stand_alone(highest)
     return by_position | screening.are_far(np.add.reduceat(leverages, starts))
 
 

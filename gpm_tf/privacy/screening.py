@@ -45,12 +45,17 @@ def exposed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     first &= ~near_copies(products)
     rows, products = rows[first], products[np.ix_(first, first)]
     if rows.shape[1] < len(rows):
-        leverage = np.square(_inverse_root(rows.T @ rows) @ rows.T).sum(axis=0)
+        leverage = _leverages(rows)
     else:
         leverage = 1 - FAINT * np.square(_inverse_root(products)).sum(axis=0)
     alone = np.zeros_like(first)
-    alone[first] = are_far(leverage / np.maximum(1 - leverage, 1e-12)) | _few_and_long(products)
+    alone[first] = stand_alone(leverage) | _few_and_long(products)
     return alone, ~first
+
+
+def stand_alone(leverages: np.ndarray) -> np.ndarray:
+    """Marks the rows that are far from all the others, given their leverages."""
+    return are_far(leverages / np.maximum(1 - leverages, 1e-12))
 
 
 def are_far(distances: np.ndarray) -> np.ndarray:
@@ -61,7 +66,10 @@ def are_far(distances: np.ndarray) -> np.ndarray:
 
 def leverages(rows: np.ndarray) -> np.ndarray:
     """Returns each row's share in its own direction of the moment of many rows `[n, d]`."""
-    rows = _standardised(rows)
+    return _leverages(_standardised(rows))
+
+
+def _leverages(rows: np.ndarray) -> np.ndarray:
     whitened = rows @ _inverse_root(rows.T @ rows).T
     return np.einsum("nd,nd->n", whitened, whitened)
 
