@@ -52,9 +52,10 @@ def _records(sources: list[Source], paths: dict[int, str]) -> tasks.Tasks:
     records = []
     for task, title in originals.values():
         name = task.name
-        while uses[name] > (name == task.name):  # An earlier merge may have used the title too.
-            name = f"{name} ({title})"
-        uses[name] += name != task.name
+        if uses[name] > 1:
+            while name in uses:  # An earlier merge may have used the title too.
+                name = f"{name} ({title})"
+            uses[name] = 1
         records.append(dataclasses.replace(task, name=name))
     return tuple(records)
 

@@ -53,7 +53,7 @@ class Source:
             )
         found = [one for task in self.live.tasks for one in task.answers]
         self.pools = [pool for task in self.live.tasks for pool in task.pools]
-        self.shares = {task.name: 1.0 for task in self.live.tasks}
+        self.shares: dict[str, float] = {}
         if not {one.head for one in found} | {one.entry for one in self.pools} <= self.named.keys():
             raise self.refusal("some task's head is not in it. Pass a model with all of its heads.")
         idle = {one.head for one in found} - {one.head for one in found if one.trained}
