@@ -12,7 +12,7 @@ import pytest
 import gpm_tf
 from gpm_tf.rehearsal import tasks
 from perf import scoreboard, tables, ways
-from perf.jobs import JOBS, Settings, photographs
+from perf.jobs import JOBS, Data, Job, Settings, photographs, texts
 from perf.jobs.base import joined
 from perf.scores import Scores
 from tests.helpers import ROOT
@@ -83,6 +83,39 @@ def test_a_frozen_backbone_and_replay_keep_more_than_fine_tuning(folder, monkeyp
     assert min(others) > plain + 20 if job.is_classifier else max(others) < plain
 
 
+def test_joint_training_learns_every_period(folder):
+    assert score(small("forecaster", 3e-3, 2), folder, "joint") < 0.2
+
+
+def test_the_language_job_with_a_small_stand_in_for_its_model(rng):
+    """Each text counts through six tokens of its own, and the model knows the old one."""
+
+    def text(first, count):
+        rows = first + (rng.integers(6, size=(count, 1)) + np.arange(9)) % 6
+        return rows[:, :-1], rows[:, 1:]
+
+    class StandIn(texts.LanguageModel):
+        inputs = Job.inputs
+        record = Job.record
+
+        def network(self, data):
+            layers = keras.layers.Embedding(12, 4), keras.layers.Dense(12)
+            model = keras.Sequential([keras.Input((8,), dtype="int32"), *layers])
+            model.compile(keras.optimizers.Adam(0.1), self.loss())
+            model.fit(*data.train[0], batch_size=32, verbose=0)
+            return model
+
+    job = StandIn(**vars(JOBS["distilgpt2"]))
+    data = Data(*([text(0, count), text(6, count)] for count in (128, 8, 8)))
+    old, new = {}, {}
+    for way in "frozen", "fine-tuning", "replay", ways.RULE:
+        scored = ways.run(job, data, way, Settings(0.1, 1), 0)["test"]
+        old[way] = scored["loss on general text"]
+        new[way] = 2 * scored["mean loss"] - old[way]
+    assert old["replay"] < old["fine-tuning"]
+    assert new[ways.RULE] < new["frozen"] / 2 and old[ways.RULE] < old["fine-tuning"] / 2
+
+
 def test_replay_weighs_each_old_task_as_the_new_one():
     pairs = [(np.arange(100)[:, None], np.full(100, label)) for label in range(3)]
     (x, y), weights = ways.with_replay(pairs[2], pairs[:2], 0.5)
@@ -110,6 +143,7 @@ def test_the_photographs_are_read_into_tasks_and_splits_that_share_no_image(
         x, y = joined([*data.train, *data.validation, *data.test])
         assert len(np.unique(x, axis=0)) == len(x) == count
         assert np.array_equal(y, x.mean(axis=(1, 2, 3)) > 0)
+    assert ways.run(job, data, "joint", job.settings, 0)["test"]["accuracy, %"] == 100
 
 
 def test_the_recommender_gains_the_ids_of_each_period(tmp_path, rng):
