@@ -17,13 +17,13 @@ from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from gpm_tf.adapters.layers import layer_paths, weighted_layers
 from gpm_tf.adapters.sites import LowRank
+from gpm_tf.anchored import pools, tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.checking import Check
 from gpm_tf.memory.live import LiveMemory
 from gpm_tf.memory.reports import SATURATED, table
 from gpm_tf.memory.state import BoundLayer, Layers, current
 from gpm_tf.messages import named
-from gpm_tf.rehearsal import pools, tasks
 from gpm_tf.subspace import MatrixMemory, Moment, Subspace
 from gpm_tf.subspace.span import HARD_ODDS
 

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from gpm_tf import inspection
+from gpm_tf.anchored import tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory import checking, forgetting, growth, matching, reports, storage, stores, widening
@@ -21,7 +22,6 @@ from gpm_tf.recording import threads
 from gpm_tf.recording.batches import Data
 from gpm_tf.recording.record import record
 from gpm_tf.recording.survey import PerLayer, Request, Selection, Survey, select
-from gpm_tf.rehearsal import tasks
 from gpm_tf.subspace import MatrixMemory, Rule, rules
 
 _NO_THRESHOLD = (

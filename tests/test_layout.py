@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 
 # Each part of the library may import those before it.
 LIBRARY = [
-    "files", "messages", "backend", "subspace", "adapters", "privacy", "outputs", "rehearsal",
+    "files", "messages", "backend", "subspace", "adapters", "privacy", "outputs", "anchored",
     "recording", "memory", "inspection", "projection_memory", "saved_model", "merging",
     "optimizer", "classes", "hooks", "__init__",
 ]  # fmt: skip

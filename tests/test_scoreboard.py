@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import gpm_tf
-from gpm_tf.rehearsal import tasks
+from gpm_tf.anchored import tasks
 from perf import scoreboard, tables, ways
 from perf.jobs import JOBS, Data, Job, Settings, photographs, texts
 from perf.jobs.base import joined

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 import keras
 import numpy as np
 
+from gpm_tf.anchored import answers, tasks
+from gpm_tf.anchored.features import POOR
+from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.tasks import Answer, Task
 from gpm_tf.backend import internals
 from gpm_tf.memory.live import LiveMemory, Slot
 from gpm_tf.memory.reports import table
 from gpm_tf.memory.state import current
-from gpm_tf.rehearsal import answers, tasks
-from gpm_tf.rehearsal.features import POOR
-from gpm_tf.rehearsal.stages import Chain
-from gpm_tf.rehearsal.tasks import Answer, Task
 
 NEEDS_STAND_INS = (
     'needs stand-ins for the old inputs, which only rule="anchored" records, with `rehearse=True` '

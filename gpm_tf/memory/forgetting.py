@@ -6,9 +6,9 @@ import dataclasses
 
 import numpy as np
 
+from gpm_tf.anchored.tasks import Task, Tasks
 from gpm_tf.memory.state import BoundLayer, LayerMemory, Layers
 from gpm_tf.messages import listed
-from gpm_tf.rehearsal.tasks import Task, Tasks
 from gpm_tf.subspace import Factor
 
 # Factors that several matrices share, by the ids of the vectors and the values that they had.

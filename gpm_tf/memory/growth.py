@@ -11,6 +11,8 @@ import keras
 import numpy as np
 
 from gpm_tf.adapters import vocabularies
+from gpm_tf.anchored import features, pools, tasks
+from gpm_tf.anchored.tasks import Task, Tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Workers
 from gpm_tf.memory.reports import SiteReport, UpdateReport, warn_of_limits
@@ -33,8 +35,6 @@ from gpm_tf.recording.survey import (
     rank_cap,
     rule_per_layer,
 )
-from gpm_tf.rehearsal import features, pools, tasks
-from gpm_tf.rehearsal.tasks import Task, Tasks
 from gpm_tf.subspace import Factor, History, MatrixMemory, Rule, Statistics, Subspace, TooLargeError
 
 # A model's input columns count as unevenly scaled if the typical one has this much less energy.

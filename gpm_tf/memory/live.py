@@ -19,13 +19,13 @@ import numpy as np
 
 from gpm_tf.adapters import lora
 from gpm_tf.adapters.layers import weighted_layers
+from gpm_tf.anchored import tasks as records
+from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.tasks import Tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory import matching, widening
 from gpm_tf.memory.state import BoundLayer, Identity, Layers, Snapshot, current, joined, with_part
 from gpm_tf.messages import warn
-from gpm_tf.rehearsal import tasks as records
-from gpm_tf.rehearsal.stages import Chain
-from gpm_tf.rehearsal.tasks import Tasks
 from gpm_tf.subspace import AnchoredRule, MatrixMemory, Rule, rules
 
 POLICIES = ("freeze", "free", "error")

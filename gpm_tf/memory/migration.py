@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from gpm_tf.anchored import tasks
+from gpm_tf.anchored.pools import Pool
+from gpm_tf.anchored.tasks import EVEN_TASKS, Answer, Task, Tasks
 from gpm_tf.memory.state import LayerMemory
-from gpm_tf.rehearsal import tasks
-from gpm_tf.rehearsal.pools import Pool
-from gpm_tf.rehearsal.tasks import EVEN_TASKS, Answer, Task, Tasks
 from gpm_tf.subspace import AnchoredRule, rules
 
 # No file has more tasks than this, unless it is damaged.

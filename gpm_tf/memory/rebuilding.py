@@ -14,8 +14,8 @@ from keras import tree
 from gpm_tf.adapters import hub, lora, vocabularies
 from gpm_tf.adapters.base import adapter_for, known_sites
 from gpm_tf.adapters.layers import made_up_batch, start_with, weighted_layers
+from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import backend, internals
-from gpm_tf.rehearsal.stages import Chain
 
 Tensors = list[keras.KerasTensor]
 # A subclass that overrides one of these trains or answers otherwise than its bare graph does.

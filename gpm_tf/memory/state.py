@@ -14,10 +14,10 @@ import numpy as np
 from gpm_tf.adapters.base import known_sites, loose_sites
 from gpm_tf.adapters.layers import SKIPPED, rewrites_itself
 from gpm_tf.adapters.sites import Site
+from gpm_tf.anchored import tasks
+from gpm_tf.anchored.tasks import Tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.messages import warn
-from gpm_tf.rehearsal import tasks
-from gpm_tf.rehearsal.tasks import Tasks
 from gpm_tf.subspace import AnchoredRule, MatrixMemory
 
 

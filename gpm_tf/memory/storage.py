@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from gpm_tf.anchored.pools import FLOAT8, Layout, Leaf, Pool
+from gpm_tf.anchored.tasks import Answer, Task
 from gpm_tf.memory import migration
 from gpm_tf.memory.state import Identity, LayerMemory, Snapshot
-from gpm_tf.rehearsal.pools import FLOAT8, Layout, Leaf, Pool
-from gpm_tf.rehearsal.tasks import Answer, Task
 from gpm_tf.subspace import AnchoredRule, Curvature, Factor, History, MatrixMemory, Moment, Subspace
 
 FORMAT = "gpm_tf.memory"

@@ -13,12 +13,12 @@ from gpm_tf.adapters import hub, lora
 from gpm_tf.adapters.base import known_sites
 from gpm_tf.adapters.layers import layer_paths, weighted_layers
 from gpm_tf.adapters.sites import split_rows
+from gpm_tf.anchored import tasks as records
+from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import internals
 from gpm_tf.memory import rebuilding, widening
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in, slots_for
 from gpm_tf.messages import listed
-from gpm_tf.rehearsal import tasks as records
-from gpm_tf.rehearsal.stages import Chain
 
 
 def widen(

@@ -14,12 +14,12 @@ import numpy as np
 
 from gpm_tf.adapters.base import known_sites, loose_sites
 from gpm_tf.adapters.layers import old_entries, weighted_layers
+from gpm_tf.anchored import answers
+from gpm_tf.anchored.pools import Pool
+from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.tasks import Task, Tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.state import BoundLayer, Identity, LayerMemory, Layers, current
-from gpm_tf.rehearsal import answers
-from gpm_tf.rehearsal.pools import Pool
-from gpm_tf.rehearsal.stages import Chain
-from gpm_tf.rehearsal.tasks import Task, Tasks
 from gpm_tf.subspace import History, MatrixMemory, Moment, Subspace
 
 # A wider weight begins with a recorded one if they differ by less than this share of its length.

@@ -10,10 +10,10 @@ import keras
 import numpy as np
 
 from gpm_tf import outputs
+from gpm_tf.anchored import pools, tasks
+from gpm_tf.anchored.loss import softened_divergence
+from gpm_tf.anchored.stages import Chain
 from gpm_tf.merging.sources import Members, Source
-from gpm_tf.rehearsal import pools, tasks
-from gpm_tf.rehearsal.loss import softened_divergence
-from gpm_tf.rehearsal.stages import Chain
 
 
 class Lesson(keras.Model):

@@ -13,9 +13,9 @@ import numpy as np
 
 from gpm_tf.adapters import hub, lora
 from gpm_tf.adapters.layers import made_up_batch
+from gpm_tf.anchored import pools
+from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import backend, internals
-from gpm_tf.rehearsal import pools
-from gpm_tf.rehearsal.stages import Chain
 
 # Two results count as equal within this share of their largest entry.
 TOLERANCE = 1e-3

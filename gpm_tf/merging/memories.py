@@ -11,11 +11,11 @@ import keras
 
 from gpm_tf.adapters import lora
 from gpm_tf.adapters.layers import layer_paths
+from gpm_tf.anchored import tasks
 from gpm_tf.backend import internals
 from gpm_tf.memory.live import LiveMemory, slots_for
 from gpm_tf.memory.state import BoundLayer, LayerMemory
 from gpm_tf.merging.sources import Members, Source
-from gpm_tf.rehearsal import tasks
 from gpm_tf.subspace import Curvature, MatrixMemory
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import keras
 
 from gpm_tf.adapters import vocabularies
+from gpm_tf.anchored import answers
+from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import internals
 from gpm_tf.memory.checking import NEEDS_STAND_INS
 from gpm_tf.memory.live import LiveMemory
@@ -18,8 +20,6 @@ from gpm_tf.memory.state import BoundLayer, Identity, LayerMemory
 from gpm_tf.merging import likeness
 from gpm_tf.messages import warn
 from gpm_tf.projection_memory import memory_of
-from gpm_tf.rehearsal import answers
-from gpm_tf.rehearsal.stages import Chain
 
 # A matrix whose responses have moved by less than this share has only been rounded.
 UNCHANGED = 1e-3

@@ -9,14 +9,14 @@ import numpy as np
 from keras import ops
 
 from gpm_tf.adapters.sites import split_rows
+from gpm_tf.anchored.buffer import COSTLY
+from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.state import BoundLayer
 from gpm_tf.memory.surgery import compile_like
 from gpm_tf.merging.lesson import Lesson
 from gpm_tf.merging.memories import remember
 from gpm_tf.merging.sources import Source, skeleton, sources_of
-from gpm_tf.rehearsal.buffer import COSTLY
-from gpm_tf.rehearsal.stages import Chain
 from gpm_tf.subspace import Curvature
 
 # The steps of teaching, and the stand-ins of each model in a step: for a small and a costly model.

@@ -8,13 +8,13 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf import outputs
+from gpm_tf.anchored import tasks
+from gpm_tf.anchored.buffer import Rehearsal
+from gpm_tf.anchored.loss import softened_divergence
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory.live import LiveMemory
 from gpm_tf.messages import listed
-from gpm_tf.rehearsal import tasks
-from gpm_tf.rehearsal.buffer import Rehearsal
-from gpm_tf.rehearsal.loss import softened_divergence
 
 # A `fit` was held back if going on so many times as far, in the direction that its answers took,
 # would halve its loss, and gain this share of the loss that a constant answer has.

@@ -12,6 +12,7 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf import outputs
+from gpm_tf.anchored.buffer import Rehearsal
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory import widening
@@ -23,7 +24,6 @@ from gpm_tf.optimizer.plan import Plan
 from gpm_tf.optimizer.pull import Pull
 from gpm_tf.optimizer.rehearser import Rehearser
 from gpm_tf.optimizer.step import protected_apply, scales_the_gradient
-from gpm_tf.rehearsal.buffer import Rehearsal
 
 
 @dataclasses.dataclass

@@ -18,10 +18,10 @@ import numpy as np
 from keras import ops
 
 from gpm_tf.adapters.sites import Site, split_rows
+from gpm_tf.anchored.running import FEW_LAYERS
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.optimizer.spring import Spring
-from gpm_tf.rehearsal.running import FEW_LAYERS
 
 # Matrices are pulled together up to this many entries, which bounds the RAM that a pull takes.
 STACK_ENTRIES = 2**23

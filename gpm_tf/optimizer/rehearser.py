@@ -12,14 +12,14 @@ import keras
 from keras import ops, tree
 
 from gpm_tf import outputs
+from gpm_tf.anchored.buffer import Rehearsal
+from gpm_tf.anchored.loss import LossScale
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory.live import LiveMemory, Slot
 from gpm_tf.messages import warn
 from gpm_tf.optimizer.pull import Pull
 from gpm_tf.optimizer.step import sgd_members
-from gpm_tf.rehearsal.buffer import Rehearsal
-from gpm_tf.rehearsal.loss import LossScale
 
 
 @dataclasses.dataclass(frozen=True)

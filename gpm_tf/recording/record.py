@@ -17,6 +17,11 @@ from keras import ops, tree
 from gpm_tf import outputs
 from gpm_tf.adapters.layers import is_stateful, takes_any_batch
 from gpm_tf.adapters.lora import trains_factors_alone
+from gpm_tf.anchored import writing
+from gpm_tf.anchored.pools import Layout
+from gpm_tf.anchored.sampling import Sample
+from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.tasks import Answer, Task
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
@@ -30,11 +35,6 @@ from gpm_tf.recording.lookups import Lookups
 from gpm_tf.recording.sifting import Sieve
 from gpm_tf.recording.sums import GradientSum, InputSums, Summed, rows_of, too_large
 from gpm_tf.recording.survey import Survey, Target
-from gpm_tf.rehearsal import writing
-from gpm_tf.rehearsal.pools import Layout
-from gpm_tf.rehearsal.sampling import Sample
-from gpm_tf.rehearsal.stages import Chain
-from gpm_tf.rehearsal.tasks import Answer, Task
 from gpm_tf.subspace import Moment, Statistics, TooLargeError
 
 # Each draw of errors gives one gradient to learn from, at each position that an example has. If the

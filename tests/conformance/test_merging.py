@@ -9,7 +9,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer
-from gpm_tf.rehearsal import tasks
+from gpm_tf.anchored import tasks
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning", "ignore:Skipping")

@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import GPMOptimizer, ProjectionMemory
-from gpm_tf.rehearsal import features, pools, refining
+from gpm_tf.anchored import features, pools, refining
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")

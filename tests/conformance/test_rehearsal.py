@@ -12,11 +12,11 @@ from keras import ops
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
+from gpm_tf.anchored import buffer, writing
+from gpm_tf.anchored.loss import LossScale
 from gpm_tf.backend import backend
 from gpm_tf.optimizer import pull as anchored_matrices
 from gpm_tf.outputs import describe
-from gpm_tf.rehearsal import buffer, writing
-from gpm_tf.rehearsal.loss import LossScale
 from tests.helpers import BACKEND, normal, outputs, train
 
 pytestmark = pytest.mark.filterwarnings(

@@ -14,9 +14,9 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
+from gpm_tf.anchored import moments
+from gpm_tf.anchored.pools import Pool
 from gpm_tf.privacy.limits import MIN_EXAMPLES
-from gpm_tf.rehearsal import moments
-from gpm_tf.rehearsal.pools import Pool
 from gpm_tf.subspace import AnchoredRule
 
 # This many tasks pull as hard as the sum of their curvatures. Fewer pull harder than their sum, and

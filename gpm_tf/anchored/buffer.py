@@ -18,13 +18,13 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf.adapters.layers import takes_any_batch
+from gpm_tf.anchored import pools, tasks
+from gpm_tf.anchored.pools import Pool
+from gpm_tf.anchored.tasks import Answer, Tasks
+from gpm_tf.anchored.teacher import Anchors, Answerer, Held, Inputs, Teacher, held_outputs
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.outputs import Output
-from gpm_tf.rehearsal import pools, tasks
-from gpm_tf.rehearsal.pools import Pool
-from gpm_tf.rehearsal.tasks import Answer, Tasks
-from gpm_tf.rehearsal.teacher import Anchors, Answerer, Held, Inputs, Teacher, held_outputs
 from gpm_tf.subspace import AnchoredRule
 
 # A buffer has at most this many rows, and this many numbers: 32 MiB.

@@ -12,12 +12,12 @@ import numpy as np
 from keras import tree
 
 from gpm_tf import outputs
+from gpm_tf.anchored.loss import feature_divergence, softened_divergence
+from gpm_tf.anchored.running import Inference
+from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.tasks import Answer
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.rehearsal.loss import feature_divergence, softened_divergence
-from gpm_tf.rehearsal.running import Inference
-from gpm_tf.rehearsal.stages import Chain
-from gpm_tf.rehearsal.tasks import Answer
 
 # A network could keep its answers to a few refined stand-ins and still lose the features that real
 # inputs need. So on those a classifier's last features are held too, with this weight. Its size

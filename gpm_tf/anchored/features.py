@@ -10,10 +10,10 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from gpm_tf.anchored.pools import Layout
+from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.rehearsal.pools import Layout
-from gpm_tf.rehearsal.stages import Chain
 
 # The inputs of at most this many layers are looked at, evenly spread over the network's depth.
 DEPTHS = 8

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 import numpy as np
 from keras import ops
 
+from gpm_tf.anchored.pools import Layout
+from gpm_tf.anchored.running import Inference
+from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.outputs import CONTINUOUS, SOFTMAX
-from gpm_tf.rehearsal.pools import Layout
-from gpm_tf.rehearsal.running import Inference
-from gpm_tf.rehearsal.stages import Chain
 
 
 class Decider:

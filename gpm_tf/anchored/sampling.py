@@ -13,17 +13,17 @@ from keras import tree
 
 from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.adapters.lora import trains_factors_alone
+from gpm_tf.anchored import features, moments, refining, tasks
+from gpm_tf.anchored.answers import Decider, checksum
+from gpm_tf.anchored.features import Features
+from gpm_tf.anchored.pools import Layout, Leaf, Pool, draw, of_rows
+from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.tasks import Answer, Task
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Context, Workers
 from gpm_tf.outputs import CONTINUOUS
 from gpm_tf.privacy.limits import MIN_EXAMPLES
 from gpm_tf.privacy.tokens import without_rare_ids
-from gpm_tf.rehearsal import features, moments, refining, tasks
-from gpm_tf.rehearsal.answers import Decider, checksum
-from gpm_tf.rehearsal.features import Features
-from gpm_tf.rehearsal.pools import Layout, Leaf, Pool, draw, of_rows
-from gpm_tf.rehearsal.stages import Chain
-from gpm_tf.rehearsal.tasks import Answer, Task
 
 # Moments are taken from a random sample of at most this many examples, and this many numbers.
 MAX_EXAMPLES, MAX_NUMBERS = 2**14, 2**25

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpm_tf import AnchoredRule, ProjectionMemory
-from gpm_tf.rehearsal import moments, pools, tasks
-from gpm_tf.rehearsal.pools import Layout, Leaf
-from gpm_tf.rehearsal.tasks import Task
+from gpm_tf.anchored import moments, pools, tasks
+from gpm_tf.anchored.pools import Layout, Leaf
+from gpm_tf.anchored.tasks import Task
 from tests.helpers import normal
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import scipy.cluster.vq
 import scipy.special
 
+from gpm_tf.anchored.pools import Layout, Leaf, Pool
 from gpm_tf.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
 from gpm_tf.privacy.screening import column_units, screened
-from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
 
 # The most numbers that all tasks' moments take, and their kept rows: 32 and 128 MiB.
 MOMENTS_BUDGET, KEPT_BUDGET = 2**23, 2**25

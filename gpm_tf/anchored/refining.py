@@ -12,14 +12,14 @@ from collections.abc import Callable
 import numpy as np
 from keras import ops
 
+from gpm_tf.anchored import moments
+from gpm_tf.anchored.features import Features
+from gpm_tf.anchored.pools import FLOAT8, Layout, Pool
+from gpm_tf.anchored.running import compiled_if_possible
 from gpm_tf.backend import backend
 from gpm_tf.backend.base import Tensor
 from gpm_tf.privacy.limits import MIN_EXAMPLES
 from gpm_tf.privacy.screening import screened
-from gpm_tf.rehearsal import moments
-from gpm_tf.rehearsal.features import Features
-from gpm_tf.rehearsal.pools import FLOAT8, Layout, Pool
-from gpm_tf.rehearsal.running import compiled_if_possible
 
 # A task has this many stand-ins, which take this many steps of Adam, each of this share of the
 # inputs' deviation. They were set on validation images of CIFAR-100, with few trials.

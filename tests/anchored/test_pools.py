@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpm_tf.anchored import moments, pools
+from gpm_tf.anchored.pools import Layout, Leaf, Pool
 from gpm_tf.privacy.limits import MIN_EXAMPLES
-from gpm_tf.rehearsal import moments, pools
-from gpm_tf.rehearsal.pools import Layout, Leaf, Pool
 from tests.helpers import ROOT
 
 
