@@ -45,8 +45,8 @@ class _Stage:
         values = dict(zip(map(id, self.inputs), tensors, strict=True))
         for node in self.nodes:
             args, kwargs = node.arguments.fill_in(values)
-            found = tree.flatten(node.operation(*args, **kwargs))
-            values.update(zip(map(id, node.outputs), found, strict=False))
+            results = tree.flatten(internals.call_for_inference(node.operation, args, kwargs))
+            values.update(zip(map(id, node.outputs), results, strict=False))
         return [values[id(output)] for output in self.outputs]
 
 
@@ -94,7 +94,8 @@ def _text_first(nodes: list[Any]) -> tuple[list[Any], int]:
 def _stages(model: keras.Layer) -> list[_Stage]:
     """Returns no stage for a model that is not a graph of layers.
 
-    A stage also ends where all strings have become numbers, however many tensors those are.
+    A stage also ends where all strings have become numbers, however many tensors those are. It
+    never ends at a tensor that carries a mask, which a stand-in would enter without.
     """
     (nodes, textual), stages = _text_first(internals.nodes_of(model)), list[_Stage]()
     if not nodes:
@@ -104,7 +105,8 @@ def _stages(model: keras.Layer) -> list[_Stage]:
     inputs, live, first = list(model.inputs), list(model.inputs), 0
     for n, node in enumerate(nodes):
         live = [one for one in [*live, *node.outputs] if last_use.get(id(one), -1) > n]
-        if len(live) == 1 or n + 1 in (textual, len(nodes)):
+        is_cut = len(live) == 1 and internals.noted(live[0], "mask") is None
+        if is_cut or n + 1 in (textual, len(nodes)):
             stage = _Stage(
                 nodes[first : n + 1], inputs, model.outputs if node is nodes[-1] else live
             )

@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 from keras.src.backend.common import global_state, symbolic_scope, tensor_attributes
+from keras.src.models import functional
 from keras.src.models.functional import Functional, functional_like_constructor
 from keras.src.saving import saving_lib
 
@@ -281,6 +282,18 @@ def nodes_of(model: Any) -> list[Any]:
         return []
     by_depth = (model._nodes_by_depth[n] for n in sorted(model._nodes_by_depth, reverse=True))
     return [node for nodes in by_depth for node in nodes if not node.is_input]
+
+
+def call_for_inference(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls a node's operation as its model would under `training=False`.
+
+    From Keras 3.16 on, a mode that the graph has fixed for a layer wins over the model's.
+    """
+    if isinstance(operation, keras.Layer):
+        model_wins = hasattr(functional, "operation_fn")
+        if model_wins or kwargs.get("training") is None:
+            kwargs = kwargs | {"training": False}
+    return operation(*args, **kwargs)
 
 
 def takes_a_graph(model_class: type) -> bool:
