@@ -192,13 +192,12 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             live.attach(model)
         old = widening.with_widened(live.layers, model)
         earlier = widening.with_new_columns(live.tasks, old, [model])
-        layouts = {pool.entry: pool.layout for pool in tasks.pools_of(earlier)}
-        known = {
-            k: layouts[one.memory.name] for k, one in old.items() if one.memory.name in layouts
-        }
-        recordings = record(survey, data, statistics, known)
+        ids = {bound.memory.name: str(id(bound.layer)) for bound in current(old)}
+        recordings = record(survey, data, statistics, tuple(t.on_layers(ids) for t in earlier))
         grown = growth.grow(old, earlier, survey, recordings, live.unprojectable, statistics)
         live.commit(grown.layers, grown.tasks, [model])
+        if not live.tasks[-1].stand_ins and survey.rehearses:
+            live.told.add(live.tasks[-1].fingerprint)
         live.input_specs = {id(model): grown.input_spec}
         live.learning = live.unrecorded = False
         if not live.take_if_free(model):
@@ -233,9 +232,9 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
     def forget(self, name: str) -> None:
         """Stops protecting an anchored task, and deletes its stand-ins.
 
-        The weights keep what they have learned of it, and so does the anchor, until later training
-        overwrites that. The pull becomes as weak as it would be without the task, but its
-        directions still include the task's. So this is no way to erase data.
+        The next `fit` first draws the model back to the answers of the tasks that came before it.
+        The anchor and the pull's directions still include the task, so this is no way to erase
+        data. Later tasks keep their own answers, with whatever harm it had done to them.
 
         Raises:
             ValueError: There is no such task, or it was recorded under another rule.

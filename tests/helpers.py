@@ -155,3 +155,9 @@ def python(*args, cwd=ROOT, env=None, check=True):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+# For a test whose tasks have too few examples to be rehearsed.
+PULL_ALONE = pytest.mark.filterwarnings(
+    "ignore:No inputs of this task are rehearsed", "ignore:Task .* is not rehearsed"
+)

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import gpm_tf
-from gpm_tf.anchored import tasks
+from gpm_tf.anchored import objective
 from perf import scoreboard, tables, ways
 from perf.jobs import JOBS, Data, Job, Settings, photographs, texts
 from perf.jobs.base import joined
@@ -66,12 +66,12 @@ def test_the_rule_keeps_its_accuracy(folder, name):
 
 
 def test_a_tenth_of_rehearsals_weight_breaks_those_bounds(folder, monkeypatch):
-    def weaker(*args, original=tasks.weights):
+    def weaker(*args, original=objective.weights):
         weights = original(*args)
         rehearsal = {name: weight / 10 for name, weight in weights.rehearsal.items()}
         return dataclasses.replace(weights, rehearsal=rehearsal)
 
-    monkeypatch.setattr(tasks, "weights", weaker)
+    monkeypatch.setattr(objective, "weights", weaker)
     assert not holds("pairs", folder)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from gpm_tf.backend import backend, internals
 SKIPPED = "not trainable when it was recorded"
 # An axis of any length gets this one in a made-up batch.
 ANY_LENGTH = 32
+# A small model has at most this many weights.
+SMALL_WEIGHTS = 2**20
 
 
 def takes_training(layer: keras.Layer) -> bool:
@@ -30,6 +33,13 @@ def takes_any_batch(model: keras.Layer) -> bool:
     """Whether examples may be left out of a batch: its size is free, and no layer keeps a state."""
     is_fixed = any(symbolic.shape[0] for symbolic in getattr(model, "inputs", None) or [])
     return not is_fixed and not is_stateful(model)
+
+
+def is_small(model: keras.Layer) -> bool:
+    """Whether thousands of examples go through the model quickly. A table costs nothing."""
+    layers = (x for x in weighted_layers(model) if not isinstance(x, keras.layers.Embedding))
+    weights = (weight for layer in layers for weight in internals.own_weights(layer).values())
+    return sum(math.prod(weight.shape) for weight in weights) <= SMALL_WEIGHTS
 
 
 def is_stateful(model: keras.Layer) -> bool:

@@ -209,6 +209,33 @@ class Site:
         bias = self.bias.to_matrix(backend.read(self.bias.variable))
         return ops.concatenate([kernel, ops.cast(bias, kernel.dtype)], axis=1)
 
+    def distance(self, anchor: Tensor) -> Tensor:
+        """Returns the matrix less an `anchor`, which may have only its first columns."""
+        if self.quantized:  # Its kernel counts as zeros, and has not moved.
+            is_bias = ops.arange(self.dim) >= self.kernel.dim
+            anchor = anchor * ops.cast(is_bias, anchor.dtype)[:, None]
+        return self.tensor()[:, :, : anchor.shape[2]] - anchor
+
+    def widened(self, matrix: Tensor) -> Tensor:
+        """Adds zeros for the columns that a matrix lacks."""
+        extra = self.kernel.out - matrix.shape[2]
+        return ops.pad(matrix, [(0, 0), (0, 0), (0, extra)]) if extra else matrix
+
+    def put(self, anchor: Tensor, values: dict[int, Tensor]) -> None:
+        """Puts into `values`, by the variables' ids, those under which the matrix is `anchor`."""
+        is_partial = anchor.shape[2] < self.kernel.out or any(part.window for part in self.parts)
+        if is_partial and not self.quantized:
+            pieces = split_rows(self.widened(self.distance(anchor)), self.parts)
+            for part, piece in zip(self.parts, pieces, strict=True):
+                now: Tensor = values.get(id(part.variable), backend.read(part.variable))
+                values[id(part.variable)] = now - ops.cast(part.from_matrix(piece), now.dtype)
+            return
+        if self.lora:  # The anchor has what LoRA had added by then.
+            values[id(self.lora.up)] = ops.zeros(self.lora.up.shape, self.lora.up.dtype)
+        if not self.quantized:
+            for part, piece in zip(self.parts, split_rows(anchor, self.parts), strict=True):
+                values[id(part.variable)] = ops.cast(part.from_matrix(piece), part.variable.dtype)
+
     def matrix(self) -> np.ndarray:
         """As `tensor`, in NumPy."""
         return np.array(backend.to_numpy(self.tensor()))

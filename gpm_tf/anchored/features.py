@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from gpm_tf.anchored.pools import Layout
 from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.stand_ins import Arrays, Place
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 
@@ -30,8 +30,10 @@ class Features:
     Where a layer acts at many positions, they are each channel's mean and deviation over those.
     """
 
-    def __init__(self, chain: Chain, start: int, layout: Layout) -> None:
-        self._chain, self._start, self._layout = chain, start, layout
+    def __init__(self, chain: Chain, start: int, place: Place) -> None:
+        self._chain = chain
+        self._start = start
+        self._place = place
         inside = {id(layer) for layer in chain.layers(start)}
         loops = [x for x in internals.all_layers(chain.model) if isinstance(x, keras.layers.RNN)]
         cells = {id(cell) for loop in loops for cell in internals.all_layers(loop.cell)}
@@ -43,25 +45,26 @@ class Features:
         places = np.linspace(0, len(layers) - 1, min(DEPTHS, len(layers)))
         self._layers = [layers[round(place)] for place in places]
 
-    def tensors(self, rows: Tensor) -> list[Tensor]:
-        """Returns a matrix for each depth, with a row for each of `rows`."""
+    def tensors(self, values: list[Tensor]) -> list[Tensor]:
+        """Returns a matrix for each depth, with a row for each example of a batch."""
+        rows = values[0]
         seen: dict[int, Tensor] = {}
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.stateless_scope({}))
             for layer in self._layers:
                 stack.enter_context(_noting_inputs(layer, rows, seen))
-            self._chain.outputs(self._layout.unpacked(rows), self._start, {})
+            self._chain.outputs(self._place.nest(values), self._start, {})
         fitting = (layer for layer in self._layers if _fits(seen.get(id(layer)), rows))
         return [_statistics(seen[id(layer)], layer) for layer in fitting]
 
-    def of(self, rows: np.ndarray) -> list[np.ndarray]:
-        """As `tensors`, for any number of rows."""
+    def of(self, arrays: Arrays) -> list[np.ndarray]:
+        """As `tensors`, for any number of examples."""
+        batches = []
         with backend.in_step():
-            found = [
-                list(map(backend.to_numpy, self.tensors(backend.to_tensor(batch))))
-                for batch in self._layout.batches(rows)
-            ]
-        return [np.concatenate(parts) for parts in zip(*found, strict=True)]
+            for rows in self._place.batches(len(arrays[0])):
+                values = [backend.to_tensor(array[rows]) for array in arrays]
+                batches.append(map(backend.to_numpy, self.tensors(values)))
+            return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 
 @contextlib.contextmanager

@@ -12,10 +12,10 @@ from collections.abc import Callable
 import numpy as np
 from keras import ops
 
-from gpm_tf.anchored import moments
+from gpm_tf.anchored import gaussians
 from gpm_tf.anchored.features import Features
-from gpm_tf.anchored.pools import FLOAT8, Layout, Pool
 from gpm_tf.anchored.running import compiled_if_possible
+from gpm_tf.anchored.stand_ins import Arrays, Place
 from gpm_tf.backend import backend
 from gpm_tf.backend.base import Tensor
 from gpm_tf.privacy.limits import MIN_EXAMPLES
@@ -37,36 +37,24 @@ INPUT_WEIGHT = 1e-2
 Slope = Callable[[tuple[Tensor, Tensor]], Tensor]
 
 
-def can_improve(drawn: Pool) -> bool:
-    """Whether a pool is of real numbers, which can be refined, and draws them largely as noise."""
-    leaves = drawn.layout.leaves
-    smooth = all("float" in x.dtype and not (x.discrete or x.gaps or x.choices) for x in leaves)
-    return smooth and drawn.missed > LEAST_MISSED
+def can_improve(mixture: gaussians.Mixture) -> bool:
+    """Whether its draws are largely noise."""
+    return mixture.missed > LEAST_MISSED
 
 
-def refined(
-    features: Features,
-    layout: Layout,
-    rows: np.ndarray,
-    real: list[np.ndarray],
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """Returns stand-ins, in random order, for `rows` whose features are `real`.
-
-    They take a byte for each number, if that rounds each column by less than a step would move it.
-    """
-    spreads = [max(float(np.sqrt(one.var(axis=0).sum())), 1e-20) for one in real]
-    scaled = [one / spread for one, spread in zip(real, spreads, strict=True)]
-    groups = moments.groups(scaled[-1] - scaled[-1].mean(axis=0), 2 * MIN_EXAMPLES, rng)
+def refine(features: Features, place: Place, rows: np.ndarray, rng: np.random.Generator) -> Arrays:
+    """Returns stand-ins, in random order, for flat `rows`."""
+    real = features.of(tuple(place.split(rows)))
+    spreads = [max(float(np.sqrt(depth.var(axis=0).sum())), 1e-20) for depth in real]
+    scaled = [depth / spread for depth, spread in zip(real, spreads, strict=True)]
+    groups = gaussians.groups(scaled[-1], 2 * MIN_EXAMPLES, rng)
     wanted, starts, low, high = _draws(np.hstack(scaled), rows, groups, rng)
     deviation = np.sqrt(rows.var(axis=0))
     step = RATE * np.maximum(deviation, np.median(deviation))
-    batches = zip(layout.batches(starts), layout.batches(wanted), strict=True)
-    slope = _slope(features, spreads)
-    found = np.concatenate([_descend(slope, a, b, step, low, high) for a, b in batches])
-    rounded = found.astype(FLOAT8)
-    rounding = np.sqrt(np.square(rounded.astype(found.dtype) - found).mean(axis=0))
-    return rounded if (rounding <= step).all() else found
+    slope = _slope(features, place, spreads)
+    batches = place.batches(len(starts))
+    refined = [_descend(slope, starts[b], wanted[b], step, low, high) for b in batches]
+    return tuple(place.split(np.concatenate(refined)))
 
 
 def _draws(
@@ -80,7 +68,7 @@ def _draws(
     for members in groups:
         count = -(-COUNT * len(members) // len(rows))
         members = members[screened(rows[members])]
-        mean, directions, margins = moments.gaussian(joined[members], unit, moments.MAX_RANK, rng)
+        mean, directions, margins = gaussians.moments(joined[members], unit, rng)
         drawn.append(mean + rng.standard_normal((count, len(directions)), np.float32) @ directions)
         ranges.append(margins[1:, width:])
     found = rng.permutation(np.concatenate(drawn))[:COUNT]
@@ -88,12 +76,12 @@ def _draws(
     return found[:, :width], np.clip(found[:, width:], low, high), low, high
 
 
-def _slope(features: Features, spreads: list[float]) -> Slope:
+def _slope(features: Features, place: Place, spreads: list[float]) -> Slope:
     """Compiling halves TensorFlow's work, as it leaves out the gradients of the weights."""
 
     def slope(pair: tuple[Tensor, Tensor]) -> Tensor:
         def error(values: list[Tensor]) -> list[Tensor]:
-            pairs = zip(features.tensors(values[0]), spreads, strict=True)
+            pairs = zip(features.tensors(place.split(values[0])), spreads, strict=True)
             found = ops.concatenate([a / b for a, b in pairs], axis=1)
             return [ops.sum(ops.square(found - pair[1]))]
 

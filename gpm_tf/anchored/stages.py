@@ -10,6 +10,7 @@ import keras
 from keras import tree
 
 from gpm_tf.adapters.layers import takes_training, weighted_layers
+from gpm_tf.anchored.stand_ins import Place
 from gpm_tf.backend import internals
 from gpm_tf.backend.base import Tensor
 
@@ -172,6 +173,13 @@ class Chain:
         """Returns the first stage that has `layer`."""
         stages = enumerate(self._layers)
         return next((n for n, layers in stages if any(one is layer for one in layers)), None)
+
+    def start_for(self, place: Place, entry: keras.Layer) -> int | None:
+        """Returns the stage where the stand-ins of a place enter, if they fit it."""
+        if (start := self.start(entry)) is None:
+            return None
+        start = 0 if place.at_inputs else start
+        return start if self.takes(place.shapes, start) else None
 
     def entering(self, inputs: Any, start: int = 0) -> Any:
         """Returns what enters stage `start`, for a batch of the model's inputs."""

@@ -10,14 +10,18 @@ from collections.abc import Iterator, Mapping
 import keras
 import numpy as np
 
-from gpm_tf.anchored import answers, tasks
+from gpm_tf.anchored import answers, objective
 from gpm_tf.anchored.features import POOR
 from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.stand_ins import Place, StandIns
 from gpm_tf.anchored.tasks import Answer, Task
 from gpm_tf.backend import internals
 from gpm_tf.memory.live import LiveMemory, Slot
 from gpm_tf.memory.reports import table
 from gpm_tf.memory.state import current
+
+# The figure that `fit` logs is from at most this many stand-ins, so its cost does not grow.
+LOGGED_ROWS = 2**12
 
 NEEDS_STAND_INS = (
     'needs stand-ins for the old inputs, which only rule="anchored" records, with `rehearse=True` '
@@ -27,20 +31,23 @@ NEEDS_STAND_INS = (
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One output's change on one task. `doubt` says why it may be wrong, or is missing."""
+    """One output's change on one task. `then` has its decisions at the update.
+
+    `doubt` says why the figure may be wrong, or is missing.
+    """
 
     task: str
     answer: Answer | None
+    then: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     change: float = math.nan
     doubt: str = ""
 
     def __str__(self) -> str:
-        if self.answer is None or self.answer.decisions is None or math.isnan(self.change):
+        if math.isnan(self.change):
             return "not checked"
-        then = self.answer.decisions
-        if then.dtype.kind != "f":
+        if self.then.dtype.kind != "f":
             return f"{self.change:.1%} of its answers have changed"
-        spread = float(np.sqrt(then.var(axis=0).mean()))
+        spread = float(np.sqrt(self.then.var(axis=0).mean()))
         return f"its answers have moved by {self.change:.3g}, and vary by {spread:.3g}"
 
 
@@ -77,6 +84,10 @@ def _importance(answer: Answer | None) -> tuple[bool, float]:
     return (answer.trained, answer.weight) if answer else (False, 0.0)
 
 
+# A model, the stage where stand-ins enter it, and their place.
+_Run = tuple[Chain, int, Place]
+
+
 class Checker:
     """Finds where each task's stand-ins enter a model, so that it can be checked again and again.
 
@@ -91,16 +102,16 @@ class Checker:
         self._layers, self._is_own = self._layers | own, bool(own)
         self._chains, self._checksums = dict[int, Chain](), dict[tuple[Chain, int], int]()
         # The tasks that run together, each with its row and its output's number.
-        self._runs = collections.defaultdict[tuple[Chain, int, str], list[tuple[Task, int, int]]](
-            list
-        )
-        self._deciders: dict[tuple[Chain, int, str], answers.Decider] = {}
+        self._runs: dict[_Run, list[tuple[Task, int, int]]] = collections.defaultdict(list)
+        self._answerers: dict[_Run, answers.Answerer] = {}
         for task in live.tasks:
-            found = [one for one in task.answers if one.decisions is not None]
-            if task.held_out is None or not found:
+            decisions = (task.held_out and task.held_out.scores) or {}
+            checked = [answer for answer in task.answers if answer.key in decisions]
+            if not checked:
                 self._rows.append(Row(task.name, None, doubt="It has no held-out stand-ins."))
-            for answer in found if task.held_out else ():
-                self._rows.append(Row(task.name, answer, doubt=self._planned(task, answer)))
+            for answer in checked:
+                doubt = self._planned(task, answer)
+                self._rows.append(Row(task.name, answer, decisions[answer.key], doubt=doubt))
 
     def _chain(self, model: keras.Layer) -> Chain:
         return self._chains.get(id(model)) or self._chains.setdefault(id(model), Chain(model))
@@ -108,21 +119,19 @@ class Checker:
     def _planned(self, task: Task, answer: Answer) -> str:
         """Plans the check of one output, and returns any doubt about it."""
         assert task.held_out is not None
-        layout, entry = task.held_out.layout, self._layers[task.held_out.entry]
+        place = task.held_out.place
+        entry = self._layers[place.entry]
         chain, start, index = self._place(entry, answer)
-        if (
-            start is None
-            or index is None
-            or not chain.takes([x.shape for x in layout.leaves], start)
-        ):
+        start = start and (0 if place.at_inputs else start)
+        if start is None or index is None or not chain.takes(place.shapes, start):
             return f"This model lacks that output, or takes other inputs at '{entry.name}'."
-        self._runs[chain, start, task.held_out.place[2]].append((task, len(self._rows), index))
+        self._runs[chain, start, place].append((task, len(self._rows), index))
         if (chain, start) not in self._checksums:
             self._checksums[chain, start] = answers.checksum(chain, start)
         if self._checksums[chain, start] != task.checksum:
             return f"The layers before '{entry.name}' have changed too, which this does not see."
         # Refined stand-ins resemble the rehearsed ones more than real inputs do, so they move less.
-        if task.mismatch > POOR or any(pool.kind == "refined" for pool in task.pools):
+        if task.mismatch > POOR or task.held_out.origin == "refined":
             return "Its stand-ins are too unlike its real inputs to trust."
         return ""
 
@@ -145,26 +154,31 @@ class Checker:
                 return given, given.start(twins[0]) if twins and has_output else None, index
         return given, None, None
 
-    def check(self) -> Check:
+    def check(self, most_rows: float = math.inf) -> Check:
+        """Takes at most so many stand-ins of each task."""
         rows = list(self._rows)
         for run, parts in self._runs.items():
-            pools = {task.name: task.held_out for task, *_ in parts if task.held_out}
-            ends = dict(zip(pools, np.cumsum([len(p.means) for p in pools.values()]), strict=True))
-            kinds = {index: one.kind for _, row, index in parts if (one := rows[row].answer)}
-            inputs = np.concatenate([pool.means for pool in pools.values()])
-            if run not in self._deciders:
-                layout = next(iter(pools.values())).layout
-                self._deciders[run] = answers.Decider(*run[:2], layout, kinds)
-            now = self._deciders[run](inputs)
-            for task, row, index in parts:
-                then = getattr(rows[row].answer, "decisions", np.zeros(0))
-                change = answers.change(
-                    then, now[index][ends[task.name] - len(then) :][: len(then)]
-                )
+            sets = {task.name: task.held_out for task, *_ in parts if task.held_out}
+            counts = {name: int(min(most_rows, len(held))) for name, held in sets.items()}
+            starts = dict(zip(counts, np.cumsum([0, *counts.values()]), strict=False))
+            values = (held.values(slice(counts[name])) for name, held in sets.items())
+            arrays = tuple(map(np.concatenate, zip(*values, strict=True)))
+            if run not in self._answerers:
+                kinds = {index: answer.kind for _, n, index in parts if (answer := rows[n].answer)}
+                self._answerers[run] = answers.Answerer(*run, kinds)
+            try:
+                now = self._answerers[run](StandIns("drawn", run[2], arrays))
+            except Exception as error:  # The user's layers may raise anything.
+                for _, number, _ in parts:
+                    doubt = f"The model fails on its stand-ins with {error!r:.200}."
+                    rows[number] = dataclasses.replace(rows[number], doubt=doubt)
+                continue
+            for task, number, index in parts:
+                row = rows[number]
+                count = counts[task.name]
+                change = answers.change(row.then[:count], now[index][starts[task.name] :][:count])
                 doubt = "The output has another shape, or is not finite." * math.isnan(change)
-                rows[row] = dataclasses.replace(
-                    rows[row], change=change, doubt=doubt or rows[row].doubt
-                )
+                rows[number] = dataclasses.replace(row, change=change, doubt=doubt or row.doubt)
         return Check(rows)
 
     def forgetting(self) -> float | None:
@@ -172,7 +186,8 @@ class Checker:
         checked = {task.name for parts in self._runs.values() for task, *_ in parts}
         if not checked:
             return None
-        check, weights = self.check(), tasks.weights(self._live.tasks, self._live.anchoring)
+        check = self.check(max(1, LOGGED_ROWS // len(checked)))
+        weights = objective.weights(self._live.tasks, self._live.anchoring)
         pairs = [(check[name], weights.rehearsal[name] + 1e-300) for name in sorted(checked)]
         return sum(change * weight for change, weight in pairs) / sum(w for _, w in pairs)
 

@@ -32,6 +32,7 @@ def without(layers: Layers, tasks: Tasks, name: str) -> tuple[Layers, Tasks]:
         )
     if others[place:] and not task.continues:  # The rest of a task that came in parts stays a task.
         others[place] = dataclasses.replace(others[place], continues=False)
+    others[:place] = (dataclasses.replace(t, awaits_repair=True) for t in others[:place])
     scaled: _Scaled = {}
     return {key: _layer(one, task, others, scaled) for key, one in layers.items()}, tuple(others)
 
@@ -40,7 +41,7 @@ def _layer(bound: BoundLayer, task: Task, others: list[Task], scaled: _Scaled) -
     """`scaled` has the factors that were scaled already, since several matrices may share one."""
     memory = bound.memory
     users = [one for one in others if memory.name in one.anchored]
-    if memory.name not in task.anchored or not all(one.pools for one in users):
+    if memory.name not in task.anchored or not all(one.stand_ins for one in users):
         return bound  # A task without stand-ins has only the pull, which must not get weaker.
     if not users:
         matrices = {

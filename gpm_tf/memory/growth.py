@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from gpm_tf.adapters import vocabularies
-from gpm_tf.anchored import features, pools, tasks
+from gpm_tf.anchored import features, stand_ins, tasks
 from gpm_tf.anchored.tasks import Task, Tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Workers
@@ -146,23 +146,26 @@ def grow(
         continues=bool(traces) and not learned,
         vocabularies=vocabularies.identified(survey.model),
     )
-    records = tasks.within_budget((*earlier, tasks.stamped(task, earlier)))
+    records = tasks.within_budget((*earlier, tasks.stamp(task, earlier)))
     rehearsal = _rehearsal(records, task, recording.obstacle) if survey.rehearses else ""
+    if survey.rehearses and not task.stand_ins:
+        warn(rehearsal)
     report = UpdateReport(recording.examples, ordered, rehearsal, left_out, name)
     return Growth(layers, records, report, recording.input_spec)
 
 
 def _rehearsal(records: Tasks, task: Task, obstacle: str) -> str:
     """Says what later training will rehearse."""
-    if not task.pools:
-        return f"No inputs of this task are rehearsed, since {obstacle}. The pull protects it."
-    lines = [pools.described(tasks.pools_of(records))]
-    if task.held_out and not any(pool.kind == "sampled" for pool in task.pools):
+    if not task.stand_ins:
+        return f"No inputs of this task are rehearsed, and only the pull protects it: {obstacle}."
+    lines = [stand_ins.describe(tasks.stand_ins_of(records))]
+    origins = {rows.origin for rows in task.stand_ins}
+    if task.held_out and "written" not in origins:
         lines.append(
             f"The features of this task's stand-ins are off by {task.mismatch:.0%} of the real "
             "ones' variance."
         )
-    refined = any(pool.kind == "refined" for pool in task.pools)
+    refined = "refined" in origins
     if task.mismatch > (features.POOR_IF_REFINED if refined else features.POOR):
         lines[-1] += " That is poor: to rehearse N real inputs as well, record with `keep=N`."
     return "\n".join(lines)

@@ -19,11 +19,13 @@ import numpy as np
 
 from gpm_tf.adapters import lora
 from gpm_tf.adapters.layers import weighted_layers
+from gpm_tf.anchored import objective
 from gpm_tf.anchored import tasks as records
 from gpm_tf.anchored.stages import Chain
 from gpm_tf.anchored.tasks import Tasks
+from gpm_tf.anchored.teacher import NamedLayers
 from gpm_tf.backend import backend, internals
-from gpm_tf.memory import matching, widening
+from gpm_tf.memory import matching, migration, widening
 from gpm_tf.memory.state import BoundLayer, Identity, Layers, Snapshot, current, joined, with_part
 from gpm_tf.messages import warn
 from gpm_tf.subspace import AnchoredRule, MatrixMemory, Rule, rules
@@ -126,6 +128,13 @@ def slots_for(layers: Iterable[keras.Layer]) -> list[Slot]:
     return slots
 
 
+def named_layers(layers: Layers, model: keras.Layer) -> NamedLayers:
+    """A copy or a wider layer has the name of the one that it took over from. The model's wins."""
+    inside = set(map(id, internals.all_layers(model)))
+    ordered = sorted(layers.values(), key=lambda b: (id(b.layer) in inside, not b.superseded))
+    return {b.memory.name: (b.layer, getattr(Slot.of(b.layer), "model", None)) for b in ordered}
+
+
 def memories_in(slots: Iterable[Slot]) -> list[LiveMemory]:
     """Returns the memories in these slots, once each, those with the most tasks first."""
     found = dict.fromkeys(slot.live for slot in slots if slot.live is not None)
@@ -166,6 +175,7 @@ class LiveMemory:
         learning: Whether a `fit` is teaching its model a task that is not recorded yet.
         unrecorded: Whether it was loaded from a file that was saved in such a `fit`.
         unconcealed: See `Snapshot`.
+        told: The fingerprints of the tasks of which the user knows that they are not rehearsed.
         saved: Whether a file of its own has all of its tasks.
     """
 
@@ -183,6 +193,7 @@ class LiveMemory:
         self.input_specs: dict[int, Any] = {}
         self.waiting: Snapshot | None = None
         self.learning = self.unrecorded = self.unconcealed = self.saved = False
+        self.told: set[str] = set()
         self._layers: Layers = {}
         self._outline: Any = None
         # By the array's id. Each value keeps its array alive, so that the id stays its own.
@@ -233,7 +244,7 @@ class LiveMemory:
 
     def pull_weights(self) -> dict[str, float]:
         """Returns the weight of each anchored layer's curvature, by the layer's name."""
-        return records.weights(self.tasks, self.anchoring).pull
+        return objective.weights(self.tasks, self.anchoring).pull
 
     @property
     def variables(self) -> list[Any]:
@@ -271,6 +282,8 @@ class LiveMemory:
         for root in reversed(roots) if records.answers_of(tasks) else ():  # The outermost wins.
             for slot in slots_for(head for head in Chain(root).heads() if head is not None):
                 slot.model = root
+        if waiting is None and roots:
+            tasks = migration.answer(tasks, layers, named_layers(layers, roots[0]), roots[0])
         outline = self.rule, id(waiting), records.outline(tasks), _outline(layers)
         same_shape, self._outline = outline == self._outline and not self.copied_out, outline
         self._layers, self.tasks, self.roots, self.waiting = layers, tasks, roots, waiting
@@ -405,14 +418,7 @@ class LiveMemory:
         ]
         memories = [bound.memory for bound in layers.values()]
         names = {memory.name for memory in memories}
-        tasks = tuple(
-            dataclasses.replace(task, pools=tuple(p for p in task.pools if p.entry in names))
-            for task in tasks
-        )
-        tasks = tuple(
-            t if t.held_out and t.held_out.entry in names else records.with_held_out(t, 0)
-            for t in tasks
-        )
+        tasks = tuple(t.map_rows(lambda r: r if r.place.entry in names else None) for t in tasks)
         described = self.settings, self.anchoring, tasks, len(positions), identities, memories
         return Snapshot(*described, self.learning or self.unrecorded, self.unconcealed)
 

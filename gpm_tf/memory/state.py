@@ -150,7 +150,7 @@ def with_part(layers: Layers, records: Tasks, more: Layers, theirs: Tasks) -> tu
     """Adds the layers in `more`, which another memory has recorded, with `theirs` task records."""
     whole = joined(layers, more)
     names = {one.memory.name: whole[k].memory.name for k, one in more.items() if k not in layers}
-    return whole, tasks.joined(records, tuple(task.on_layers(names) for task in theirs))
+    return whole, tasks.join(records, tuple(task.on_layers(names) for task in theirs))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -242,7 +242,5 @@ class Snapshot:
         for one in self.memories:
             matrices = {k: dataclasses.replace(m, history=None) for k, m in one.matrices.items()}
             memories.append(dataclasses.replace(one, matrices=matrices))
-        records = tuple(
-            dataclasses.replace(tasks.with_held_out(t, 0), pools=()) for t in self.tasks
-        )
+        records = tuple(task.map_rows(lambda rows: None) for task in self.tasks)
         return dataclasses.replace(self, memories=memories, tasks=records)

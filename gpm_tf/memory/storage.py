@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpm_tf.anchored.pools import FLOAT8, Layout, Leaf, Pool
+from gpm_tf.anchored.stand_ins import FLOAT8, Leaf, Place, StandIns
 from gpm_tf.anchored.tasks import Answer, Task
 from gpm_tf.memory import migration
 from gpm_tf.memory.state import Identity, LayerMemory, Snapshot
@@ -31,8 +31,9 @@ FORMAT = "gpm_tf.memory"
 # answers: see `migration`. It added the energy that a history's moment has lost, a pool's missing
 # values, stand-ins in floats of one byte, and the `unconcealed` flag, which is set for every older
 # memory.
-# Version 7 added each task's time and fingerprint, and the list of the arrays' names. It conceals
-# rare tokens, so `unconcealed` is also set for an older memory of an embedding.
+# Version 7 has each task's stand-ins and their scores, in place of pools of Gaussians. It added the
+# task's time and fingerprint, and the list of the arrays' names. It conceals rare tokens, so
+# `unconcealed` is also set for an older memory of an embedding.
 FORMAT_VERSION = 7
 
 
@@ -75,20 +76,18 @@ def _site(matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer)
     return site
 
 
-def _pool_entry(pool: Pool, prefix: str, out: _Writer) -> dict[str, Any]:
-    out.put(prefix, **pool.arrays)
-    layout = dataclasses.asdict(pool.layout)
-    return {"arrays": prefix, "kind": pool.kind, "entry": pool.entry, **layout}
+def _rows_entry(rows: StandIns, prefix: str, out: _Writer) -> dict[str, Any]:
+    out.put(prefix, **{str(number): array for number, array in enumerate(rows.stored)})
+    entry = {"arrays": prefix, "origin": rows.origin, "share": rows.share}
+    keys = None if rows.scores is None else list(rows.scores)
+    return entry | dataclasses.asdict(rows.place) | {"scores": keys}
 
 
 def _task_entry(task: Task, prefix: str, out: _Writer) -> dict[str, Any]:
-    pools = [_pool_entry(pool, f"{prefix}.{n}", out) for n, pool in enumerate(task.pools)]
-    held_out = task.held_out and _pool_entry(task.held_out, f"{prefix}.held_out", out)
-    answers = []
-    for number, answer in enumerate(task.answers):
-        out.put(f"{prefix}.answer.{number}", decisions=answer.decisions)
-        answers.append(vars(answer) | {"decisions": f"{prefix}.answer.{number}.decisions"})
-    return vars(task) | {"pools": pools, "answers": answers, "held_out": held_out}
+    sets = [_rows_entry(rows, f"{prefix}.{n}", out) for n, rows in enumerate(task.stand_ins)]
+    held_out = task.held_out and _rows_entry(task.held_out, f"{prefix}.held_out", out)
+    answers = list(map(vars, task.answers))
+    return vars(task) | {"stand_ins": sets, "answers": answers, "held_out": held_out}
 
 
 def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
@@ -198,17 +197,14 @@ def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
         identities.append(Identity(**{k: v for k, v in layer["identity"].items() if k != "sample"}))
         weights = dict(layer["frozen"]), dict(layer["free"])
         memories.append(LayerMemory(layer["name"], matrices, *weights))
-    if manifest["format_version"] < 6:
-        listed = (
-            (layer["name"], e) for layer in manifest["layers"] for e in layer.get("pools", ())
-        )
-        pools = [_pool(entry, name, arrays) for name, entry in listed]
-        anchoring, tasks, memories = migration.with_records(manifest, pools, memories)
+    version = manifest["format_version"]
+    if version < 6:
+        anchoring, tasks, memories = migration.with_records(manifest, arrays, memories)
     else:
         anchoring = AnchoredRule(**manifest["anchoring"])
-        tasks = tuple(_task(entry, arrays) for entry in manifest["tasks"])
+        tasks = tuple(_task(entry, arrays, version) for entry in manifest["tasks"])
     unconcealed = bool(manifest.get("unconcealed", tasks))
-    if manifest["format_version"] < 7:
+    if version < 7:
         tasks = migration.with_times(tasks)
         unconcealed |= any("embeddings" in memory.matrices for memory in memories)
     flags = bool(manifest.get("unrecorded")), unconcealed
@@ -217,47 +213,49 @@ def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
     return Snapshot(dict(manifest["settings"]), anchoring, tasks, *layers, *flags, lora)
 
 
-def _task(entry: Any, arrays: _Reader) -> Task:
-    pools = tuple(_pool(one, one["entry"], arrays) for one in entry["pools"])
-    answers = tuple(
-        Answer(**one | {"decisions": arrays.get(one["decisions"])}) for one in entry["answers"]
-    )
-    held_out = entry["held_out"] and _pool(entry["held_out"], entry["held_out"]["entry"], arrays)
+def _task(entry: Any, arrays: _Reader, version: int) -> Task:
     if not 0 < entry["pull_share"] <= 1:
         raise ValueError("a task's share of the pull is not in (0, 1]")
-    return Task(
-        str(entry["name"]),
-        tuple(entry["anchored"]),
-        bool(entry["continues"]),
-        pools,
-        answers,
-        entry["pull_share"],
-        dict(entry["traces"]),
-        held_out,
-        float(entry["mismatch"]),
-        int(entry["checksum"]),
-        tuple((int(size), int(checksum)) for size, checksum in entry["vocabularies"]),
-        int(entry.get("time", 0)),
-        str(entry.get("fingerprint", "")),
+    task = Task(
+        name=str(entry["name"]),
+        anchored=tuple(entry["anchored"]),
+        continues=bool(entry["continues"]),
+        answers=tuple(map(_answer, entry["answers"])),
+        pull_share=entry["pull_share"],
+        traces=dict(entry["traces"]),
+        mismatch=float(entry["mismatch"]),
+        checksum=int(entry["checksum"]),
+        vocabularies=tuple((int(size), int(checksum)) for size, checksum in entry["vocabularies"]),
+    )
+    if version < 7:
+        return migration.with_stand_ins(task, entry, arrays)
+    return dataclasses.replace(
+        task,
+        stand_ins=tuple(_stand_ins(rows, arrays) for rows in entry["stand_ins"]),
+        held_out=entry["held_out"] and _stand_ins(entry["held_out"], arrays),
+        time=int(entry["time"]),
+        fingerprint=str(entry["fingerprint"]),
+        awaits_repair=bool(entry["awaits_repair"]),
     )
 
 
-def _leaf(entry: Any) -> Leaf:
-    choices = tuple((int(start), int(end)) for start, end in entry.get("choices", ()))
-    return Leaf(**{**entry, "shape": tuple(entry["shape"]), "choices": choices})
+def _answer(entry: Any) -> Answer:
+    fields = (entry[name] for name in ("head", "position", "kind", "weight", "width", "trained"))
+    return dataclasses.replace(Answer(*fields), classes=tuple(entry.get("classes", ())))
 
 
-def _pool(entry: Any, layer: str, arrays: _Reader) -> Pool:
-    leaves = tuple(map(_leaf, entry["leaves"]))
-    names = ["shares", "means"] + ["directions", "margins", "tables"] * (entry["kind"] == "drawn")
-    names += ["gaps"] * (entry["kind"] == "drawn" and any(leaf.gaps for leaf in leaves))
-    found = [arrays[f"{entry['arrays']}.{name}"] for name in names]
-    pool = Pool(entry["kind"], Layout(leaves, entry["structure"]), *found, entry=layer)
-    checked = found if pool.kind == "drawn" else found[:1]  # A kept example may have gaps.
-    fits = pool.means.shape == (len(pool.shares), pool.layout.width)
-    if not fits or not all(len(one) == len(found[0]) and np.isfinite(one).all() for one in checked):
+def _stand_ins(entry: Any, arrays: _Reader) -> StandIns:
+    leaves = tuple(Leaf(tuple(leaf["shape"]), leaf["dtype"]) for leaf in entry["leaves"])
+    place = Place(entry["entry"], leaves, entry["structure"], entry["at_inputs"])
+    keys = list(map(tuple, entry["scores"] or ()))
+    stored = [arrays[f"{entry['arrays']}.{number}"] for number in range(len(leaves) + len(keys))]
+    inputs = tuple(stored[: len(leaves)])
+    if [array.shape[1:] for array in inputs] != place.shapes or len(set(map(len, stored))) != 1:
         raise ValueError("its inputs to rehearse do not fit together")
-    return pool
+    scores = (
+        None if entry["scores"] is None else dict(zip(keys, stored[len(leaves) :], strict=True))
+    )
+    return StandIns(entry["origin"], place, inputs, float(entry["share"]), scores)
 
 
 def _curvature(site: Any, arrays: _Reader) -> Curvature:

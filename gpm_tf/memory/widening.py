@@ -15,8 +15,8 @@ import numpy as np
 from gpm_tf.adapters.base import known_sites, loose_sites
 from gpm_tf.adapters.layers import old_entries, weighted_layers
 from gpm_tf.anchored import answers
-from gpm_tf.anchored.pools import Pool
 from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.stand_ins import StandIns
 from gpm_tf.anchored.tasks import Task, Tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.state import BoundLayer, Identity, LayerMemory, Layers, current
@@ -134,41 +134,44 @@ def with_new_columns(tasks: Tasks, layers: Layers, models: Sequence[keras.Layer]
     """Gives the stand-ins zeros in the columns that the models' layers have gained."""
     if not any(bound.old_inputs is not None for bound in current(layers)):
         return tasks
-    named, chains = {b.memory.name: b.layer for b in current(layers)}, list(map(Chain, models))
-    done: dict[int, Pool] = {}  # Tasks that shared a pool go on sharing it.
+    named = {bound.memory.name: bound.layer for bound in current(layers)}
+    chains = list(map(Chain, models))
 
-    def place(pool: Pool) -> tuple[Chain, int] | None:
-        starts = ((chain, chain.start(named[pool.entry])) for chain in chains)
-        return next(((chain, start) for chain, start in starts if start is not None), None)
+    def entrance(rows: StandIns) -> tuple[Chain, int] | None:
+        for chain in chains:
+            if (start := chain.start(named.get(rows.place.entry))) is not None:
+                return chain, 0 if rows.place.at_inputs else start
+        return None
 
-    def longer(pool: Pool) -> Pool:
-        if id(pool.means) not in done:
-            found = place(pool) if pool.entry in named else None
-            done[id(pool.means)] = _longer(pool, layers, *found) if found else pool
-        return pool if done[id(pool.means)].layout == pool.layout else done[id(pool.means)]
+    def lengthen(rows: StandIns) -> StandIns:
+        return _lengthen(rows, layers, *stage) if (stage := entrance(rows)) else rows
 
-    def grown(task: Task) -> Task:
-        held_out, checksum = task.held_out and longer(task.held_out), task.checksum
-        if held_out is not None and held_out is not task.held_out and (found := place(held_out)):
-            checksum = answers.checksum(*found)  # A Normalization before it has grown too.
-        pools = tuple(map(longer, task.pools))
-        return dataclasses.replace(task, pools=pools, held_out=held_out, checksum=checksum)
+    def grow(task: Task) -> Task:
+        grown = task.map_rows(lengthen)
+        if (
+            grown.held_out is not task.held_out
+            and task.held_out
+            and (stage := entrance(task.held_out))
+        ):
+            # A Normalization before the stand-ins has grown too.
+            return dataclasses.replace(grown, checksum=answers.checksum(*stage))
+        return grown
 
-    return tuple(map(grown, tasks))
+    return tuple(map(grow, tasks))
 
 
-def _longer(pool: Pool, layers: Layers, chain: Chain, start: int) -> Pool:
+def _lengthen(rows: StandIns, layers: Layers, chain: Chain, start: int) -> StandIns:
     """The layer that has gained inputs may come later, after a batch norm or a concatenation."""
     bounds = (layers.get(id(layer)) for layer in chain.layers(start))
     masks = [bound.old_inputs for bound in bounds if bound and bound.old_inputs is not None]
     known = {(int(mask.sum()), len(mask)): mask for mask in masks}
-    shapes = [leaf.shape for leaf in pool.layout.leaves]
+    shapes = rows.place.shapes
     lengths = dict(known.keys())
-    guessed = [(*one[:-1], *(lengths.get(n, n) for n in one[-1:])) for one in shapes]
-    for number, (shape, wanted) in enumerate(
+    guessed = [(*shape[:-1], *(lengths.get(n, n) for n in shape[-1:])) for shape in shapes]
+    for leaf, (shape, wanted) in enumerate(
         zip(shapes, chain.shapes(start) or guessed, strict=False)
     ):
         for axis, (old, new) in enumerate(zip(shape, wanted, strict=False)):
             if masks and new is not None and new > old:
-                pool = pool.longer(number, axis, known.get((old, new), np.arange(new) < old))
-    return pool
+                rows = rows.lengthen(leaf, axis, known.get((old, new), np.arange(new) < old))
+    return rows

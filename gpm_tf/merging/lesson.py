@@ -8,11 +8,13 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from gpm_tf import outputs
-from gpm_tf.anchored import pools, tasks
-from gpm_tf.anchored.loss import softened_divergence
+from gpm_tf.anchored import tasks
+from gpm_tf.anchored.objective import distillation
 from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.stand_ins import Arrays, Place, StandIns, apportion
 from gpm_tf.merging.sources import Members, Source
 
 
@@ -23,37 +25,35 @@ class Lesson(keras.Model):
         # Under mixed precision the rows would be cast to 16 bits, which turns ids into others.
         super().__init__(name="lesson", dtype="float32")
         self.student, self.built = student, True
-        parts = collections.defaultdict[tuple[Source, Any], list[tuple[pools.Pool, float]]](list)
+        parts = collections.defaultdict[tuple[Source, Place], list[tuple[StandIns, float]]](list)
         for source in sources:
             for task in source.live.tasks:
-                for pool in task.pools:
-                    parts[source, pool.place].append((pool, source.shares[task.name]))
+                for rows in task.stand_ins:
+                    parts[source, rows.place].append((rows, source.shares[task.name] * rows.share))
         # Keras would take the weights of the other models for its own, and train them too.
         self.__dict__.update(parts=dict(parts), members=members, chain=Chain(student))
 
-    def batches(self, rows: int, rng: np.random.Generator) -> Iterator[Any]:
+    def batches(self, size: int, rng: np.random.Generator) -> Iterator[Any]:
         while True:
-            drawn = [np.split(pools.draw(own, 16 * rows, rng), 16) for own in self.parts.values()]
-            yield from ((batch,) for batch in zip(*drawn, strict=True))
+            yield (tuple(_batch(weighted, size, rng) for weighted in self.parts.values()),)
 
     def call(self, batches: Any) -> Any:
         terms = []
-        for ((source, _), own), rows in zip(self.parts.items(), batches, strict=True):
-            entry, values = source.named[own[0][0].entry], own[0][0].layout.unpacked(rows)
-            then = source.chain.outputs(values, source.chain.start(entry) or 0, {})
-            now = self.chain.outputs(values, self.chain.start(source.twins[id(entry)]), {})
-            for (name, position), one in tasks.answers_of(source.live.tasks).items():
-                head, twin = source.named[name], source.twins[id(source.named[name])]
+        for ((source, place), weighted), batch in zip(self.parts.items(), batches, strict=True):
+            entry = source.named[place.entry]
+            values = place.nest(batch)
+            then = source.chain.outputs(values, source.chain.start_for(place, entry) or 0, {})
+            now = self.chain.outputs(
+                values, self.chain.start_for(place, source.twins[id(entry)]), {}
+            )
+            for answer in tasks.answers_of(source.live.tasks).values():
+                head = source.named[answer.head]
+                twin = source.twins[id(head)]
                 if (source, head) in self.members[twin]:
-                    pair = (
-                        _output(self.chain, now, twin, position),
-                        _output(source.chain, then, head, position),
-                    )
-                    ours, theirs = (outputs.scores(value, one.kind) for value in pair)
-                    weight = one.weight * sum(
-                        share * float(pool.shares.sum()) for pool, share in own
-                    )
-                    terms.append(weight * softened_divergence(ours, theirs, one.kind, None))
+                    ours = _scores(self.chain, now, twin, answer)
+                    theirs = _scores(source.chain, then, head, answer)
+                    weight = answer.weight * sum(share for _, share in weighted)
+                    terms.append(weight * ops.mean(distillation(ours, theirs, answer.kind)))
         return sum(terms)
 
     def compute_loss(
@@ -62,6 +62,16 @@ class Lesson(keras.Model):
         return y_pred
 
 
-def _output(chain: Chain, values: list[Any], head: keras.Layer, position: int) -> Any:
+def _batch(weighted: list[tuple[StandIns, float]], size: int, rng: np.random.Generator) -> Arrays:
+    sets, shares = zip(*weighted, strict=True)
+    counts = apportion(shares, size, rng)
+    parts = (
+        rows.values(rng.integers(len(rows), size=n)) for rows, n in zip(sets, counts, strict=True)
+    )
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _scores(chain: Chain, values: list[Any], head: keras.Layer, answer: tasks.Answer) -> Any:
     pairs = zip(values, chain.heads(len(values)), strict=True)
-    return [value for value, one in pairs if one is head][position]
+    of_head = [value for value, layer in pairs if layer is head]
+    return outputs.scores(of_head[answer.position], answer.kind)

@@ -13,14 +13,10 @@ import numpy as np
 
 from gpm_tf.adapters import hub, lora
 from gpm_tf.adapters.layers import made_up_batch
-from gpm_tf.anchored import pools
+from gpm_tf.anchored import answers
 from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.stand_ins import StandIns
 from gpm_tf.backend import backend, internals
-
-# Two results count as equal within this share of their largest entry.
-TOLERANCE = 1e-3
-# Likewise, if either model computes in 16 bits.
-COARSE_TOLERANCE = 0.03
 
 
 def preprocess_alike(first: Chain, other: Chain, stop: int) -> bool:
@@ -32,17 +28,14 @@ def preprocess_alike(first: Chain, other: Chain, stop: int) -> bool:
     return _agree(first, other, {}, made_up_batch(other.model), 0, stop)
 
 
-def compute_alike(
-    first: Chain, other: Chain, pool: pools.Pool, start: int, stop: int | None
-) -> bool:
+def compute_alike(first: Chain, other: Chain, rows: StandIns, start: int, stop: int | None) -> bool:
     """Whether `first`, given the weights of `other`, answers stand-ins as `other` does."""
     weights = {}
     for layer, twin in zip(first.layers(0, stop), other.layers(0, stop), strict=True):
         weights.update(lora.values_for(layer, twin))
     inputs = getattr(other.model, "inputs", None)
     count = (inputs and inputs[0].shape[0]) or 8
-    rows = pools.draw([(pool, 1.0)], count, np.random.default_rng(0))
-    batch = pool.layout.unpacked(backend.to_tensor(rows))
+    batch = rows.place.nest(rows.values(np.arange(count) % len(rows)))
     return _agree(first, other, weights, batch, start, stop)
 
 
@@ -50,19 +43,16 @@ def _agree(
     first: Chain, other: Chain, weights: dict[int, Any], batch: Any, start: int, stop: int | None
 ) -> bool:
     """Runs some stages of both. A model that answers at random cannot be judged, and passes."""
-    layers = internals.all_layers(first.model, other.model)
-    is_coarse = any("16" in str(layer.compute_dtype) for layer in layers)
-    tolerance = COARSE_TOLERANCE if is_coarse else TOLERANCE
     with backend.in_step(), internals.stateless_scope({}):
         expected = _run(other, batch, start, stop)
         again = _run(other, batch, start, stop)
-    if not _close(expected, again, tolerance):
+    if not answers.agree(expected, again, first, other):
         return True
     with backend.in_step(), internals.stateless_scope(weights):
         actual = _run(
             first, batch, _same_stage(first, other, start), _same_stage(first, other, stop)
         )
-    return _close(expected, actual, tolerance)
+    return answers.agree(expected, actual, first, other)
 
 
 def _same_stage(first: Chain, other: Chain, stage: int | None) -> int | None:
@@ -73,18 +63,7 @@ def _same_stage(first: Chain, other: Chain, stage: int | None) -> int | None:
     return first.start(later[0])
 
 
-def _run(chain: Chain, batch: Any, start: int | None, stop: int | None) -> list[np.ndarray]:
+def _run(chain: Chain, batch: Any, start: int | None, stop: int | None) -> list[Any]:
     if stop is None:
-        tensors = chain.outputs(batch, start or 0, {})
-    else:
-        tensors = chain.through(keras.tree.flatten(batch), start or 0, stop)
-    return list(map(backend.to_numpy, tensors))
-
-
-def _close(expected: list[np.ndarray], actual: list[np.ndarray], tolerance: float) -> bool:
-    if [array.shape for array in expected] != [array.shape for array in actual]:
-        return False
-    return all(
-        np.allclose(a, b, rtol=0, atol=tolerance * np.nanmax(np.abs(a)), equal_nan=True)
-        for a, b in zip(expected, actual, strict=True)
-    )
+        return chain.outputs(batch, start or 0, {})
+    return chain.through(keras.tree.flatten(batch), start or 0, stop)

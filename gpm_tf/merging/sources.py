@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from gpm_tf.adapters import vocabularies
-from gpm_tf.anchored import answers
+from gpm_tf.anchored import answers, tasks
 from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import internals
 from gpm_tf.memory.checking import NEEDS_STAND_INS
@@ -44,7 +44,9 @@ class Source:
         self.named = {self.bound(layer).memory.name: layer for layer in self.chain.layers()}
         if any(getattr(layer, "quantization_mode", None) for layer in self.chain.layers()):
             raise self.refusal("it is quantized. Merge first, and quantize the result.")
-        if not self.live.tasks or not all(task.pools and task.answers for task in self.live.tasks):
+        if not self.live.tasks or not all(
+            task.stand_ins and task.answers for task in self.live.tasks
+        ):
             raise self.refusal(f"each task {NEEDS_STAND_INS}")
         matrices = [pair for one in self.named.values() for pair in self.bound(one).sites()]
         if any(matrix.subspace.ranks.any() for _, matrix in matrices):
@@ -52,13 +54,14 @@ class Source:
                 'it protects some weights by projection, and not by rule="anchored".'
             )
         found = [one for task in self.live.tasks for one in task.answers]
-        self.pools = [pool for task in self.live.tasks for pool in task.pools]
+        self.stand_ins = tasks.stand_ins_of(self.live.tasks)
+        entries = {rows.place.entry for rows in self.stand_ins}
         self.shares: dict[str, float] = {}
-        if not {one.head for one in found} | {one.entry for one in self.pools} <= self.named.keys():
+        if not {one.head for one in found} | entries <= self.named.keys():
             raise self.refusal("some task's head is not in it. Pass a model with all of its heads.")
         idle = {one.head for one in found} - {one.head for one in found if one.trained}
         self.idle = {id(self.named[name]) for name in idle}
-        self.start = max(self.chain.start(self.named[pool.entry]) or 0 for pool in self.pools)
+        self.start = max(self.chain.start(self.named[entry]) or 0 for entry in entries)
         if any((matrix.drift(site.matrix()) or 0) > UNCHANGED for site, matrix in matrices):
             warn(
                 f"The weights of {self.title} have changed since its last update, and what it has "
@@ -144,11 +147,11 @@ def _check_fit(first: Source, source: Source, fork: int | None) -> None:
             "its inputs, its frozen first layers or its vocabularies are not those of model 1. "
             "Start all models from one, and adapt any preprocessing before that."
         )
-    pool = source.pools[-1]
-    start = source.chain.start(source.named[pool.entry]) or 0
+    rows = source.stand_ins[-1]
+    start = source.chain.start_for(rows.place, source.named[rows.place.entry]) or 0
     if not (
         likeness.preprocess_alike(first.chain, source.chain, stop)
-        and likeness.compute_alike(first.chain, source.chain, pool, start, fork)
+        and likeness.compute_alike(first.chain, source.chain, rows, start, fork)
     ):
         raise source.refusal(
             "with the same weights it would not answer as model 1 does. Some layer has other "

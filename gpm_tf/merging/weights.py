@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from gpm_tf.adapters.sites import split_rows
-from gpm_tf.anchored.buffer import COSTLY
+from gpm_tf.anchored import objective
 from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.state import BoundLayer
@@ -74,7 +74,7 @@ def merge(
     spread = np.concatenate([_fit(layer, pairs) for layer, pairs in members.items()])
     matrices = (m for b in sources[0].live.layers.values() for s, m in b.sites() if not s.lookup)
     cost = sum(m.curvature.uses * m.curvature.anchor.size for m in matrices if m.curvature)
-    default, rows = LARGE if cost > COSTLY else SMALL
+    default, rows = LARGE if cost > objective.TUNING.costly else SMALL
     if (steps := default if steps is None else steps) and spread.any():
         lesson = Lesson(merged, sources, members)
         rate = RATE * float(np.sqrt(np.mean(spread[spread > 0])))

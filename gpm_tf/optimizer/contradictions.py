@@ -8,9 +8,8 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf import outputs
-from gpm_tf.anchored import tasks
-from gpm_tf.anchored.buffer import Rehearsal
-from gpm_tf.anchored.loss import softened_divergence
+from gpm_tf.anchored import objective
+from gpm_tf.anchored.rehearsal import Rehearsal
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory.live import LiveMemory
@@ -34,7 +33,7 @@ def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any, steps:
     model, rule, held = rehearsal.model, live.anchoring, rehearsal.answers
     if rule.background is not None:
         return ""  # The user has told the rule how to settle it.
-    then = rehearsal.teacher.outputs(x)
+    then = rehearsal.teacher_outputs(x)
     for index, label in _by_position(rehearsal, y, then).items():
         if message := _unlabelled(label, then[index], held[index].width):
             return message
@@ -59,9 +58,9 @@ def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any, steps:
             )
             if not own - min(further) > max(abs(own) / 2, LEAST_GAIN * abs(constant)):
                 continue
-            least = DRAGGED * float(softened_divergence(new, old, answer.kind, answer.width))
+            least = DRAGGED * float(ops.mean(objective.distillation(new, old, answer.kind)))
             names = [task.name for task in live.tasks if rehearsal.moved(task, index) > least]
-            if sum(map(tasks.weights(live.tasks, rule).rehearsal.__getitem__, names)) >= HEAVY:
+            if sum(map(objective.weights(live.tasks, rule).rehearsal.__getitem__, names)) >= HEAVY:
                 return (
                     "The new labels contradict what the memory holds for inputs like those of "
                     f"{listed(list(map(repr, names)))}, so `fit` cannot learn them. If the old "
@@ -111,7 +110,7 @@ def _unlabelled(label: Tensor, then: Tensor, width: int | None) -> str:
 
 def with_old_classes(rehearsal: Rehearsal, background: int, x: Any, y: Any) -> Any:
     """Returns the labels with the teacher's classes in place of `background`."""
-    then, filled = rehearsal.teacher.outputs(x), {}
+    then, filled = rehearsal.teacher_outputs(x), {}
     for index, label in _by_position(rehearsal, y, then).items():
         found = ops.argmax(then[index][..., : rehearsal.answers[index].width], axis=-1)
         if _is_one_hot(label, then[index]):

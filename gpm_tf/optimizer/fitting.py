@@ -1,10 +1,9 @@
-"""The optimizer's part in `fit`: rehearsal in the loss, new stand-ins, and a final update."""
+"""The optimizer's part in `fit`: rehearsal in the loss, logs, and a final update."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +48,7 @@ class UpdateMemory(keras.callbacks.Callback):
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
     >>> model.compile(gpm_tf.GPMOptimizer("adam", rule="anchored"), loss="mse")
-    >>> x, y = np.eye(8)[:3], np.ones((3, 2))
+    >>> x, y = np.random.default_rng(0).normal(size=(100, 8)), np.ones((100, 2))
     >>> history = model.fit(x, y, callbacks=[gpm_tf.UpdateMemory(x)], verbose=0)
     >>> model.optimizer.memory.tasks
     1
@@ -105,10 +104,8 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
     if guard.live.tasks and "blocked" not in guard.told:
         room = checks.Room(model, guard.live.layers, given.get("x"), given.get("y"))
         guard.fit_is_judged = room.has_batch
-    first, last = (
-        _Watch(guard, given.get("x"), given.get("y")),
-        _Training(guard, given.get("batch_size") or 32),
-    )
+    first = _Watch(guard, given.get("x"), given.get("y"))
+    last = _Training(guard)
     theirs: Any = given.get("callbacks")
     is_list = isinstance(theirs, keras.callbacks.CallbackList)
     callbacks = [one for one in keras.tree.flatten(theirs.callbacks if is_list else theirs) if one]
@@ -154,8 +151,8 @@ class _Watch(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         guard, model = self._guard, self.model
-        kinds = {pool.kind for task in guard.live.tasks for pool in task.pools}
-        if not self._trained or "contradiction" in guard.told or kinds <= {"sampled"}:
+        origins = {rows.origin for task in guard.live.tasks for rows in task.stand_ins}
+        if not self._trained or "contradiction" in guard.told or origins <= {"written"}:
             return
         rehearsal = guard.rehearsal(model) if _has_stock_step(model) else None
         if rehearsal and rehearsal.answers and takes_any_batch(model):
@@ -168,13 +165,12 @@ class _Watch(keras.callbacks.Callback):
 
 
 class _Training(keras.callbacks.Callback):
-    """Tells the memory that a task is being learned, and fills the buffers between steps."""
+    """Tells the memory that a task is being learned, and prepares its steps."""
 
-    def __init__(self, guard: Guard, batch_size: int) -> None:
+    def __init__(self, guard: Guard) -> None:
         super().__init__()
-        self._guard, self._batch_size = guard, batch_size
+        self._guard = guard
         self._unrecorded = guard.live.unrecorded
-        self._epoch_start, self._next_fill = 0, math.inf
 
     def on_train_begin(self, logs: Any = None) -> None:
         # A callback that has just loaded a file from within a `fit` is resuming that task.
@@ -193,14 +189,6 @@ class _Training(keras.callbacks.Callback):
             backend.renew_step(model)
         if _has_stock_step(model):  # Any other step may rehearse a model within this one.
             guard.rehearsal(model)
-        self._epoch_start = guard.rehearser.step_count
-        self._next_fill = guard.rehearser.next_fill(self._batch_size)
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # Under JAX, reading `self.model` brings the variables back from the running step.
-        if self._epoch_start + batch >= self._next_fill and self.model is not None:
-            self._guard.rehearser.fill()
-            self._next_fill = self._guard.rehearser.next_fill(self._batch_size)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._guard.live.learning = False

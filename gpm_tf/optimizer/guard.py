@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf import outputs
-from gpm_tf.anchored.buffer import Rehearsal
+from gpm_tf.anchored.rehearsal import Rehearsal
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory import widening
@@ -188,7 +188,7 @@ class Guard:
     def rehearsal(self, model: keras.Layer) -> Rehearsal | None:
         """Returns what a model rehearses, if anything."""
         pull = self._pull(model)
-        return self.rehearser.of(model, pull, model is self._model()) if pull else None
+        return self.rehearser.of(model, pull) if pull else None
 
     def refresh(self) -> None:
         """Takes in a new task that has left the shape of its steps as it was."""

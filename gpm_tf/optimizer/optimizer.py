@@ -216,8 +216,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Ends a run of steps: makes the last anchored pull, and writes any moving averages.
 
-        `fit` calls it. In a custom loop, call it with the trainable variables after each epoch,
-        which also draws new stand-ins to rehearse on.
+        `fit` calls it. In a custom loop, call it with the trainable variables after each epoch.
         """
         variables, inner = list(var_list), self.inner_optimizer
         if backend.stateless and any(internals.held_value(v) is None for v in variables):

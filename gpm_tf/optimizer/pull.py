@@ -52,43 +52,18 @@ class Anchored:
         return any(variable is other for other in self.moving)
 
     def distance(self) -> Tensor:
-        anchor = backend.read(self.spring.anchor)
-        if self.site.quantized:  # Its kernel counts as zeros, and has not moved.
-            bias = ops.arange(self.site.dim) >= self.site.kernel.dim
-            anchor = anchor * ops.cast(bias, anchor.dtype)[:, None]
-        return self.site.tensor()[:, :, : self.outputs] - anchor
-
-    def anchored(self, values: dict[int, Tensor]) -> None:
-        """Puts into `values`, by the variables' ids, those that give the matrix at its anchor."""
-        site = self.site
-        if not site.quantized and (self.outputs or any(part.window for part in site.parts)):
-            pieces = split_rows(self.widened(self.distance()), site.parts)
-            for part, piece in zip(site.parts, pieces, strict=True):
-                now: Tensor = values.get(id(part.variable), backend.read(part.variable))
-                values[id(part.variable)] = now - ops.cast(part.from_matrix(piece), now.dtype)
-            return
-        if site.lora:  # The anchor has what LoRA had added by then.
-            values[id(site.lora.up)] = ops.zeros(site.lora.up.shape, site.lora.up.dtype)
-        if not site.quantized:
-            pieces = split_rows(backend.read(self.spring.anchor), site.parts)
-            for part, piece in zip(site.parts, pieces, strict=True):
-                values[id(part.variable)] = ops.cast(part.from_matrix(piece), part.variable.dtype)
+        return self.site.distance(backend.read(self.spring.anchor))
 
     def pull(self, gains: Gains) -> None:
         """Pulls the kernel and the bias, if they train."""
         site = self.site
         if parts := [part for part in site.parts if self.moves(part.variable)]:
             gain = ops.cast(gains[backend.key(parts[0].variable)], self.spring.anchor.dtype)
-            change = self.widened(self.spring.pull(self.distance(), gain))
+            change = site.widened(self.spring.pull(self.distance(), gain))
             pieces = split_rows(change, site.parts)
             for part, piece in zip(site.parts, pieces, strict=True):
                 if part in parts:
                     part.variable.assign_sub(part.from_matrix(piece))
-
-    def widened(self, matrix: Tensor) -> Tensor:
-        """Adds zeros for the columns that the spring does not cover."""
-        extra = self.site.kernel.out - (self.outputs or self.site.kernel.out)
-        return ops.pad(matrix, [(0, 0), (0, 0), (0, extra)]) if extra else matrix
 
 
 def stacks(matrices: list[Anchored]) -> list[list[Anchored]]:
@@ -126,7 +101,7 @@ def pull_factors(stack: list[Anchored], gains: Gains) -> None:
         return lora.spread(ups)[:, :, : first.outputs]
 
     def fold(matrix: Tensor) -> Tensor:
-        return lora.fold(first.widened(matrix))
+        return lora.fold(site.widened(matrix))
 
     if first.moves(lora.up):
         downs = [one.down.to_matrix(backend.read(one.down.variable)) for one in loras]
@@ -216,7 +191,7 @@ class Pull:
         values: dict[int, Tensor] = {}
         with backend.in_step():
             for matrix in self._matrices:
-                matrix.anchored(values)
+                matrix.site.put(backend.read(matrix.spring.anchor), values)
         return {key: ops.stop_gradient(value) for key, value in values.items()}
 
     def around(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
-import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,12 +12,12 @@ import keras
 from keras import ops, tree
 
 from gpm_tf import outputs
-from gpm_tf.anchored.buffer import Rehearsal
-from gpm_tf.anchored.loss import LossScale
+from gpm_tf.anchored.rehearsal import Rehearsal
+from gpm_tf.anchored.scale import LossScale
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.memory.live import LiveMemory, Slot
-from gpm_tf.messages import warn
+from gpm_tf.memory.live import LiveMemory, named_layers
+from gpm_tf.messages import listed, warn
 from gpm_tf.optimizer.pull import Pull
 from gpm_tf.optimizer.step import sgd_members
 
@@ -62,52 +62,42 @@ class Rehearser:
         self._scale = self._scale or LossScale(beside)
         return self._scale
 
-    def of(self, model: keras.Layer, pull: Pull, compiled: bool) -> Rehearsal | None:
-        """Returns what a model rehearses, with its buffers filled, if the memory has anything.
-
-        `pull` is that on its weights. `compiled` is whether it was compiled with this optimizer.
-        """
-        live, key = self._live, (id(model), pull)
-        if not live.anchoring.rehearse or not any(task.answers for task in live.tasks):
+    def of(self, model: keras.Layer, pull: Pull) -> Rehearsal | None:
+        """Returns what a model rehearses, if the rule does. `pull` is that on its weights."""
+        live = self._live
+        key = id(model), pull
+        if not live.anchoring.rehearse:
             return None
         if key not in self._rehearsals:
-            # A copy or a wider layer has the name of the layer that it took over from.
-            inside, layers = set(map(id, internals.all_layers(model))), {}
-            for _, bound in sorted(
-                live.layers.items(), key=lambda x: (x[0] in inside, not x[1].superseded)
-            ):
-                slot = Slot.of(bound.layer)
-                layers[bound.memory.name] = bound.layer, slot.model if slot else None
             with backend.outside_trace():
-                new = Rehearsal(
-                    model, live.tasks, layers, pull.anchors, pull.example_cost, compiled
-                )
+                layers = named_layers(live.layers, model)
+                new = Rehearsal(model, live.tasks, layers, pull.anchors, pull.example_cost)
                 self.fill(new)
             self._rehearsals[key] = new
+        self._tell_obstacles(self._rehearsals[key])
         return self._rehearsals[key]
 
+    def _tell_obstacles(self, rehearsal: Rehearsal) -> None:
+        names = collections.defaultdict[str, list[str]](list)
+        for task in self._live.tasks:
+            if task.name in rehearsal.obstacles and task.fingerprint not in self._live.told:
+                self._live.told.add(task.fingerprint)
+                names[rehearsal.obstacles[task.name]].append(repr(task.name))
+        for obstacle, tasks in names.items():
+            warn(
+                f"Task {listed(tasks)} is not rehearsed, and only the pull protects it: {obstacle}."
+            )
+
     def fill(self, *rehearsals: Rehearsal) -> None:
-        """Fills these buffers with new stand-ins, or by default all. Call it between steps."""
+        """Gives these, or by default all, the memory's present tasks."""
         sgd = bool(sgd_members(self._inner))
         for rehearsal in rehearsals or self._rehearsals.values():
-            rehearsal.fill(self._live.tasks, self._live.anchoring, sgd, self.step_count)
-
-    def next_fill(self, batch_size: int) -> float:
-        """Returns the step count at which the first of the buffers is used up."""
-        due = (one.filled_at + one.steps_per_fill(batch_size) for one in self._rehearsals.values())
-        return min(due, default=math.inf)
+            rehearsal.fill(self._live.tasks, self._live.anchoring, sgd)
 
     def finish(self) -> None:
-        """Ends a run of steps, and gives a custom loop new stand-ins for its next.
-
-        The loss's scale is forgotten, since the next `fit` may have other weights or labels.
-        """
+        """Forgets the loss's scale, since the next `fit` may have other weights or labels."""
         if self._scale:
             self._scale.restart()
-        if backend.is_eager() and not self._live.learning:
-            for rehearsal in self._rehearsals.values():
-                if rehearsal.filled_at != self.step_count:
-                    self.fill(rehearsal)
 
     def added(
         self,
@@ -128,7 +118,7 @@ class Rehearser:
             batch: Its labels, outputs and sample weights, by which the loss's scale is measured.
             values: Under JAX, those of the optimizer's variables, by their ids.
         """
-        rehearsal, scale = self.of(model, pull, True), self.loss_scale(model.trainable_variables[0])
+        rehearsal, scale = self.of(model, pull), self.loss_scale(model.trainable_variables[0])
         found = outputs.describe(model, batch[1], None)
         found = rehearsal.described(found) if rehearsal else found
         size = ops.shape(next(filter(outputs.is_scored, tree.flatten(batch[1]))))[0]
@@ -162,7 +152,7 @@ class Rehearser:
     def balance(self) -> tuple[Tensor, Tensor | None, float | None]:
         """See `step.Balance`."""
         notes, live = self._notes, self._live
-        has_stand_ins = live.anchoring.rehearse and any(task.pools for task in live.tasks)
+        has_stand_ins = live.anchoring.rehearse and any(task.stand_ins for task in live.tasks)
         if has_stand_ins and not notes and "no rehearsal" not in self._told:
             self._told.add("no rehearsal")
             warn(

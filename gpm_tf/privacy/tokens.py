@@ -75,42 +75,9 @@ def _are_rare(holdings: Holdings, in_sequences: bool) -> np.ndarray:
     return are_rare(holders, holdings.shape[0]) if in_sequences else holders < MIN_HOLDERS
 
 
-def without_rare_ids(rows: np.ndarray, in_sequences: bool, rng: np.random.Generator) -> np.ndarray:
-    """Returns one tensor's rows `[n, d]` with made-up ids in the place of the rare ones.
-
-    Any column of whole numbers may hold ids. Each column may have a range of its own, so what is
-    put there comes from that column: its common ids, or if they are few, its mean and deviation.
-    """
-    columns = np.flatnonzero((rows == np.round(rows)).all(axis=0))
-    if not len(columns):
-        return rows
-    ids = rows[:, columns]
+def rare_entries(ids: np.ndarray, in_sequences: bool) -> np.ndarray:
+    """Marks the entries of `[n, d]` whose value too few of the rows have."""
     values, tokens = np.unique(ids, return_inverse=True)
-    tokens = tokens.reshape(ids.shape)
-    examples = np.repeat(np.arange(len(ids)), len(columns))
+    examples = np.repeat(np.arange(len(ids)), ids.shape[1])
     holdings = _holdings(examples, tokens.ravel(), (len(ids), len(values)))
-    is_rare = _are_rare(holdings, in_sequences and len(columns) > 1)[tokens] & (ids != 0)
-    zeros = ids == 0
-    is_padded = bool((zeros[:, 1:] >= zeros[:, :-1]).all())
-    for column in np.flatnonzero(is_rare.any(axis=0)):
-        rare = is_rare[:, column]
-        donors = ids[~rare & ~(zeros[:, column] & is_padded), column]
-        if rare.sum() > max(len(donors), 4 * MIN_HOLDERS):
-            ids[rare, column] = _alike(ids[rare, column], rng)
-        elif len(donors):
-            ids[rare, column] = rng.choice(donors, rare.sum())
-        elif column and is_padded:  # Only a few sequences are so long.
-            ids[rare, column] = ids[rare, column - 1]
-        else:
-            ids[rare, column] = 0
-    rows = rows.copy()
-    rows[:, columns] = ids
-    return rows
-
-
-def _alike(ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Draws as many ids from a Gaussian, between the means of the lowest and of the highest."""
-    ordered = np.sort(ids).astype(np.float64)
-    low = ordered[: 2 * MIN_HOLDERS].mean()
-    high = ordered[-2 * MIN_HOLDERS :].mean()
-    return np.round(np.clip(rng.normal(ordered.mean(), ordered.std(), len(ids)), low, high))
+    return _are_rare(holdings, in_sequences)[tokens.reshape(ids.shape)]

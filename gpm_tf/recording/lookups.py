@@ -13,6 +13,7 @@ from keras import tree
 
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Context, Workers
+from gpm_tf.privacy.ids import Ids
 from gpm_tf.privacy.tokens import Vocabulary
 
 
@@ -50,6 +51,7 @@ class Lookups:
         layers = [] if model is None else internals.all_layers(model)
         self._layers = [layer for layer in layers if _table_size(layer)]
         self._vocabularies = {id(layer): Vocabulary(_table_size(layer)) for layer in self._layers}
+        self._integer_lookups = [x for x in layers if isinstance(x, keras.layers.IntegerLookup)]
         self._seed = seed
         self._batch = 0
         self._on_lookup: Callable[[Vocabulary, np.ndarray], np.ndarray] = self._disguise
@@ -123,10 +125,12 @@ class Lookups:
             vocabulary.common = workers.sum(vocabulary.common) > 0
             vocabulary.has_sequences = bool(workers.sum([vocabulary.has_sequences])[0])
 
-    @property
-    def has_sequences(self) -> bool:
-        """Whether an example has several tokens of some table."""
-        return any(vocabulary.has_sequences for vocabulary in self._vocabularies.values())
+    def ids(self) -> Ids:
+        """Returns what is known of the ids, once the data has been read."""
+        known = [np.flatnonzero(vocabulary.uses) for vocabulary in self._vocabularies.values()]
+        known += [np.array(layer.get_vocabulary()) for layer in self._integer_lookups]
+        in_sequences = any(vocabulary.has_sequences for vocabulary in self._vocabularies.values())
+        return Ids(known, in_sequences)
 
     def of(self, layer: keras.Layer) -> Vocabulary | None:
         return self._vocabularies.get(id(layer))

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -18,16 +18,16 @@ from gpm_tf import outputs
 from gpm_tf.adapters.layers import is_stateful, takes_any_batch
 from gpm_tf.adapters.lora import trains_factors_alone
 from gpm_tf.anchored import writing
-from gpm_tf.anchored.pools import Layout
-from gpm_tf.anchored.sampling import Sample
+from gpm_tf.anchored.recorder import Recorder
 from gpm_tf.anchored.stages import Chain
-from gpm_tf.anchored.tasks import Answer, Task
+from gpm_tf.anchored.tasks import Answer, Task, Tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
 from gpm_tf.privacy import tokens
 from gpm_tf.privacy.concealing import concealed
 from gpm_tf.privacy.copies import Distinct, marked_examples
+from gpm_tf.privacy.ids import Ids
 from gpm_tf.recording import budget
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture
@@ -60,7 +60,7 @@ class Recording:
         statistics: Yields each target of this pass that the data reached. A target's sums are
             released as it is yielded, so this can be read only once.
         task: What the task leaves to rehearse, with each layer named by its `id` as a string.
-        obstacle: Why that has no pools, if it should have some.
+        obstacle: Why that has no stand-ins, if it should have some.
     """
 
     examples: int
@@ -72,10 +72,8 @@ class Recording:
     obstacle: str = ""
 
 
-def record(
-    survey: Survey, data: Data, statistics: bool, known: Mapping[int, Layout]
-) -> Iterator[Recording]:
-    """Yields one recording, or one for every few layers if RAM is short. See `Sample.known`."""
+def record(survey: Survey, data: Data, statistics: bool, earlier: Tasks) -> Iterator[Recording]:
+    """Yields one recording, or one for every few layers if RAM is short. See `Recorder`."""
     request, workers = survey.request, backend.workers(survey.model.weights[0])
     with _telling_others(workers):
         writes = survey.rehearses or data is None
@@ -98,8 +96,7 @@ def record(
         batches = Batches(survey.model, data, request.batch_size, steps, small=small)
     sample, rehearsed = None, dict[str, Any]()
     if survey.rehearses:
-        has_ids = conceals and bool(Lookups(survey.model, request.seed))
-        sample = Sample(survey.model, known, request.keep or 0, texts, request.seed, has_ids)
+        sample = Recorder(survey.model, earlier, request.keep or 0, texts, request.seed)
     passes = [survey.targets]
     if not workers.several:
         passes = budget.passes(
@@ -118,7 +115,10 @@ def record(
             )
         outcome = one.outcome()
         if sample is not None:
-            task = sample.task(one.answers, workers, one.lookups.has_sequences)
+            ids = one.lookups.ids() if conceals else Ids([], as_they_are=True)
+            task = sample.task(one.answers, ids, workers)
+            if sample.caution:
+                warn(sample.caution)
             rehearsed = {"task": task, "obstacle": sample.obstacle}
             sample = None
         yield dataclasses.replace(outcome, **rehearsed)
@@ -212,7 +212,7 @@ class _Pass:
         self._chain = Chain(survey.model)
         self.answers: dict[int, Answer] = {}  # By the output's number.
 
-    def read(self, batches: Iterator[Any], count: int | None, sample: Sample | None) -> None:
+    def read(self, batches: Iterator[Any], count: int | None, sample: Recorder | None) -> None:
         """Reads the batches, whose `count` may be unknown."""
         distinct = Distinct(batches, self._share, self._survey.request.seed)
         if self._conceals:
@@ -224,10 +224,11 @@ class _Pass:
                     self._input_spec = tree.map_structure(
                         lambda x: keras.KerasTensor([None, *x.shape[1:]], x.dtype), batch
                     )
-                self._read(batch, math.ceil(self._share * count) if count else 2 * number)
+                results = self._read(batch, math.ceil(self._share * count) if count else 2 * number)
                 if sample is not None:
                     with self._capture.muted():
-                        sample.add(batch, size_of(batch), self.lookups.as_they_are)
+                        undisguised = self.lookups.as_they_are if self.lookups else None
+                        sample.add(batch, results, self.answers, undisguised)
                 self._examples += size_of(batch)
         self._dropped = distinct.examples - self._examples if self._conceals else 0
 
@@ -239,7 +240,8 @@ class _Pass:
         marked = self._sieve.sift((batch, marks) for batch, marks in distinct if marks.any())
         return marked_examples(marked, whole=not takes_any_batch(self._survey.model))
 
-    def _read(self, batch: Any, batches: int) -> None:
+    def _read(self, batch: Any, batches: int) -> Any:
+        """Adds a batch to the sums, and returns the model's outputs for it."""
         weights, found = list(self._weights.values()), None
         scored: list[tuple[Tensor, str, float, np.ndarray | None]] = []
 
@@ -252,7 +254,7 @@ class _Pass:
         pullback = backend.differentiate(run, weights)
         rows = self._inputs.add(self._capture.calls(batch, found), self._examples, size_of(batch))
         if not scored:
-            return
+            return found
         positions = max(math.prod(scores.shape[:-1] or scores.shape) for scores, *_ in scored)
         draws = min(MAX_DRAWS, math.ceil(GRADIENTS * size_of(batch) / max(1, positions * batches)))
         for _ in range(draws):
@@ -263,6 +265,7 @@ class _Pass:
                     total.add(matrix, 1 / draws, rows.get(target, positions))
         repeated = {target for target in self._gradients if rows.get(target, 0) > size_of(batch)}
         self._inputs.add_gradients(lambda target: _matrix(target, gradients), repeated)
+        return found
 
     def _scores(self, found: Any) -> list[tuple[Tensor, str, float, np.ndarray | None]]:
         """Returns the arguments of `outputs.errors` for each output that has a gradient."""

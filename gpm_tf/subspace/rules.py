@@ -169,11 +169,11 @@ def get(rule: RuleLike) -> Rule:
 class AnchoredRule(Rule):
     """Holds the old tasks' outputs: by rehearsing them, and by a pull on the weights.
 
-    An update keeps moments of the task's inputs, and the weights as an anchor. Stand-ins for the
-    old inputs are drawn from those moments into a buffer. Each later step takes some, and adds to
-    its loss how far the model's answers to them are from the anchor's. After the step, a pull takes
-    the weights back where a quadratic model says that the old outputs would change (after Ritter,
-    Botev and Barber, 2018). The loss that `fit` reports stays your own. No labels are needed.
+    An update draws stand-ins for the task's inputs from their moments. It keeps those with the
+    model's answers, and the weights as an anchor. Each later step takes some stand-ins, and adds to
+    its loss how far the answers to them have moved. After the step, a pull takes the weights back
+    where a quadratic model says that the old outputs would change (after Ritter, Botev and Barber,
+    2018). The loss that `fit` reports stays your own. No labels are needed.
     `threshold` has no effect, except that 1 records every example as it is, where the default
     conceals them.
 
@@ -184,7 +184,7 @@ class AnchoredRule(Rule):
             rehearsal does most of the work, and up to 24 where that keeps the pull's cost near a
             twentieth of the steps'.
         rehearse: False leaves the pull alone, which is faster and less accurate, and keeps no
-            moments of the inputs. By default True.
+            stand-ins. By default True.
         half_life: Lets the past fade: a task counts half by the time that this many later ones
             are being learned. By default nothing fades.
         background: For a tagger or a segmenter, the class that a new task gives to all that it does
@@ -199,7 +199,7 @@ class AnchoredRule(Rule):
     >>> rule = gpm_tf.AnchoredRule(strength=1000)
     >>> model.compile(gpm_tf.GPMOptimizer(keras.optimizers.SGD(0.1), rule=rule), loss="mse")
     >>> old, new = np.eye(8)[:3], np.ones((3, 8))
-    >>> report = model.optimizer.update_memory(model, old)
+    >>> report = model.optimizer.update_memory(model, old, keep=3)
     >>> before = model(old)
     >>> history = model.fit(new, np.ones((3, 2)), epochs=20, verbose=0)
     >>> np.allclose(model(old), before, atol=0.01)

@@ -1,6 +1,7 @@
 """The task records: the weights that they give, and how they keep to their budget."""
 
 import dataclasses
+from unittest import mock
 
 import keras
 import numpy as np
@@ -9,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpm_tf import AnchoredRule, ProjectionMemory
-from gpm_tf.anchored import moments, pools, tasks
-from gpm_tf.anchored.pools import Layout, Leaf
+from gpm_tf.anchored import objective, tasks
+from gpm_tf.anchored.stand_ins import Leaf, Place, StandIns
 from gpm_tf.anchored.tasks import Task
 from tests.helpers import normal
 
@@ -23,16 +24,17 @@ def test_the_weights_do_not_depend_on_how_many_updates_recorded_a_task(updates, 
         for part in range(count)
     )
     names, count = [task.name for task in records], len(updates)
-    found = tasks.weights(records, AnchoredRule(strength), names, sgd)
+    found = objective.weights(records, AnchoredRule(strength), names, sgd)
     allowed = min(1, 1 / (min(1, strength) * count)) if sgd else 1
     for task in range(count):
         whole = sum(w for name, w in found.rehearsal.items() if name.startswith(f"{task}."))
         assert whole == pytest.approx(strength * allowed)
     assert found.pull["body"] * len(records) == pytest.approx(2 * strength * count**0.5)
     assert found.pull_share == pytest.approx(max(0.01, 1 - allowed))
-    assert tasks.weights(records, AnchoredRule(strength), names[1:], sgd).pull_share == 1
+    assert objective.weights(records, AnchoredRule(strength), names[1:], sgd).pull_share == 1
 
 
+@pytest.mark.filterwarnings("ignore:No inputs of this task")
 def test_the_pull_has_no_cliff_where_a_task_is_too_small_for_moments(rng):
     shares, x = [], normal(rng, 400, 3)
     for count in 39, 40, 44, 60, 100, 400:
@@ -41,33 +43,32 @@ def test_the_pull_has_no_cliff_where_a_task_is_too_small_for_moments(rng):
         for data in x[-200:], x[:count]:
             report = memory.update(model, data, outputs="regression")
         assert "Rank" not in str(report) and "`strength`" in str(report)
-        shares.append(tasks.weights(memory.live.tasks, memory.rule, memory.names).pull_share)
+        shares.append(objective.weights(memory.live.tasks, memory.rule, memory.names).pull_share)
     assert shares[0] == shares[1] == 1 and shares[2] > 0.5 and shares[-1] < 0.002
     assert shares == sorted(shares, reverse=True)
 
 
-@pytest.mark.parametrize(("room", "groups"), [(8, [2, 2, 2, 2]), (5, [1, 1, 1, 2]), (2, [1, 1])])
-def test_past_the_budget_groups_are_joined_and_then_the_oldest_tasks(
-    rng, monkeypatch, room, groups
-):
-    layout, records = Layout((Leaf((2,), "float32"),), 0), ()
-    monkeypatch.setattr(moments, "MOMENTS_BUDGET", 13 * room)  # A group has 13 numbers.
-    monkeypatch.setattr(moments, "MAX_RANK", 2)
-    for number in range(4):
-        with monkeypatch.context() as patch:
-            patch.setattr(moments, "MOMENTS_BUDGET", 2**20)
-            pool = moments.fitted(layout, normal(rng, 300, 2) + 10 * number, rng)
-        records = tasks.within_budget((*records, Task(str(number), pools=(pool,))))
-    assert [len(pool.shares) for pool in tasks.pools_of(records)] == groups
-    means = [task.pools[0].shares @ task.pools[0].means[:, 0] for task in records]
-    np.testing.assert_allclose(means, [10, 10, 10, 30] if room == 2 else [0, 10, 20, 30], atol=0.3)
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=9), st.integers(200, 9000))
+def test_past_the_budget_the_largest_sets_are_thinned_with_their_scores(counts, budget):
+    place, records = Place("", (Leaf((), "float32"),), "0"), ()
+    with mock.patch.object(tasks, "BUDGET", budget):
+        for count in counts:
+            x = np.arange(count, dtype="f4")
+            rows = StandIns("drawn", place, (x,), scores={("head", 0): -x})
+            records += (Task("", stand_ins=(rows,)),)
+        sets = tasks.stand_ins_of(tasks.within_budget(records))
+    lengths = list(map(len, sets))
+    assert min(budget - 16 * len(counts), 8 * sum(counts)) <= 8 * sum(lengths) <= budget
+    for rows, count in zip(sets, counts, strict=True):
+        assert len(rows) >= min(count, max(lengths) - 1) and rows.share == 1
+        assert np.array_equal(rows.arrays[0], -rows.scores["head", 0])
 
 
 def test_the_records_of_a_models_parts_join_by_name():
     whole = Task("a", ("body", "head"), answers=(tasks.Answer("head", 0, "logits", 1.0, 2),))
     parts = [(whole.on_layers({name: name}),) for name in whole.anchored]
     assert not parts[0][0].answers
-    (found,) = tasks.joined(*parts)
+    (found,) = tasks.join(*parts)
     assert dataclasses.asdict(found) == dataclasses.asdict(whole)
 
 
@@ -75,9 +76,7 @@ def test_the_records_of_a_models_parts_join_by_name():
     ("mismatch", "matrices", "share"), [(0.02, 3, 1), (0.02, 16, 0.25), (0.4, 16, 0.4), (3, 16, 1)]
 )
 def test_refined_stand_ins_leave_more_to_the_pull_in_a_shallow_network(mismatch, matrices, share):
-    layout = pools.Layout((pools.Leaf((2,), "float32"),), 0)
-    pool = pools.of_rows("refined", layout, np.eye(2, dtype="f4"))
-    assert tasks.pull_share([pool], 1000, mismatch, matrices) == share
+    assert objective.pull_beside_refined(mismatch, matrices) == share
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -87,4 +86,4 @@ def test_a_language_model_keeps_the_whole_pull_unless_only_lora_trains(lora):
     for layer in (table, head) if lora else (head,):
         layer.enable_lora(2)
     (memory := ProjectionMemory(rule="anchored")).update(model, outputs="logits")
-    assert memory.live.tasks[0].pull_share == (tasks.LEAST_PULL if lora else 1)
+    assert memory.live.tasks[0].pull_share == (objective.TUNING.least_pull if lora else 1)

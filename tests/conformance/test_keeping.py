@@ -50,7 +50,7 @@ def test_releasing_a_layer_keeps_the_stand_ins(rng, released):
     model.optimizer.memory.release(released)
     model = copy.deepcopy(model)
     memory, before = model.optimizer.memory, outputs(model, x)
-    assert memory.check(model)["1"] == 0 and "Rehearses inputs" in memory.summary()
+    assert memory.check(model)["1"] == 0 and "inputs drawn from" in memory.summary()
     model.fit(x + 3, np.ones(256), batch_size=64, verbose=0)
     truth = np.sqrt(np.mean(np.square(outputs(model, x) - before)))
     assert memory.check(model)["1"] == pytest.approx(truth, rel=0.3) and truth > 1e-3
@@ -104,7 +104,7 @@ def test_the_seed_of_an_update_decides_its_stand_ins(rng):
     for seed in 1, 1, 2:
         model = network()
         model.optimizer.update_memory(model, x, seed=seed)
-        stand_ins.append(model.optimizer.memory.live.tasks[0].held_out.means)
+        stand_ins.append(model.optimizer.memory.live.tasks[0].held_out.arrays[0])
     assert np.array_equal(*stand_ins[:2]) and not np.allclose(*stand_ins[1:], atol=0.1)
 
 

@@ -11,7 +11,7 @@ from keras import layers as L
 from keras import ops
 
 from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
-from gpm_tf.anchored import buffer
+from gpm_tf.anchored import objective
 from tests.helpers import BACKEND, normal, outputs, skip_without_channels_first, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")
@@ -170,8 +170,7 @@ DRAWN = [name for name in FAMILIES if name not in ("Dense/constraint", "Reversib
 
 @pytest.mark.parametrize("name", FEW if BACKEND == "jax" else DRAWN)
 def test_rehearsal_tells_how_far_the_old_outputs_have_moved(name, rng, monkeypatch):
-    monkeypatch.setattr(buffer, "MAX_ROWS", 256)
-    monkeypatch.setattr(buffer, "TEACHER_ROWS", 256)
+    monkeypatch.setattr(objective, "TUNING", objective.Tuning(most_rows=256))
     model, _, new = build(name)
     x = rng.integers(0, 4, (256, 3)) if new.dtype.kind == "i" else normal(rng, 256, *new.shape[1:])
     model.compile(optimizer := GPMOptimizer("adam", rule="anchored"), "mse")

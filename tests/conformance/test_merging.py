@@ -9,7 +9,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer
-from gpm_tf.anchored import tasks
+from gpm_tf.anchored import objective
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning", "ignore:Skipping")
@@ -53,7 +53,7 @@ def test_each_sites_months_fade_as_they_did_there(rng):
         record(sites[0], rng, f"north {month}")
         record(sites[1], rng, f"south {month}")
     memory = copy.deepcopy(gpm_tf.merge(sites, steps=0)).optimizer.memory
-    weights = tasks.weights(memory.live.tasks, memory.rule).rehearsal
+    weights = objective.weights(memory.live.tasks, memory.rule).rehearsal
     assert list(weights.values()) == [1 / 8, 1 / 4, 1 / 2] * 2
 
 

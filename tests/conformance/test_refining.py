@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import GPMOptimizer, ProjectionMemory
-from gpm_tf.anchored import features, pools, refining
+from gpm_tf.anchored import features, refining, stand_ins
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
@@ -53,13 +53,13 @@ def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_exampl
             copy_of(model), old[0], outputs="logits", batch_size=128
         )
     report = model.optimizer.update_memory(model, old[0], batch_size=128)
-    assert "64 stand-ins that were refined" in report.rehearsal
+    assert "64 inputs refined" in report.rehearsal
     (task,) = (model := copy.deepcopy(model)).optimizer.memory.live.tasks
     assert (
         task.mismatch < unrefined.live.tasks[0].mismatch / 3
-        and task.pools[0].means.dtype == pools.FLOAT8
+        and task.stand_ins[0].arrays[0].dtype == stand_ins.FLOAT8
     )
-    made = task.pools[0].means.astype("f4")
+    made = task.stand_ins[0].arrays[0].astype("f4").reshape(64, -1)
     recorded, unseen = (
         np.linalg.norm(made[:, None] - x.reshape(256, -1), axis=2).min(axis=1).mean()
         for x in (old[0], spikes(rng, 256, [0, 1])[0])
@@ -69,7 +69,7 @@ def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_exampl
     kept, learned = (np.mean(outputs(model, x).argmax(1) == y) for x, y in (old, new))
     assert kept > 0.9 and learned > 0.9  # Fine-tuning keeps none.
     (public,) = model.optimizer.memory.live.snapshot().published().tasks
-    assert not public.pools and public.held_out is public.answers[0].decisions is None
+    assert not public.stand_ins and public.held_out is None
 
 
 def test_poor_stand_ins_are_told_of_and_make_the_check_doubtful(rng, monkeypatch):
@@ -88,5 +88,6 @@ def test_stand_ins_that_a_byte_would_spoil_take_more(rng, monkeypatch, scale, of
     model.layers[0].set_weights([kernel / scale, bias - offset * kernel.sum(axis=(0, 1))])
     x = scale * spikes(rng, 256, [0, 1])[0] + offset
     memory.update(model, x, outputs="logits", batch_size=128)
-    ((pool,),) = (task.pools for task in memory.live.tasks)
-    assert pool.kind == "refined" and pool.means.itemsize > 1 and np.isfinite(pool.means).all()
+    ((rows,),) = (task.stand_ins for task in memory.live.tasks)
+    (made,) = rows.arrays
+    assert rows.origin == "refined" and made.itemsize > 1 and np.isfinite(made).all()

@@ -12,8 +12,8 @@ from keras import ops
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
-from gpm_tf.anchored import buffer, writing
-from gpm_tf.anchored.loss import LossScale
+from gpm_tf.anchored import objective, writing
+from gpm_tf.anchored.scale import LossScale
 from gpm_tf.backend import backend
 from gpm_tf.optimizer import pull as anchored_matrices
 from gpm_tf.outputs import describe
@@ -99,15 +99,16 @@ class Counting(L.Identity):
 
 
 def test_later_tasks_reuse_the_step_and_each_counts_as_much_as_the_new_one(rng, monkeypatch):
-    """The tasks have the same inputs, so the best answer is the mean of their labels."""
-    x, traces = normal(rng, 256, 2), []
+    """The tasks have the same inputs, so the best is the mean of the label and the old answers."""
+    x, traces, answers = normal(rng, 256, 2), [], []
     model = keras.Sequential([keras.Input((2,)), Counting(), L.Dense(1)])
     anchored(model, inner=keras.optimizers.Adam(0.05), jit_compile=BACKEND != "torch")
-    for count, label in enumerate([0, 2, 4, 6], 1):
+    for label in 0, 2, 4, 6:
         monkeypatch.setattr(Counting, "sizes", [])
         model.fit(x, np.full((256, 1), label), batch_size=64, epochs=25, verbose=0)
         traces.append(Counting.sizes.count(64))
-        assert outputs(model, x).mean() == pytest.approx(count - 1, abs=0.1)
+        answers.append(np.mean([*answers, label]))
+        assert outputs(model, x).mean() == pytest.approx(answers[-1], abs=0.1)
         model.optimizer.update_memory(model, x)
     assert traces[1] > 0 and traces[2:] == [100 if BACKEND == "torch" else 0] * 2
 
@@ -141,17 +142,6 @@ def test_a_recurrent_model_is_checked_alike_whether_or_not_it_can_be_compiled(rn
         model.layers[-1].bias.assign([0.5])
         found.append(memory.check(model)["1"])
     assert found == pytest.approx([0.5, 0.5], abs=1e-5)
-
-
-def test_fit_fills_the_buffer_again_when_its_rows_are_used_up(rng, monkeypatch):
-    monkeypatch.setattr(buffer, "MAX_ROWS", 64)
-    monkeypatch.setattr(buffer, "TEACHER_ROWS", 64)
-    model, x, steps = keras.Sequential([keras.Input((2,)), L.Dense(1)]), normal(rng, 96, 2), []
-    anchored(model).update_memory(model, x)
-    fill = buffer.Rehearsal.fill
-    monkeypatch.setattr(buffer.Rehearsal, "fill", lambda *a: steps.append(a[-1]) or fill(*a))
-    model.fit(x, x[:, :1], batch_size=16, epochs=3, verbose=0)
-    assert steps == [0, 8, 16]
 
 
 def own_loss(y, logits):
@@ -196,7 +186,8 @@ def test_a_head_that_the_new_task_does_not_train_keeps_its_answers(rng, apart):
     features = L.Dense(8, "tanh")(inputs := keras.Input((3,)))
     first, second = L.Dense(2)(features), L.Dense(2)(features)
     old, x = keras.Model(inputs, first), normal(rng, 200, 3)
-    report = anchored(old).update_memory(old, 0.01 * x[:2])
+    with pytest.warns(ProtectionWarning, match="under 40 distinct examples"):
+        report = anchored(old).update_memory(old, 0.01 * x[:2])
     assert "No inputs" in report.rehearsal
     new = keras.Model(inputs, second if apart else [first, second])
     anchored(new, "mse" if apart else [None, "mse"])
@@ -254,14 +245,14 @@ def test_a_language_model_writes_its_own_text():
     model = keras.Sequential([keras.Input((4,), dtype="int32"), L.Embedding(6, 6), L.Dense(6)])
     model.set_weights([np.eye(6), 50 * np.roll(np.eye(6), 1, axis=1), np.zeros(6)])
     assert "own samples" in anchored(model, LOGITS).update_memory(model).rehearsal
-    (texts,) = model.optimizer.memory.live.tasks[0].pools
-    assert (np.diff(texts.means) % 6 == 1).all()
+    (texts,) = model.optimizer.memory.live.tasks[0].stand_ins
+    assert (np.diff(texts.arrays[0]) % 6 == 1).all()
     assert term_after(model, np.roll(2 * np.eye(6), 1, axis=0), np.zeros((8, 4), "i4")) > 10
 
 
 @pytest.mark.parametrize(("batch", "rehearsed"), [((2, 64), 32), ((2, 400), 64), ((1, 8), 16)])
 def test_a_costly_language_model_rehearses_a_quarter_of_the_tokens(monkeypatch, batch, rehearsed):
-    monkeypatch.setattr(buffer, "COSTLY", 0)
+    monkeypatch.setattr(objective, "TUNING", objective.Tuning(costly=0))
     shapes = []
 
     class Spy(L.Identity):

@@ -80,7 +80,8 @@ def test_the_check_takes_a_quantized_or_wider_model_and_says_what_it_cannot_see(
 def test_a_task_without_stand_ins_is_not_checked_and_fails_a_gate(rng):
     model = network()
     memory = anchored(model)
-    memory.update(model, normal(rng, 10, 2))
+    with pytest.warns(gpm_tf.ProtectionWarning, match="No inputs of this task"):
+        memory.update(model, normal(rng, 10, 2))
     with pytest.raises(ValueError, match="40 examples"):
         memory.check(model)
     memory.update(model, normal(rng, 64, 2))

@@ -153,10 +153,9 @@ def test_no_repeated_text_comes_back(rng, tmp_path):
     x = rng.integers(1, 200, (600, 12), "int32")
     x[::12] = x[0]
     files = stored_arrays(recorded(x, "anchored", [L.Embedding(200, 4), L.Flatten()]), tmp_path)
-    pool = {name.rpartition(".")[2]: one for name, one in files[1].items() if "task.0.0." in name}
-    likeliest = [np.bincount(row).argmax() for row in pool["tables"].astype(int).reshape(-1, 256)]
-    for texts in pool["means"].round(), np.reshape(likeliest, (-1, 12)):
-        assert (texts == x[0]).sum(axis=1).max() <= 2
+    texts = files[1]["task.0.0.0"]
+    likeliest = [np.bincount(column).argmax() for column in texts.T]
+    assert (likeliest == x[0]).sum() <= 2 and (texts == x[0]).sum(axis=1).max() <= 4
     (energies,) = files[1]["0.0.inputs.values"]
     assert len(set(np.argsort(-energies)[:12]) & set(x[0])) <= 4
 

@@ -134,7 +134,7 @@ def test_positions_are_no_rare_words_even_if_a_batch_has_as_many_examples(rng):
 def test_kept_examples_have_their_own_words():
     x = corpus(1, 1)
     model = recorded("frozen", "anchored", x, keep=400)
-    kept = model.optimizer.memory.live.tasks[0].pools[0].means
+    kept = model.optimizer.memory.live.tasks[0].stand_ins[0].arrays[0].reshape(400, -1)
     vectors = np.array(model.layers[0](x)).reshape(400, -1)
     assert np.array_equal(np.unique(kept, axis=0), np.unique(vectors, axis=0))
 

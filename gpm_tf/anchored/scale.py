@@ -1,4 +1,4 @@
-"""How far an output is from an earlier one, and how the user's loss scales with that."""
+"""Measures the scale of the user's loss, which rehearsal and the pull then take too."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf import outputs
+from gpm_tf.anchored import objective
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.outputs import Output
@@ -18,46 +19,10 @@ from gpm_tf.outputs import Output
 FIRST_STEPS, PERIOD = 8, 32
 # A loss whose curvature is below this share of its value is taken to have none.
 ROUNDING = 1e-4
-# A classifier that is sure shows no change until it errs, so its scores are divided by this. It was
-# chosen on the validation set of turned digits. Scores for each token of a text need none.
-TEMPERATURE = 3.0
 
 
-def divergence(now: Tensor, then: Tensor, kind: str, width: int | None = None) -> Tensor:
-    """Returns the mean KL divergence of two outputs' scores, or a regression's squared error.
-
-    Only the first `width` columns of `then` count. A softmax had no class beyond them, and a
-    sigmoid's labels beyond them were off. An embedding's change is relative to its length.
-    """
-    now, then = (ops.cast(x if len(x.shape) > 1 else x[:, None], "float32") for x in (now, then))
-    then = then[..., :width]
-    if kind in outputs.SOFTMAX:
-        now, then = ops.log_softmax(now)[..., :width], ops.log_softmax(then)
-        return ops.mean(ops.sum(ops.exp(then) * (then - now), axis=-1))
-    old = now[..., :width]
-    if kind == "regression":
-        return ops.mean(ops.square(old - then))
-    if kind == "embedding":
-        length = ops.mean(ops.square(then), axis=-1, keepdims=True)
-        return ops.mean(ops.square(old - then) / ops.maximum(length, 1e-12)) / 2
-    found = ops.softplus(old) - ops.softplus(then) - ops.sigmoid(then) * (old - then)
-    if width is not None and now.shape[-1] != width:
-        found = ops.concatenate([found, ops.softplus(now[..., width:])], axis=-1)
-    return ops.mean(found)
-
-
-def softened_divergence(now: Tensor, then: Tensor, kind: str, width: int | None) -> Tensor:
-    """Returns the `divergence` of the model's scores from the teacher's, at the temperature."""
-    then = ops.stop_gradient(then)
-    if kind in outputs.CONTINUOUS or len(now.shape) > 2:
-        return divergence(now, then, kind, width)
-    return TEMPERATURE**2 * divergence(now / TEMPERATURE, then / TEMPERATURE, kind, width)
-
-
-def feature_divergence(now: Tensor, then: Tensor) -> Tensor:
-    """Returns half the squared change of a batch's features, as a share of their energy."""
-    now, then = ops.cast(now, "float32"), ops.stop_gradient(ops.cast(then, "float32"))
-    return ops.mean(ops.square(now - then)) / (2 * ops.mean(ops.square(then)) + 1e-12)
+def divergence(now: Tensor, then: Tensor, kind: str) -> Tensor:
+    return ops.mean(objective.divergences(now, then, kind))
 
 
 class LossScale:

@@ -1,0 +1,243 @@
+"""Makes a task's record: samples its inputs, has stand-ins made, and notes the model's answers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from gpm_tf import outputs
+from gpm_tf.adapters.layers import takes_any_batch
+from gpm_tf.adapters.lora import trains_factors_alone
+from gpm_tf.anchored import answers, drawing, objective
+from gpm_tf.anchored.drawing import Draws
+from gpm_tf.anchored.encoding import Encoding
+from gpm_tf.anchored.entering import Entrance, NoStandIns
+from gpm_tf.anchored.reservoir import Reservoir
+from gpm_tf.anchored.stages import Chain
+from gpm_tf.anchored.stand_ins import Arrays, Place, StandIns, shorten
+from gpm_tf.anchored.strata import NO_CLASS, Census, Sample
+from gpm_tf.anchored.tasks import Answer, Task, Tasks, known_classes, stand_ins_of
+from gpm_tf.backend import backend
+from gpm_tf.backend.base import Context, Workers
+from gpm_tf.messages import listed
+from gpm_tf.outputs import CONTINUOUS
+from gpm_tf.privacy.ids import Ids
+from gpm_tf.privacy.limits import MIN_EXAMPLES
+
+
+class Recorder:
+    """Is given each batch of a task, and then makes its record.
+
+    Args:
+        model: What the batches are for.
+        earlier: The tasks so far, with each layer named by its `id` as a string. Examples that
+            are shorter than theirs are padded to fit, so that the tasks share a buffer.
+        keep: How many examples to keep as they are.
+        texts: A language model's own samples, which it rehearses in place of drawn inputs.
+        seed: For the sample and the stand-ins.
+
+    Attributes:
+        obstacle: Why the task has no stand-ins, and the fix, if it has none.
+        caution: Names any class that is too small to have stand-ins of its own.
+    """
+
+    def __init__(
+        self, model: keras.Layer, earlier: Tasks, keep: int, texts: Any, seed: int
+    ) -> None:
+        self.obstacle = ""
+        self.caution = ""
+        self._model = model
+        self._keep = keep
+        self._texts = None if keep else texts
+        self._draws = texts is None
+        self._seed = seed
+        chain = Chain(model)
+        layer = chain.entry(past_frozen=texts is None)
+        self._entrance = Entrance(chain, layer)
+        places = {rows.place.entry: rows.place for rows in stand_ins_of(earlier)}
+        self._known_place = places.get(str(id(layer)))
+        self._known_classes = known_classes(earlier)
+        # The number of the output whose classes are counted, if the model is a classifier.
+        self._main: int | None = None
+        self._census = Census("logits", ())
+        self._reservoir = Reservoir(keep, np.random.default_rng(seed))
+        self._place: Place | None = None
+        # The count of each output's numbers, for one example.
+        self._output_sizes: list[int] = []
+
+    def add(
+        self,
+        batch: Any,
+        results: Any,
+        held: Mapping[int, Answer],
+        undisguised: Callable[[], Context] | None,
+    ) -> None:
+        """Takes a batch, the model's `results` for it, and the outputs by their number.
+
+        The frozen layers may disguise rare tokens, except within `undisguised`. An example that may
+        be kept then has its arrays twice: for the moments, and as they are.
+        """
+        if self.obstacle or self._texts is not None:
+            return
+        try:
+            if self._place is None:
+                self._entrance.prove(batch, results)
+                shapes = (getattr(value, "shape", ()) for value in tree.flatten(results))
+                self._output_sizes = [math.prod(n or 1 for n in shape[1:]) for shape in shapes]
+                self._choose_classifier(tree.flatten(results), held)
+            place, arrays = self._entrance.take(batch)
+        except NoStandIns as obstacle:
+            self.obstacle = str(obstacle)
+            return
+        if self._keep and undisguised:
+            with undisguised():
+                arrays += self._entrance.take(batch)[1]
+        self._place = place.holding(self._place or place)
+        classes = np.full(len(arrays[0]), NO_CLASS)
+        if self._main is None:
+            self._census.counts += len(classes)
+        else:
+            scores = outputs.scores(tree.flatten(results)[self._main], held[self._main].kind)
+            classes = self._census.add(backend.to_numpy(scores))
+        self._reservoir.add(arrays, classes, self._place)
+
+    def _choose_classifier(self, results: list[Any], held: Mapping[int, Answer]) -> None:
+        """Takes the output with the heaviest loss, of those that classify whole examples."""
+        for index, answer in sorted(held.items(), key=lambda pair: pair[1].weight):
+            if answer.trained and answer.kind not in CONTINUOUS and len(results[index].shape) <= 2:
+                self._main = index
+                self._census = Census(answer.kind, self._known_classes[answer.key])
+
+    def task(self, held: Mapping[int, Answer], ids: Ids, workers: Workers) -> Task:
+        """Returns the task's record, with each layer named by its `id` as a string.
+
+        `held` has the outputs by their number. With several workers, the sample is the first one's.
+        """
+        task = Task("", answers=tuple(held.values()))
+        if not held:
+            self.obstacle = "no output of the model has a gradient. Record one that gives scores"
+        if workers.sum([bool(self.obstacle)])[0]:
+            self.obstacle = self.obstacle or "another worker's inputs allow none. See its warning"
+            return task
+        rng = np.random.default_rng(self._seed)  # The same on every worker.
+        if self._texts is not None:
+            place, draws = self._written()
+            return _Answering(self._entrance, place, held, set(), workers).into(task, draws, None)
+
+        place, arrays, sample = self._sample(workers)
+        count = len(place.leaves)
+        kept = tuple(array[sample.fair_order()[: self._keep]] for array in arrays[-count:])
+        if self._main is not None:
+            main = dataclasses.replace(held[self._main], classes=self._census.common)
+            task = Task("", answers=tuple({**held, self._main: main}.values()))
+            self.caution = "" if self._keep else _too_small(self._census)
+        drawn = None
+        if self._draws:
+            conceal = functools.partial(ids.conceal, rng=rng)
+            encoding = Encoding(place, arrays[:count], conceal, ids.are_looked_up)
+            try:
+                drawn = drawing.draw(self._entrance, place, encoding, sample, workers, rng)
+            except NoStandIns as obstacle:
+                self.obstacle = str(obstacle)
+        stored = {index for index in held if answers.are_storable(self._output_sizes[index], place)}
+        answering = _Answering(self._entrance, place, held, stored, workers)
+        task = answering.into(task, drawn, kept if self._keep else None)
+        if not task.stand_ins and not self.obstacle:
+            self.obstacle = "the model's outputs for its stand-ins are not finite. Use `keep=N`"
+        return task
+
+    def _sample(self, workers: Workers) -> tuple[Place, Arrays, Sample]:
+        assert self._place is not None
+        place = self._place.holding(self._known_place or self._place)
+        if not self._entrance.chain.takes(place.shapes, self._entrance.start):
+            place = self._place
+        classes, arrays = self._reservoir.sample(place)
+        self._census.counts = workers.from_chief(self._census.counts)
+        sample = Sample(workers.from_chief(classes), self._census.shares())
+        arrays = tuple(map(workers.from_chief, arrays))
+        place = place.with_shapes(array.shape[1:] for array in arrays[: len(place.leaves)])
+        return place, arrays, sample
+
+    def _written(self) -> tuple[Place, Draws]:
+        """Whole matrices can learn a model's few texts by heart, so they need all of the pull."""
+        place, arrays = self._entrance.take(self._texts)
+        pull_share = objective.TUNING.least_pull if trains_factors_alone(self._model) else 1.0
+        return place, Draws("written", arrays, len(arrays[0]) // 16, pull_share)
+
+
+def _too_small(census: Census) -> str:
+    small = [str(label) for label in census.rare if census.counts[label] < MIN_EXAMPLES]
+    if not small:
+        return ""
+    return (
+        f"The model gives class {listed(small)} to under {MIN_EXAMPLES} of this task's "
+        f"{census.counts.sum():,} examples. Moments of so few would give them away, so such a "
+        "class is only weakly protected. Record more of it, or store some examples with `keep=N`."
+    )
+
+
+class _Answering:
+    """Has the model answer a task's inputs. It keeps the scores of the outputs in `stored`."""
+
+    def __init__(
+        self,
+        entrance: Entrance,
+        place: Place,
+        held: Mapping[int, Answer],
+        stored: set[int],
+        workers: Workers,
+    ) -> None:
+        self._entrance = entrance
+        self._place = place
+        self._held = held
+        self._workers = workers
+        self._can_run = takes_any_batch(entrance.chain.model)
+        self._stored = stored if self._can_run else set()
+        kinds = {index: answer.kind for index, answer in held.items()}
+        self._answerer = answers.Answerer(entrance.chain, entrance.start, place, kinds, stored)
+
+    def into(self, task: Task, draws: Draws | None, kept: Arrays | None) -> Task:
+        """Returns the record with its stand-ins. Kept and made-up ones get half the weight each."""
+        sets = [StandIns("kept", self._place, kept)] if kept else []
+        if draws:
+            arrays = tuple(shorten(self._workers.from_chief(array)) for array in draws.arrays)
+            rows = StandIns(draws.origin, self._place, arrays)
+            sets.append(rows.take(np.arange(draws.held_out, len(rows))))
+            task = dataclasses.replace(task, pull_share=draws.pull_share, mismatch=draws.mismatch)
+            if self._can_run and draws.held_out:
+                task = self._with_held_out(task, rows.take(np.arange(draws.held_out)))
+        sets = list(filter(None, map(self._with_scores, sets)))
+        shared = (dataclasses.replace(rows, share=1 / len(sets)) for rows in sets)
+        return dataclasses.replace(task, stand_ins=tuple(shared))
+
+    def _with_scores(self, rows: StandIns) -> StandIns:
+        results = self._answerer(rows) if self._stored else {}
+        return self._with(rows, {index: results[index] for index in self._stored})
+
+    def _with_held_out(self, task: Task, rows: StandIns) -> Task:
+        if all(answer.kind in CONTINUOUS for answer in task.answers):
+            # A mean of numbers needs fewer than a share does.
+            rows = rows.take(np.arange(min(len(rows), drawing.MEASURED)))
+        results = self._answerer(rows)
+        for index in self._stored:
+            results[index] = answers.decisions(results[index], self._held[index].kind)
+        checksum = answers.checksum(self._entrance.chain, self._entrance.start)
+        held_out = self._with(rows, results) or None
+        return dataclasses.replace(task, held_out=held_out, checksum=checksum)
+
+    def _with(self, rows: StandIns, results: answers.ByOutput) -> StandIns:
+        """Drops the rows for which a result is not finite, as a logarithm may give for a draw."""
+        is_finite = np.ones(len(rows), bool)
+        scores = {}
+        for index, array in sorted(results.items()):
+            array = self._workers.from_chief(array.astype(np.float32)).astype(array.dtype)
+            is_finite &= np.isfinite(array).reshape(len(rows), -1).all(axis=1)
+            scores[self._held[index].key] = array
+        return dataclasses.replace(rows, scores=scores).take(np.flatnonzero(is_finite))
