@@ -19,6 +19,7 @@ from gpm_tf.optimizer import checks
 from gpm_tf.optimizer.contradictions import contradiction
 from gpm_tf.optimizer.guard import Guard
 from gpm_tf.optimizer.optimizer import GPMOptimizer, optimizer_of
+from gpm_tf.optimizer.repair import repair
 from gpm_tf.recording.batches import Data
 from gpm_tf.recording.survey import Request
 
@@ -100,6 +101,7 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
         return fit(*args, **kwargs)
     guard, given = optimizer.guard, dict(zip(_FIT_ARGUMENTS, args, strict=False)) | kwargs
     guard.compiled(model)
+    repair(guard, model)
     room = None
     if guard.live.tasks and "blocked" not in guard.told:
         room = checks.Room(model, guard.live.layers, given.get("x"), given.get("y"))

@@ -211,6 +211,39 @@ def test_a_class_too_small_for_moments_is_named_unless_an_earlier_task_has_it(rn
     memory.update(model, blobs(rng, [10, 500, 500])[0])
 
 
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_the_next_fit_repairs_what_a_forgotten_task_did(rng, reloaded):
+    def error():
+        return np.sqrt(np.mean(np.square(outputs(model, x) - np.sin(x[:, :1]))))
+
+    model = keras.Sequential([keras.Input((2,)), L.Dense(16, "relu"), L.Dense(1)])
+    memory, x, errors = anchored(model), normal(rng, 1024, 2), {}
+    for name, shift in ("sound", 0), ("bad", 10):
+        with warnings.catch_warnings(action="ignore"):
+            fit(model, x, np.sin(x[:, :1]) + shift)
+        memory.update(model, x, name=name)
+        errors[name] = error()
+    memory.forget("bad")
+    model = copy.deepcopy(model) if reloaded else model
+    assert error() > 3
+    fit(model, x, np.sin(x[:, :1]), epochs=0)
+    assert error() < errors["sound"] + 0.05
+    before = outputs(model, x)
+    fit(model, x, np.sin(x[:, :1]), epochs=0)
+    np.testing.assert_array_equal(outputs(model, x), before)
+
+
+def test_a_repair_that_would_do_harm_is_undone(rng):
+    model = keras.Sequential([keras.Input((2,)), L.Dense(8, "tanh"), L.Dense(1)])
+    memory, x = anchored(model), normal(rng, 200, 2)
+    memory.update(model, x)
+    memory.update(model, x + 1)
+    memory.forget("2")
+    before = outputs(model, x)
+    fit(model, x, before, epochs=0)
+    np.testing.assert_array_equal(outputs(model, x), before)
+
+
 def test_ids_that_few_examples_have_do_not_crowd_out_the_numbers_beside_them(rng):
     ids, numbers = keras.Input((), dtype="int32"), keras.Input((4,))
     joined = L.Concatenate()([L.Embedding(50_000, 2)(ids), numbers])
