@@ -16,7 +16,7 @@ LIBRARY = [
 ]  # fmt: skip
 MAY_IMPORT = {part: set(LIBRARY[:place]) for place, part in enumerate(LIBRARY)} | {
     "subspace": set(),
-    "classes": {"backend", "recording"},
+    "classes": {"backend", "recording", "subspace"},
     "benchmarks": {"files"},
     "architectures": set(),
     "results": set(),

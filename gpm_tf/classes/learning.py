@@ -19,6 +19,7 @@ from gpm_tf.classes.solve import scales, solve
 from gpm_tf.classes.state import HeadState
 from gpm_tf.classes.sums import RunningSums, Sums
 from gpm_tf.recording.batches import Data
+from gpm_tf.subspace.drift import Sample
 
 # A correction for drift warns if it has fewer examples, or misses more of the features' spread.
 # It is refused if it misplaces an unseen class by more than the whole spread.
@@ -93,7 +94,7 @@ def learn_classes(
         head.bind(model)
         return
 
-    running, sample = RunningSums(lift, head.multi_label), drift.Sample(lift.features)
+    running, sample = RunningSums(lift, head.multi_label), Sample(lift.features)
     for found, tags in data.chunks(moved, labelled=not correct_only):
         if not correct_only:
             running.add(_lifted(head, found[0]), tags)
@@ -183,7 +184,7 @@ def _lifted(head: IncrementalHead, found: np.ndarray) -> np.ndarray:
 
 
 def _corrected(
-    head: IncrementalHead, sums: Sums, sample: drift.Sample, force: bool, verbose: bool
+    head: IncrementalHead, sums: Sums, sample: Sample, force: bool, verbose: bool
 ) -> Sums:
     """Carries the sums over to today's backbone, and says so."""
     before, after = (_lifted(head, one)[:, : sums.columns] for one in (sample.before, sample.after))

@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpm_tf
-from gpm_tf.classes import copies, drift, solve
+from gpm_tf.classes import copies, solve
+from gpm_tf.classes.drift import correct
 from gpm_tf.classes.lift import Lift
 from gpm_tf.classes.sums import RunningSums
+from gpm_tf.subspace import drift
 from tests.classes.blobs import accuracy, blobs, learned
 
 
@@ -219,7 +221,7 @@ def test_the_correction_equals_its_formula_written_out(rng, monkeypatch):
 
     missed = np.array([change[i] - before[i] @ shift(np.arange(9) != i) for i in range(9)])
     moved = old + old @ shift(slice(None))
-    found = drift.correct(sums_of(old, y), before, before + change, scale)
+    found = correct(sums_of(old, y), before, before + change, scale)
     noise = 50 / 9 * missed.T @ missed
     expected = moved.T @ moved + (noise + np.diag(noise.diagonal())) / 2
     np.testing.assert_allclose(found.sums.upper(), np.triu(expected), atol=1e-9)
