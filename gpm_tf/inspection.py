@@ -19,7 +19,7 @@ from gpm_tf.adapters.layers import layer_paths, weighted_layers
 from gpm_tf.adapters.sites import LowRank
 from gpm_tf.anchored import stand_ins, tasks
 from gpm_tf.backend import backend, internals
-from gpm_tf.memory.checking import Check
+from gpm_tf.memory.check import Check
 from gpm_tf.memory.live import LiveMemory
 from gpm_tf.memory.reports import SATURATED, table
 from gpm_tf.memory.state import BoundLayer, Layers, current
@@ -72,7 +72,7 @@ def _reached_through(lora: LowRank, inputs: Subspace) -> Subspace:
 def sizes(live: LiveMemory) -> tuple[int, int]:
     """Returns the bytes of protection and of statistics. An array that is shared counts once."""
     memories = [bound.memory for bound in current(live.layers)]
-    protection = {id(a): a for rows in tasks.stand_ins_of(live.tasks) for a in rows.stored}
+    protection = {id(a): a for rows in tasks.rows_of(live.tasks) for a in rows.stored}
     statistics = {id(a): a for task in live.tasks if task.held_out for a in task.held_out.stored}
     for matrix in (matrix for memory in memories for matrix in memory.matrices.values()):
         protection.update((id(array), array) for array in matrix.arrays)
@@ -89,7 +89,7 @@ def summary(live: LiveMemory, models: Sequence[keras.Layer]) -> str:
     for layer in (layer for layer in weighted_layers(*models) if id(layer) not in layers):
         rows += [(f"{paths[id(layer)]}/{key}", "free", why) for key in internals.own_weights(layer)]
     bases, statistics = sizes(live)
-    rehearsed = stand_ins.describe(tasks.stand_ins_of(live.tasks))
+    rehearsed = stand_ins.describe(tasks.rows_of(live.tasks))
     last = f"Tasks recorded: {len(live.tasks)}. Bases: {bases:,} bytes. "
     last += f"Statistics: {statistics:,} bytes."
     return "\n".join(filter(None, [table(("Weight", "Treatment", "Why"), rows), rehearsed, last]))

@@ -14,8 +14,9 @@ from gpm_tf.anchored import tasks
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory import checking, forgetting, growth, matching, reports, storage, stores, widening
+from gpm_tf.memory.check import Check
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in
-from gpm_tf.memory.state import LayerMemory, current, named_matrices
+from gpm_tf.memory.state import LayerMemory, anchor_values, current, named_matrices
 from gpm_tf.messages import warn
 from gpm_tf.outputs import Kinds
 from gpm_tf.recording import threads
@@ -129,6 +130,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         verbose: bool = True,
         keep: int | None = None,
         name: str | None = None,
+        validation: Data = None,
     ) -> reports.UpdateReport:
         """Protects what `model` does on `data`. It succeeds for all layers, or changes nothing.
 
@@ -141,6 +143,8 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
                 iterator of batches, a batched `tf.data.Dataset`, a `PyDataset` or a `DataLoader`.
                 Labels are ignored. A KerasHub task's preprocessor is applied. With several
                 workers, each passes its own shard. A language model needs none: it writes its own.
+                Nor does a pretrained backbone, before the first task: the anchored rule then holds
+                its features.
             threshold: The share of each layer's input energy to protect, in (0, 1]. At 1 the
                 outputs on `data` no longer move; lower values leave more room for new tasks.
                 By default it is 0.97 of the energy about the mean input, and more where that takes
@@ -168,6 +172,9 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             keep: For the anchored rule, how many random inputs to store as they are, and rehearse.
                 By default it stores none, but only moments of groups of them.
             name: The task's name, which no earlier one may have. By default "1", "2" and so on.
+            validation: Held-out inputs of the task, in any form that `data` takes. `check` needs
+                them for a classifier of photographs or text. Only moments of their features are
+                kept, and training is the same without them.
 
         Returns:
             The rank of each matrix, and the share of energy that it protects.
@@ -180,7 +187,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             raise RuntimeError("Update the memory between tasks, outside any compiled function.")
         options = threshold, exclude, max_rank, batch_size, first_examples, patches_per_image, seed
         survey = self._survey(
-            model, Request(*options, include, outputs, steps, verbose, keep, name)
+            model, Request(*options, include, outputs, steps, verbose, keep, name, validation)
         )
         with threads.updating(model):
             return self._update(survey, data)
@@ -193,10 +200,11 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         old = widening.with_widened(live.layers, model)
         earlier = widening.with_new_columns(live.tasks, old, [model])
         ids = {bound.memory.name: str(id(bound.layer)) for bound in current(old)}
-        recordings = record(survey, data, statistics, tuple(t.on_layers(ids) for t in earlier))
+        by_ids = tuple(task.on_layers(ids) for task in earlier)
+        recordings = record(survey, data, statistics, by_ids, lambda: anchor_values(old))
         grown = growth.grow(old, earlier, survey, recordings, live.unprojectable, statistics)
         live.commit(grown.layers, grown.tasks, [model])
-        if not live.tasks[-1].stand_ins and survey.rehearses:
+        if not live.tasks[-1].can_be_rehearsed and survey.rehearses:
             live.told.add(live.tasks[-1].fingerprint)
         live.input_specs = {id(model): grown.input_spec}
         live.learning = live.unrecorded = False
@@ -208,7 +216,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             )
         return grown.report
 
-    def check(self, model: keras.Layer) -> checking.Check:
+    def check(self, model: keras.Layer, x: Data = None) -> Check:
         """Measures, without old data, how far a model's answers on each task have moved.
 
         It compares them to the answers at the task's update, on stand-ins that are never rehearsed.
@@ -216,18 +224,19 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         Args:
             model: The recorded model, or another with its inputs and outputs, such as a copy that
                 was trained without protection, or quantized. Neither it nor the memory changes.
+            x: Any current inputs, in any form that `update` takes. They show how the features of a
+                classifier of photographs or text have moved, if it has learned since its update.
 
         Returns:
             A mapping from each task's name, which prints as a table. For a classifier it has the
-            share of answers that have changed. For a regression it has their root mean square
-            change, in the output's units. Of several outputs, that with the heaviest loss counts.
-            A task that cannot be checked has NaN. Its `doubts` say by name which figures are
-            missing or not to be trusted, and why.
+            share of answers that have changed, with each class counting alike, and its `by_class`
+            has each class's share. For a regression it has their root mean square change, in the
+            output's units. A figure that cannot be trusted is NaN, and its `doubts` say why.
 
         Raises:
             ValueError: No task has stand-ins, or none fits the model.
         """
-        return checking.check(self.live, model)
+        return checking.check(self.live, model, x)
 
     def forget(self, name: str) -> None:
         """Stops protecting an anchored task, and deletes its stand-ins.

@@ -1,9 +1,11 @@
 """Small models, data and an independent NumPy working of the paper, shared by the tests."""
 
+import functools
 import os
 import pathlib
 import subprocess
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -157,7 +159,24 @@ def python(*args, cwd=ROOT, env=None, check=True):
     return done
 
 
-# For a test whose tasks have too few examples to be rehearsed.
-PULL_ALONE = pytest.mark.filterwarnings(
-    "ignore:No inputs of this task are rehearsed", "ignore:Task .* is not rehearsed"
-)
+def pull_alone(test):
+    """Marks a test whose tasks have too few examples to be rehearsed.
+
+    A mark of pytest's would not do, as a module's filter overrides that of a test.
+    """
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No inputs of this task are|Task .* is not rehearsed")
+            test(*args, **kwargs)
+
+    return run
+
+
+def spikes(rng, count, channels, width=4):
+    """Sparse events in the channel of each series' class, whose features no Gaussian has."""
+    y = rng.permutation(np.resize(channels, count))
+    events = 4 * (rng.random((count, 64, 1)) < 0.1) * rng.choice([-1, 1], (count, 64, 1))
+    noise = normal(rng, count, 64, width) / 10
+    return (events * np.eye(width)[y][:, None] + noise).astype("f4"), y

@@ -30,6 +30,13 @@ def preprocessed(model: keras.Layer, inputs: Any) -> Any:
     return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
 
 
+def made_up_samples(model: Any) -> Any:
+    """Returns two texts, or else two images, for a task's preprocessor."""
+    if getattr(model.preprocessor, "tokenizer", None) is not None:
+        return ["It is 1 of The,", "and NOT a."]
+    return np.linspace(0, 255, 2 * 32 * 32 * 3, dtype=np.float32).reshape(2, 32, 32, 3)
+
+
 def preprocessing(model: Any) -> Any:
     """Returns a task's preprocessor as a config without names, which is equal for two alike."""
     if not has_preprocessor(model):

@@ -63,7 +63,7 @@ def layer_paths(model: keras.Layer) -> dict[int, str]:
 
 def made_up_batch(model: keras.Model) -> list[Any]:
     """Returns a tensor for each input of a graph: numbers below 1, the ids 0 and 1, or a text."""
-    rng = np.random.default_rng(0)
+    rng = np.random.RandomState(0)  # Stored signatures rely on its stream, which never changes.
     batch = []
     for symbolic in model.inputs:
         shape = [symbolic.shape[0] or 2, *(length or ANY_LENGTH for length in symbolic.shape[1:])]
@@ -72,7 +72,7 @@ def made_up_batch(model: keras.Model) -> list[Any]:
         elif "float" in symbolic.dtype:
             array = rng.random(shape).astype(symbolic.dtype)
         else:
-            array = rng.integers(2, size=shape).astype(symbolic.dtype)
+            array = rng.randint(2, size=shape).astype(symbolic.dtype)
         batch.append(backend.to_tensor(array))
     return batch
 

@@ -29,16 +29,24 @@ def identified(model: keras.Layer) -> tuple[tuple[int, int], ...]:
     return tuple((len(tokens), _checksum(tokens)) for tokens in found)
 
 
-def check_order(model: keras.Layer, recorded: tuple[tuple[int, int], ...]) -> None:
-    """Refuses a model whose vocabularies do not begin as those that were `identified`."""
+def out_of_order(model: keras.Layer, recorded: tuple[tuple[int, int], ...]) -> keras.Layer | None:
+    """Returns a layer whose vocabulary does not begin as one that was `identified`, if any."""
     layers = lookups(model) if recorded else []
-    for layer in layers if len(layers) == len(recorded) else ():
+    if len(layers) != len(recorded):
+        return None
+    for layer in layers:
         tokens = layer.get_vocabulary()
         if not any(_checksum(tokens[:size]) == checksum for size, checksum in recorded):
-            raise ValueError(
-                f"The vocabulary of '{layer.name}' is not in the order that the memory recorded, "
-                f"so old words or ids would get the weights of others. {HOW_TO_GROW}"
-            )
+            return layer
+    return None
+
+
+def check_order(model: keras.Layer, recorded: tuple[tuple[int, int], ...]) -> None:
+    if (layer := out_of_order(model, recorded)) is not None:
+        raise ValueError(
+            f"The vocabulary of '{layer.name}' is not in the order that the memory recorded, "
+            f"so old words or ids would get the weights of others. {HOW_TO_GROW}"
+        )
 
 
 def grown(layer: Any, tokens: Iterable[Any]) -> Any:

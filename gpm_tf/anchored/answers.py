@@ -1,4 +1,4 @@
-"""What a model answers to stand-ins, and how far two sets of such answers differ."""
+"""What a model answers to stand-ins."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import collections
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -22,6 +23,9 @@ MAX_SCORES = 2**12
 TOLERANCE = 1e-3
 # Likewise, for a model that computes in 16 bits.
 COARSE_TOLERANCE = 0.03
+
+# The decision for scores that hold NaN or infinity.
+NOT_FINITE = -1
 
 # By an output's number.
 ByOutput = dict[int, np.ndarray]
@@ -62,12 +66,20 @@ class Answerer:
 
 
 def _decide(scores: Tensor, kind: str) -> Tensor:
-    """Returns the top class, or whether each label is on, or else the output itself."""
-    if kind in outputs.SOFTMAX:
-        return ops.argmax(scores, axis=-1)
+    """Returns the top class, or 1 for each label that is on, or else the output itself.
+
+    A score of minus infinity is fine, as it only rules a class out.
+    """
     if len(scores.shape) == 1:
         scores = scores[:, None]
-    return scores if kind in outputs.CONTINUOUS else scores > 0
+    if kind in outputs.CONTINUOUS:
+        return scores
+    if kind in outputs.SOFTMAX:
+        is_sound = ops.isfinite(ops.max(scores, axis=-1)) & ~ops.any(ops.isnan(scores), axis=-1)
+        return ops.where(is_sound, ops.cast(ops.argmax(scores, axis=-1), "int32"), NOT_FINITE)
+    return ops.cast(
+        ops.where(ops.isfinite(scores), ops.cast(scores > 0, "int32"), NOT_FINITE), "int8"
+    )
 
 
 def decisions(scores: np.ndarray, kind: str) -> np.ndarray:
@@ -79,37 +91,29 @@ def are_storable(size: int, place: Place) -> bool:
     return size <= max(MAX_SCORES, place.width)
 
 
-def change(then: np.ndarray, now: np.ndarray) -> float:
-    """Returns the share of decisions that differ, or for numbers their root mean square change.
-
-    Outputs that were added since `then` do not count. Any other change of shape gives NaN.
-    """
-    now = now[..., : then.shape[-1]]
-    if now.shape != then.shape:
-        return float("nan")
-    if then.dtype.kind == "f":
-        return float(np.sqrt(np.mean(np.square(now - then, dtype=np.float64))))
-    return float(np.mean(now != then))
+def tolerance(*chains: Chain) -> float:
+    """Returns the share by which these models may round a result."""
+    layers = internals.all_layers(*(chain.model for chain in chains))
+    is_coarse = any("16" in str(layer.compute_dtype) for layer in layers)
+    return COARSE_TOLERANCE if is_coarse else TOLERANCE
 
 
 def agree(expected: Sequence[Tensor], actual: Sequence[Tensor], *chains: Chain) -> bool:
     """Whether two lists of results differ only by the rounding of these models."""
-    layers = internals.all_layers(*(chain.model for chain in chains))
-    is_coarse = any("16" in str(layer.compute_dtype) for layer in layers)
-    tolerance = COARSE_TOLERANCE if is_coarse else TOLERANCE
+    share = tolerance(*chains)
     if [tuple(value.shape) for value in expected] != [tuple(value.shape) for value in actual]:
         return False
     pairs = zip(map(backend.to_numpy, expected), map(backend.to_numpy, actual), strict=True)
     return all(
-        np.allclose(a, b, rtol=0, atol=tolerance * np.abs(np.nan_to_num(a)).max(), equal_nan=True)
+        np.allclose(a, b, rtol=0, atol=share * np.abs(np.nan_to_num(a)).max(), equal_nan=True)
         for a, b in pairs
     )
 
 
-def checksum(chain: Chain, start: int) -> int:
-    """Identifies the weights before stage `start`, which stand-ins that enter there never meet."""
+def checksum(layers: Sequence[keras.Layer]) -> int:
+    """Identifies the weights of some layers, such as those that stand-ins never meet."""
     total = 0
-    for layer in chain.layers(0, start):
+    for layer in layers:
         for weight in internals.own_weights(layer).values():
             total = zlib.crc32(np.ascontiguousarray(backend.to_numpy(weight)).tobytes(), total)
     return total

@@ -28,12 +28,16 @@ class Features:
     """Statistics of what enters the layers of a model, from one of its stages on.
 
     Where a layer acts at many positions, they are each channel's mean and deviation over those.
+
+    Attributes:
+        has_positions: Whether that is so, for each depth of the last batch.
     """
 
     def __init__(self, chain: Chain, start: int, place: Place) -> None:
         self._chain = chain
         self._start = start
         self._place = place
+        self.has_positions: list[bool] = []
         inside = {id(layer) for layer in chain.layers(start)}
         loops = [x for x in internals.all_layers(chain.model) if isinstance(x, keras.layers.RNN)]
         cells = {id(cell) for loop in loops for cell in internals.all_layers(loop.cell)}
@@ -54,7 +58,8 @@ class Features:
             for layer in self._layers:
                 stack.enter_context(_noting_inputs(layer, rows, seen))
             self._chain.outputs(self._place.nest(values), self._start, {})
-        fitting = (layer for layer in self._layers if _fits(seen.get(id(layer)), rows))
+        fitting = [layer for layer in self._layers if _fits(seen.get(id(layer)), rows)]
+        self.has_positions = [len(seen[id(layer)].shape) > 2 for layer in fitting]
         return [_statistics(seen[id(layer)], layer) for layer in fitting]
 
     def of(self, arrays: Arrays) -> list[np.ndarray]:

@@ -130,7 +130,7 @@ def fit(
     usable = rows[np.concatenate([indices for indices, _ in strata])]
     unit = column_units(usable.var(axis=0))
     unit[list(columns.lengths)] /= len(unit) ** 0.5  # So a group's series are of like length.
-    usual = np.median(usable[:: len(usable) // MIN_EXAMPLES], axis=0)
+    usual = np.median(usable[:: max(1, len(usable) // MIN_EXAMPLES)], axis=0)
     is_rare = (usable != usual).sum(axis=0) < MIN_HOLDERS  # Only a few rows have another value.
     size = max(GROUP_EXAMPLES, len(usable) // MAX_GROUPS)
     gaussians = []
@@ -146,7 +146,7 @@ def fit(
     return Mixture(gaussians, shares, columns)
 
 
-def _leading(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
+def leading(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
     """Returns the rows' principal directions, each as long as the rows are along it."""
     span = rng.standard_normal((len(rows), min(rank + 8, *rows.shape)), np.float32)
     for _ in range(2):
@@ -158,7 +158,7 @@ def _leading(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarra
 def groups(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Splits rows by k-means into groups of about `size`. One that is too small is shared out."""
     rows = rows - rows.mean(axis=0)
-    axes = _leading(rows, 2 * MAX_RANK, rng)
+    axes = leading(rows, 2 * MAX_RANK, rng)
     points = rows @ (axes / np.maximum(np.linalg.norm(axes, axis=1, keepdims=True), 1e-30)).T
     starts = rng.choice(points, max(1, len(rows) // size), replace=False)
     with warnings.catch_warnings(action="ignore"):  # It warns of an empty group.
@@ -166,13 +166,13 @@ def groups(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.nda
     while True:
         labels, _ = scipy.cluster.vq.vq(points, centres)
         sizes = np.bincount(labels, minlength=len(centres))
-        if sizes.min() >= MIN_EXAMPLES:
+        if sizes.min() >= MIN_EXAMPLES or len(centres) == 1:
             return [np.flatnonzero(labels == group) for group in range(len(centres))]
         centres = np.delete(centres, sizes.argmin(), axis=0)
 
 
 def moments(
-    rows: np.ndarray, unit: np.ndarray, rng: np.random.Generator
+    rows: np.ndarray, unit: np.ndarray, rng: np.random.Generator, max_rank: int = MAX_RANK
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns a group's mean, directions and margins, as a `Gaussian` has them.
 
@@ -186,6 +186,6 @@ def moments(
     rows = (rows - mean) / unit
     lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     rows *= np.minimum(1, np.quantile(lengths, 0.95) / lengths) / len(rows) ** 0.5
-    directions = _leading(rows, min(MAX_RANK, len(rows) // MIN_HOLDERS), rng)
+    directions = leading(rows, min(max_rank, len(rows) // MIN_HOLDERS), rng)
     rest = np.sqrt(np.maximum(np.square(rows).sum(axis=0) - np.square(directions).sum(axis=0), 0))
     return mean, directions * unit, np.stack([rest * unit, low, high])

@@ -2,11 +2,14 @@
 
     the new task's loss
     + scale * sum over the old tasks of  weight * divergence(its stand-ins' scores now, and then)
+    + scale * sum over the tasks that are rehearsed at the head of
+          weight * (hold * the features' change on the new inputs + cross-entropy on its rows)
     + scale * sum over the layers of  pull * share * tr(Dᵀ A D G) / 2
 
-The second line is knowledge distillation, which `Rehearsal` adds to the loss. The third is a K-FAC
-estimate of the harm that the distance D from the anchor does. `optimizer/pull.py` applies it as a
-proximal step. `scale` is that of the user's loss, from `scale.py`. `weights` gives all the rest.
+The second line is knowledge distillation, which `Rehearsal` adds to the loss, and `at_head` has the
+third. The last is a K-FAC estimate of the harm that the distance D from the anchor does.
+`optimizer/pull.py` applies it as a proximal step. `scale` is that of the user's loss, from
+`scale.py`. `weights` gives all the rest.
 
 For an ablation, set `objective.TUNING = dataclasses.replace(objective.TUNING, ...)`.
 """
@@ -68,6 +71,31 @@ class Tuning:
     # at least this many times. CIFAR-100, for networks with 4 and with 11 matrices.
     refined_pull: float = 4.0
 
+    # The rest are for tasks that are rehearsed at the head. CIFAR-100, GTSRB and PACS.
+    # The features' change on the new inputs has this weight, for each old task.
+    hold: float = 2.0
+    # A backbone that is held from the start has a pull of its own, and needs only this.
+    backbone_hold: float = 0.12
+    # Such a task leaves this share to the pull, which holds what the new inputs do not show.
+    head_pull: float = 1.0
+    # The pull on a pretrained backbone, for a change as large as its weights.
+    backbone_curvature: float = 60.0
+    # Fewer examples than this say less against the hold and the pull, which grow in proportion.
+    enough_examples: int = 1024
+    # A task has this many rows of features for each of its classes.
+    rows_per_class: int = 160
+    # They deviate this many times as far as the real ones. A network fits its training examples
+    # more tightly than it does unseen ones.
+    spread: float = 1.4
+    # This share of a class's covariance is its own, and the rest is that of all classes.
+    own_covariance: float = 0.8
+    # Before a head is fitted, the covariance gains this share of its mean eigenvalue.
+    shrinkage: float = 1.2
+    # The penalty on that head's squared weights, for whitened features.
+    head_decay: float = 0.015
+    # The spread and the penalty leave that head unsure, so its scores are divided by this.
+    head_temperature: float = 0.65
+
 
 TUNING = Tuning()
 
@@ -86,6 +114,11 @@ class Weights:
     rehearsal: dict[str, float]
     pull: dict[str, float]
     pull_share: float
+
+
+def fading(tasks: Tasks, rule: AnchoredRule) -> dict[str, float]:
+    """Returns the share of each task's weight that the half-life has left, by its name."""
+    return {name: 0.5 ** (age / (rule.half_life or np.inf)) for name, age in ages(tasks).items()}
 
 
 def weights(
@@ -108,7 +141,7 @@ def weights(
     """
     runs = list(itertools.accumulate(not task.continues for task in tasks))
     parts = {task.name: 1 / runs.count(run) for task, run in zip(tasks, runs, strict=True)}
-    fades = {name: 0.5 ** (age / (rule.half_life or np.inf)) for name, age in ages(tasks).items()}
+    fades = fading(tasks, rule)
     anchored = [task for task in tasks if task.anchored]
     total = min(1.0, rule.strength) * sum(parts[t.name] * fades[t.name] for t in anchored)
     allowed = 1 / max(1.0, total) if sgd else 1.0
@@ -188,3 +221,17 @@ def feature_distillation(now: Tensor, then: Tensor) -> Tensor:
     then = ops.stop_gradient(ops.cast(then, "float32"))
     change = ops.mean(ops.square(ops.cast(now, "float32") - then))
     return TUNING.feature_weight * change / (2 * ops.mean(ops.square(then)) + 1e-12)
+
+
+def feature_change(now: Tensor, then: Tensor) -> Tensor:
+    """Returns the squared change of a batch's features as a share of their variance.
+
+    A batch of one has no variance, so a hundredth of the features' energy is the least that counts.
+    """
+    variance = ops.maximum(ops.mean(ops.var(then, axis=0)), ops.mean(ops.square(then)) / 100)
+    return ops.mean(ops.square(now - then)) / (variance + 1e-12)
+
+
+def scarcity(examples: float) -> float:
+    """Returns what the hold and the pull are multiplied by, for a task of so many examples."""
+    return max(1.0, TUNING.enough_examples / max(1, examples))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,7 +15,7 @@ from keras import tree
 from gpm_tf import outputs
 from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.adapters.lora import trains_factors_alone
-from gpm_tf.anchored import answers, drawing, objective
+from gpm_tf.anchored import answers, changes, drawing, objective, signatures
 from gpm_tf.anchored.drawing import Draws
 from gpm_tf.anchored.encoding import Encoding
 from gpm_tf.anchored.entering import Entrance, NoStandIns
@@ -29,7 +29,10 @@ from gpm_tf.backend.base import Context, Workers
 from gpm_tf.messages import listed
 from gpm_tf.outputs import CONTINUOUS
 from gpm_tf.privacy.ids import Ids
-from gpm_tf.privacy.limits import MIN_EXAMPLES
+from gpm_tf.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
+
+# Each class has this many held-out stand-ins, if the task has twice as many of it.
+HELD_OUT_OF_A_CLASS = 32
 
 
 class Recorder:
@@ -42,6 +45,7 @@ class Recorder:
         keep: How many examples to keep as they are.
         texts: A language model's own samples, which it rehearses in place of drawn inputs.
         seed: For the sample and the stand-ins.
+        draws: Whether to make stand-ins from the inputs' moments.
 
     Attributes:
         obstacle: Why the task has no stand-ins, and the fix, if it has none.
@@ -49,14 +53,14 @@ class Recorder:
     """
 
     def __init__(
-        self, model: keras.Layer, earlier: Tasks, keep: int, texts: Any, seed: int
+        self, model: keras.Layer, earlier: Tasks, keep: int, texts: Any, seed: int, draws: bool
     ) -> None:
         self.obstacle = ""
         self.caution = ""
         self._model = model
         self._keep = keep
         self._texts = None if keep else texts
-        self._draws = texts is None
+        self._draws = draws
         self._seed = seed
         chain = Chain(model)
         layer = chain.entry(past_frozen=texts is None)
@@ -84,7 +88,7 @@ class Recorder:
         The frozen layers may disguise rare tokens, except within `undisguised`. An example that may
         be kept then has its arrays twice: for the moments, and as they are.
         """
-        if self.obstacle or self._texts is not None:
+        if self.obstacle or not (self._keep or self._draws):
             return
         try:
             if self._place is None:
@@ -130,12 +134,15 @@ class Recorder:
         if self._texts is not None:
             place, draws = self._written()
             return _Answering(self._entrance, place, held, set(), workers).into(task, draws, None)
+        if not (self._keep or self._draws):
+            return task
 
         place, arrays, sample = self._sample(workers)
         count = len(place.leaves)
         kept = tuple(array[sample.fair_order()[: self._keep]] for array in arrays[-count:])
         if self._main is not None:
-            main = dataclasses.replace(held[self._main], classes=self._census.common)
+            rare = tuple(c for c in self._census.rare if self._census.counts[c] >= MIN_HOLDERS)
+            main = dataclasses.replace(held[self._main], classes=self._census.common, rare=rare)
             task = Task("", answers=tuple({**held, self._main: main}.values()))
             self.caution = "" if self._keep else _too_small(self._census)
         drawn = None
@@ -173,7 +180,9 @@ class Recorder:
 
 
 def _too_small(census: Census) -> str:
-    small = [str(label) for label in census.rare if census.counts[label] < MIN_EXAMPLES]
+    """A class that the model is never sure of may be common, and only hard to tell."""
+    learned = (label for label in census.rare if census.is_sure[label])
+    small = [str(label) for label in learned if census.counts[label] < MIN_EXAMPLES]
     if not small:
         return ""
     return (
@@ -181,6 +190,18 @@ def _too_small(census: Census) -> str:
         f"{census.counts.sum():,} examples. Moments of so few would give them away, so such a "
         "class is only weakly protected. Record more of it, or store some examples with `keep=N`."
     )
+
+
+def _held_out(rows: StandIns, count: int, held: Sequence[Answer]) -> np.ndarray:
+    """Marks the first `count` rows, and up to half of a class that is scarce among those."""
+    is_held_out = np.arange(len(rows)) < count
+    for answer in held:
+        if answer.own and (scores := (rows.scores or {}).get(answer.key)) is not None:
+            decisions = answers.decisions(scores, answer.kind)
+            for label in answer.own:
+                members = np.flatnonzero(changes.members(decisions, answer, label))
+                is_held_out[members[: min(HELD_OUT_OF_A_CLASS, len(members) // 2)]] = True
+    return is_held_out
 
 
 class _Answering:
@@ -205,15 +226,16 @@ class _Answering:
 
     def into(self, task: Task, draws: Draws | None, kept: Arrays | None) -> Task:
         """Returns the record with its stand-ins. Kept and made-up ones get half the weight each."""
-        sets = [StandIns("kept", self._place, kept)] if kept else []
+        sets = [self._with_scores(StandIns("kept", self._place, kept))] if kept else []
         if draws:
             arrays = tuple(shorten(self._workers.from_chief(array)) for array in draws.arrays)
-            rows = StandIns(draws.origin, self._place, arrays)
-            sets.append(rows.take(np.arange(draws.held_out, len(rows))))
+            rows = self._with_scores(StandIns(draws.origin, self._place, arrays))
+            is_held_out = _held_out(rows, draws.held_out, task.answers)
+            sets.append(rows.take(np.flatnonzero(~is_held_out)))
             task = dataclasses.replace(task, pull_share=draws.pull_share, mismatch=draws.mismatch)
-            if self._can_run and draws.held_out:
-                task = self._with_held_out(task, rows.take(np.arange(draws.held_out)))
-        sets = list(filter(None, map(self._with_scores, sets)))
+            if self._can_run and is_held_out.any():
+                task = self._with_held_out(task, rows.take(np.flatnonzero(is_held_out)))
+        sets = list(filter(None, sets))
         shared = (dataclasses.replace(rows, share=1 / len(sets)) for rows in sets)
         return dataclasses.replace(task, stand_ins=tuple(shared))
 
@@ -228,9 +250,8 @@ class _Answering:
         results = self._answerer(rows)
         for index in self._stored:
             results[index] = answers.decisions(results[index], self._held[index].kind)
-        checksum = answers.checksum(self._entrance.chain, self._entrance.start)
-        held_out = self._with(rows, results) or None
-        return dataclasses.replace(task, held_out=held_out, checksum=checksum)
+        task = dataclasses.replace(task, held_out=self._with(rows, results) or None)
+        return signatures.signed(task, self._entrance.chain, self._entrance.start)
 
     def _with(self, rows: StandIns, results: answers.ByOutput) -> StandIns:
         """Drops the rows for which a result is not finite, as a logarithm may give for a draw."""

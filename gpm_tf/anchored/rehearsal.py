@@ -13,6 +13,7 @@ from keras import ops, tree
 
 from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.anchored import objective, tasks, teacher
+from gpm_tf.anchored.at_head.holding import Holding
 from gpm_tf.anchored.buffer import Buffer, Member
 from gpm_tf.anchored.stand_ins import OutputKey, StandIns
 from gpm_tf.anchored.tasks import Answer, Task, Tasks
@@ -36,6 +37,7 @@ class Rehearsal:
         example_cost: The multiply-adds that one example takes in the layers that train.
 
     Attributes:
+        holding: The part for tasks that are rehearsed at the head, if there are any.
         batch_share: The rows that a step rehearses, for each example of its batch.
         obstacles: For each task that is not rehearsed through all layers that train, the cause and
             the fix.
@@ -64,18 +66,21 @@ class Rehearsal:
             for key, members in _by_buffer(records).items()
         }
         self._buffers = {key: buffer for key, buffer in self._all_buffers.items() if buffer.starts}
+        self.holding = Holding.of(model, records, self._held, layers, anchors)
         # The share of the pull, and then each output's whole weight.
         self._weights: Any = None
 
     @property
     def variables(self) -> list[Any]:
         """What a step reads."""
-        return [self._weights, *(v for buffer in self._buffers.values() for v in buffer.variables)]
+        parts = [*self._buffers.values(), *filter(None, [self.holding])]
+        return [self._weights, *(variable for part in parts for variable in part.variables)]
 
     @property
     def pull_share(self) -> Tensor:
         """What the pull is multiplied by in a step that rehearses."""
-        return backend.read(self._weights)[0]
+        share = backend.read(self._weights)[0]
+        return share * self.holding.scarcity if self.holding else share
 
     def fill(self, records: Tasks, rule: AnchoredRule, sgd: bool) -> None:
         """Takes in the tasks' stand-ins and weights. The same arguments give the same rows."""
@@ -100,6 +105,10 @@ class Rehearsal:
             share = sum(shares[key])
             taught = {held: whole[held.answer.key] * share / reaching[held] for held in reaching}
             buffer.fill(list(members[key].values()), shares[key], taught, rng)
+        if self.holding:
+            self.holding.fill(
+                records, weights.rehearsal, objective.weights(records, rule).rehearsal
+            )
         values = [weights.pull_share, *(whole[held.answer.key] for held in self._held)]
         if self._weights is None:  # Within a replica's step, an assignment would miss the others.
             self._weights = backend.variable(np.array(values, np.float32), self.model.weights[0])
@@ -108,12 +117,16 @@ class Rehearsal:
 
     def _obstacle(self, task: Task) -> str:
         """Says why a task is not rehearsed through all layers that train, if it is not."""
-        if not task.stand_ins:
+        if not task.can_be_rehearsed:
             return f"it has no stand-ins, as an export has none. {RECORD_AGAIN}"
+        if task.holds_features and not task.answers:
+            return "" if self.holding else "this model has no head. Call its own `fit`"
         keys = {answer.key for answer in task.answers}
         outputs = [held for held in self._held if held.answer.key in keys]
         if not outputs:
             return "its head is in no model at hand. Call `memory.attach` on a model that has it"
+        if task.features:
+            return self._obstacle_at_head(task)
         buffers = [self._all_buffers[_buffer_key(rows)] for rows in task.stand_ins]
         reached = [(held, b.starts[held]) for b in buffers for held in outputs if held in b.starts]
         if not reached:
@@ -124,6 +137,16 @@ class Rehearsal:
                 f"train now. Freeze those again. {RECORD_AGAIN}"
             )
         return ""
+
+    def _obstacle_at_head(self, task: Task) -> str:
+        """Another model's head needs no rows, as it does not train."""
+        is_in_model = task.answers[0].key in {answer.key for answer in self.answers.values()}
+        if self.holding and (self.holding.old_classes or not is_in_model):
+            return ""
+        return (
+            "its head is no longer a plain Dense layer with the features that it had. Change a "
+            f"model with `gpm_tf.widen`. {RECORD_AGAIN}"
+        )
 
     @property
     def answers(self) -> dict[int, Answer]:

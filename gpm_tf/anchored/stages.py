@@ -174,6 +174,16 @@ class Chain:
         stages = enumerate(self._layers)
         return next((n for n, layers in stages if any(one is layer for one in layers)), None)
 
+    def feeder(self, start: int) -> keras.Layer | None:
+        """Returns the layer whose result is all that enters a stage, if it runs only there."""
+        if not 0 < start < len(self._stages):
+            return None
+        node = self._stages[start - 1].nodes[-1]
+        uses = sum(other.operation is node.operation for s in self._stages for other in s.nodes)
+        feeds = list(map(id, node.outputs)) == list(map(id, self._stages[start - 1].outputs))
+        is_layer = isinstance(node.operation, keras.Layer)
+        return node.operation if is_layer and feeds and uses == 1 else None
+
     def start_for(self, place: Place, entry: keras.Layer) -> int | None:
         """Returns the stage where the stand-ins of a place enter, if they fit it."""
         if (start := self.start(entry)) is None:

@@ -115,7 +115,8 @@ class StandIns:
 
     Attributes:
         origin: They were `"drawn"` from moments, `"refined"` after that, `"written"` by a language
-            model, or are real inputs that the user has `"kept"`.
+            model, or are real inputs that the user has `"kept"`. Rows of `"features"` stand for
+            what enters the head: see `Task`.
         place: Where they enter.
         arrays: Their values, perhaps in a shorter type.
         share: Their part of the task's weight.
@@ -201,15 +202,16 @@ def interleave(counts: Iterable[int], weights: Iterable[float]) -> np.ndarray:
 def describe(sets: Iterable[StandIns]) -> str:
     """Says what is rehearsed, with a line for each origin and each layer where some enter."""
     phrases = {
-        "drawn": "inputs drawn from moments",
-        "refined": "inputs refined from moments",
-        "kept": "kept inputs",
-        "written": "of the model's own samples",
+        "drawn": "inputs drawn from moments, from '{}' on",
+        "refined": "inputs refined from moments, from '{}' on",
+        "kept": "kept inputs, from '{}' on",
+        "written": "of the model's own samples, from '{}' on",
+        "features": "rows of features drawn from moments, at the head after '{}'",
     }
     counts = collections.Counter[tuple[str, str]]()
     for rows in {id(rows.arrays[0]): rows for rows in sets}.values():
         counts[rows.place.entry, rows.origin] += len(rows)
     return "\n".join(
-        f"Rehearses {count:,} {phrases[origin]}, from '{entry}' on."
+        f"Rehearses {count:,} {phrases[origin].format(entry)}."
         for (entry, origin), count in counts.items()
     )

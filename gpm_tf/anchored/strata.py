@@ -16,6 +16,8 @@ from gpm_tf.privacy.screening import screened
 
 # The class of an example to which the model gives none with a probability of over a half.
 NO_CLASS = -1
+# The model is sure of a class above this probability.
+SURE = 0.9
 
 # The indices of some rows, and their share of the draws.
 Stratum = tuple[np.ndarray, float]
@@ -33,10 +35,12 @@ class Census:
 
     Attributes:
         counts: The examples of each class, and last those of `NO_CLASS`.
+        is_sure: For each class, whether the model was sure of it for some example.
     """
 
     def __init__(self, kind: str, known: Collection[int]) -> None:
         self.counts: np.ndarray = np.zeros(1, int)
+        self.is_sure: np.ndarray = np.zeros(1, bool)
         self._kind = kind
         self._known = known
 
@@ -44,11 +48,13 @@ class Census:
         """Counts a batch, and returns the class for each row of its scores."""
         scores = scores.reshape(len(scores), -1)
         if self._kind in SOFTMAX:
-            is_on = scipy.special.softmax(scores, axis=1) > 0.5
+            chances = scipy.special.softmax(scores, axis=1)
         elif scores.shape[1] == 1:
-            is_on = np.hstack([scores <= 0, scores > 0])
+            chances = scipy.special.expit(np.hstack([-scores, scores]))
         else:
-            is_on = np.hstack([scores > 0, (scores <= 0).all(axis=1, keepdims=True)])
+            chances = scipy.special.expit(np.c_[scores, -scores.max(axis=1)])
+        is_on = chances > 0.5
+        self.is_sure = self.is_sure | (chances > SURE).any(axis=0)
         if len(self.counts) == 1:
             self.counts = np.zeros(is_on.shape[1] + 1, int)
         rarest = np.where(is_on, self.counts[:-1], np.inf).argmin(axis=1)

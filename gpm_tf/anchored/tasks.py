@@ -34,6 +34,7 @@ class Answer:
         width: The length of its last axis when it was recorded, unless that varies by itself.
         trained: Whether the task had a loss for it.
         classes: Those that it commonly gave to the task's examples, if it is the main classifier.
+        rare: Those that it gave to few of them, and that no earlier task commonly had.
     """
 
     head: str
@@ -43,6 +44,12 @@ class Answer:
     width: int | None
     trained: bool = True
     classes: tuple[int, ...] = ()
+    rare: tuple[int, ...] = ()
+
+    @property
+    def own(self) -> tuple[int, ...]:
+        """The task's classes. If the model gave it any other, that was a mistake."""
+        return tuple(sorted((*self.classes, *self.rare)))
 
     @property
     def key(self) -> OutputKey:
@@ -65,11 +72,16 @@ class Task:
         held_out: Stand-ins that are never rehearsed, by which a model is checked.
         mismatch: How unlike the real inputs its stand-ins are: see `features.mismatch`.
         checksum: That of the weights before the layer where they enter.
+        signature: Tells the preprocessing before that layer: see `signatures`.
         vocabularies: The size and the checksum of each vocabulary in the model.
         time: Orders the tasks by when they were learned. Those of models that have been merged
             may have the same.
         fingerprint: Is equal for copies of this record, whatever has become of their names.
         awaits_repair: Whether a later task has been forgotten since the last `fit`.
+        holds_features: Whether later steps hold what enters the head, on their own inputs.
+        features: Made-up rows of that, with their classes in place of scores. Their place names
+            the last layer before the head.
+        has_data: It is False for a pretrained backbone.
     """
 
     name: str
@@ -82,16 +94,31 @@ class Task:
     held_out: StandIns | None = None
     mismatch: float = 0.0
     checksum: int = 0
+    signature: tuple[float, ...] = ()
     vocabularies: tuple[tuple[int, int], ...] = ()
     time: int = 0
     fingerprint: str = ""
     awaits_repair: bool = False
+    holds_features: bool = False
+    features: StandIns | None = None
+    has_data: bool = True
+
+    @property
+    def rehearsed(self) -> tuple[StandIns, ...]:
+        """All of its rows but the held-out ones."""
+        return (*self.stand_ins, self.features) if self.features else self.stand_ins
+
+    @property
+    def can_be_rehearsed(self) -> bool:
+        """A backbone, or a head that keeps its own classes, has no answers that would need rows."""
+        return bool(self.rehearsed) or (self.holds_features and not self.answers)
 
     def map_rows(self, change: Callable[[StandIns], StandIns | None]) -> Task:
         """Changes each set of stand-ins, the held-out one too. `None` drops a set."""
         stand_ins = tuple(filter(None, map(change, self.stand_ins)))
         held_out = self.held_out and change(self.held_out)
-        return dataclasses.replace(self, stand_ins=stand_ins, held_out=held_out)
+        features = self.features and change(self.features)
+        return dataclasses.replace(self, stand_ins=stand_ins, held_out=held_out, features=features)
 
     def on_layers(self, names: Mapping[str, str]) -> Task:
         """Returns the record with new `names` for its layers, and without the other layers."""
@@ -125,7 +152,7 @@ def fingerprint(task: Task, arrays: Iterable[np.ndarray]) -> str:
 def stamp(task: Task, earlier: Tasks) -> Task:
     """Returns a new record with its time and its fingerprint."""
     time = max((other.time for other in earlier), default=0) + (not task.continues)
-    arrays = (rows.arrays[0] for rows in task.stand_ins)
+    arrays = (rows.arrays[0] for rows in task.rehearsed)
     identity = task.fingerprint or fingerprint(task, arrays)
     return dataclasses.replace(task, time=time, fingerprint=identity)
 
@@ -140,7 +167,8 @@ def free_name(tasks: Tasks, wanted: str | None) -> str:
     """Returns the name of the next task: `wanted`, or else the next number."""
     taken = [task.name for task in tasks]
     if wanted is None:
-        return next(str(n) for n in itertools.count(len(tasks) + 1) if str(n) not in taken)
+        numbers = itertools.count(1 + sum(task.has_data for task in tasks))
+        return next(str(n) for n in numbers if str(n) not in taken)
     if not isinstance(wanted, str) or not wanted:
         raise ValueError(f'`name` must be a string, such as "2026-03". Received: {wanted!r}')
     if wanted in taken:
@@ -158,6 +186,7 @@ def join(ours: Tasks, theirs: Tasks) -> Tasks:
                 traces={**twin.traces, **task.traces},
                 anchored=twin.anchored + task.anchored,
                 stand_ins=twin.stand_ins + task.stand_ins,
+                features=twin.features or task.features,
                 answers=twin.answers + task.answers,
                 pull_share=max(twin.pull_share, task.pull_share),
             )
@@ -166,8 +195,18 @@ def join(ours: Tasks, theirs: Tasks) -> Tasks:
 
 
 def stand_ins_of(tasks: Tasks) -> list[StandIns]:
-    """Returns all that the tasks rehearse, the oldest first."""
+    """Returns the tasks' stand-ins for inputs, the oldest first."""
     return [rows for task in tasks for rows in task.stand_ins]
+
+
+def rows_of(tasks: Tasks) -> list[StandIns]:
+    """Likewise, with their rows of features."""
+    return [rows for task in tasks for rows in task.rehearsed]
+
+
+def features_for(tasks: Tasks, key: OutputKey) -> list[StandIns]:
+    """Returns the tasks' rows of features for one head."""
+    return [t.features for t in tasks if t.features and key in (t.features.scores or ())]
 
 
 def answers_of(tasks: Tasks) -> dict[OutputKey, Answer]:
@@ -187,14 +226,14 @@ def known_classes(tasks: Tasks) -> dict[OutputKey, set[int]]:
 def outline(tasks: Tasks) -> Hashable:
     """Is equal for two sets of records that the same compiled step can rehearse."""
     answers = {(key, answer.kind, answer.width) for key, answer in answers_of(tasks).items()}
-    sets = {(rows.place, rows.origin, frozenset(rows.scores or ())) for rows in stand_ins_of(tasks)}
-    return frozenset(answers), frozenset(sets)
+    sets = {(rows.place, rows.origin, frozenset(rows.scores or ())) for rows in rows_of(tasks)}
+    return frozenset(answers), frozenset(sets), any(task.holds_features for task in tasks)
 
 
 def within_budget(tasks: Tasks) -> Tasks:
     """Thins the largest sets of stand-ins, until all of them fit."""
     held_out = [task.held_out for task in tasks if task.held_out]
-    thinned = _thin(stand_ins_of(tasks), BUDGET) | _thin(held_out, HELD_OUT_BUDGET)
+    thinned = _thin(rows_of(tasks), BUDGET) | _thin(held_out, HELD_OUT_BUDGET)
     return tuple(task.map_rows(lambda rows: thinned.get(rows, rows)) for task in tasks)
 
 

@@ -174,6 +174,10 @@ class Backend(abc.ABC):
         """Takes rows of a tensor, or of a variable without copying all of it."""
         return self.read(array)[places]
 
+    def scatter(self, variable: Any, places: Tensor, rows: Tensor) -> None:
+        """Overwrites some rows of a `variable`, without copying all of it."""
+        variable.assign(ops.scatter_update(self.read(variable), places[:, None], rows))
+
     def scaled_rows(self, table: Tensor, factors: Tensor) -> Tensor:
         """Multiplies each row by its factor. A factor of 0 gives 0, even for a row of NaN."""
         factors = ops.cast(factors, table.dtype)[:, None]

@@ -117,6 +117,13 @@ def input_signature(model: keras.Model) -> list[Any]:
     return list(get_input_signature(model))
 
 
+def validation_part(x: Any, share: float) -> Any:
+    """Returns the inputs that `fit` holds out for a `validation_split`."""
+    from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+
+    return train_validation_split((x,), share)[1][0]
+
+
 def held_value(variable: keras.Variable) -> Any:
     """Returns the tensor in a variable, which is `None` while a `fit` under JAX has taken it."""
     return variable._value

@@ -254,6 +254,9 @@ class TensorFlow(base.Backend):
     def gather(self, array: Any, places: Tensor) -> Tensor:
         return tf.gather(array, places)
 
+    def scatter(self, variable: Any, places: Tensor, rows: Tensor) -> None:
+        variable.scatter_update(tf.IndexedSlices(rows, places))
+
     def scaled_rows(self, table: Tensor, factors: Tensor) -> Tensor:
         if not isinstance(table, tf.IndexedSlices):
             return tf.math.multiply_no_nan(table, tf.cast(factors, table.dtype)[:, None])

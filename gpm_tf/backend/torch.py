@@ -134,6 +134,9 @@ class Torch(base.Backend):
     def untraced(self, function: F) -> F:
         return torch.compiler.disable(function)
 
+    def scatter(self, variable: Any, places: Tensor, rows: Tensor) -> None:
+        variable.value.data[places.long()] = rows
+
     def in_step(self) -> Context:
         return torch.no_grad()
 

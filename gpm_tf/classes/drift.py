@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-import scipy.linalg
 from scipy.linalg import blas
 
 from gpm_tf.classes.sums import Sums, packed
@@ -69,19 +68,7 @@ def correct(
     overall = None if sums.overall is None else moved(sums.overall)
     carried = dataclasses.replace(sums, totals=totals, overall=overall, products=packed(products))
 
-    misplaced = _misplaced(moved.inverse, after[:, random], (change * scale)[:, random])
+    means = [half.mean(axis=0) for half in moved.errors_across(after[:, random])]
+    misplaced = (np.array(means) * scale)[:, random]
     sizes = (change * scale)[:, used], (errors * scale)[:, used], misplaced
     return Correction(carried, *(float(np.sqrt(np.mean(part**2))) for part in sizes))
-
-
-def _misplaced(inverse: np.ndarray, rows: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """Returns the mean error on each half of the examples, of a map fitted on the other half.
-
-    The halves are parted along the main axis of `rows`, so they differ as classes do, and no labels
-    are needed.
-    """
-    rows, last = rows - rows.mean(axis=0), len(rows) - 1
-    side = scipy.linalg.eigh(rows @ rows.T, subset_by_index=[last, last])[1][:, 0] > 0
-    halves = [half for half in (side, ~side) if half.any()]
-    means = [np.linalg.solve(inverse[np.ix_(h, h)], h[h] / h.sum()) @ inverse[h] for h in halves]
-    return np.array(means) @ change

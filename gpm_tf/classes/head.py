@@ -74,6 +74,9 @@ class IncrementalHead(keras.layers.Layer):
         Learning", NeurIPS 2023.
     """
 
+    # Tells the anchored rule that this is the head, and that its classes need no rehearsal.
+    keeps_its_classes = True
+
     def __init__(
         self,
         width: int | None = None,

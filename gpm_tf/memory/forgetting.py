@@ -41,7 +41,7 @@ def _layer(bound: BoundLayer, task: Task, others: list[Task], scaled: _Scaled) -
     """`scaled` has the factors that were scaled already, since several matrices may share one."""
     memory = bound.memory
     users = [one for one in others if memory.name in one.anchored]
-    if memory.name not in task.anchored or not all(one.stand_ins for one in users):
+    if memory.name not in task.anchored or not all(one.can_be_rehearsed for one in users):
         return bound  # A task without stand-ins has only the pull, which must not get weaker.
     if not users:
         matrices = {

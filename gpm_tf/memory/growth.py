@@ -137,7 +137,12 @@ def grow(
         warn("This update protects nothing: every weight is excluded, unused or left free.")
     ordered = tuple(rows[target] for target in survey.targets if target in rows)
     warn_of_limits(ordered)
-    task = recording.task.on_layers({str(key): one.memory.name for key, one in layers.items()})
+    names = {str(key): one.memory.name for key, one in layers.items()}
+    moved = {name: task.on_layers(names) for name, task in recording.moved.items()}
+    earlier = tuple(moved.get(task.name, task) for task in earlier)
+    task = recording.task.on_layers(names)
+    if not task.has_data and survey.request.name is None and not earlier:
+        name = "backbone"
     task = dataclasses.replace(
         task,
         name=name,
@@ -148,7 +153,7 @@ def grow(
     )
     records = tasks.within_budget((*earlier, tasks.stamp(task, earlier)))
     rehearsal = _rehearsal(records, task, recording.obstacle) if survey.rehearses else ""
-    if survey.rehearses and not task.stand_ins:
+    if survey.rehearses and not task.can_be_rehearsed:
         warn(rehearsal)
     report = UpdateReport(recording.examples, ordered, rehearsal, left_out, name)
     return Growth(layers, records, report, recording.input_spec)
@@ -156,9 +161,11 @@ def grow(
 
 def _rehearsal(records: Tasks, task: Task, obstacle: str) -> str:
     """Says what later training will rehearse."""
-    if not task.stand_ins:
+    if not task.can_be_rehearsed:
         return f"No inputs of this task are rehearsed, and only the pull protects it: {obstacle}."
-    lines = [stand_ins.describe(tasks.stand_ins_of(records))]
+    lines = [stand_ins.describe(tasks.rows_of(records))]
+    if task.holds_features:
+        return f"Later training holds what enters the head.\n{lines[0]}".strip()
     origins = {rows.origin for rows in task.stand_ins}
     if task.held_out and "written" not in origins:
         lines.append(

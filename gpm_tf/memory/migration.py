@@ -26,8 +26,7 @@ from gpm_tf.anchored.gaussians import Columns, Gaussian, Mixture
 from gpm_tf.anchored.stand_ins import Leaf, Place, StandIns, shorten
 from gpm_tf.anchored.tasks import Answer, Task, Tasks
 from gpm_tf.anchored.teacher import NamedLayers
-from gpm_tf.backend import backend
-from gpm_tf.memory.state import LayerMemory, Layers, current
+from gpm_tf.memory.state import LayerMemory, Layers, anchor_values
 from gpm_tf.subspace import AnchoredRule, rules
 
 # No file has more tasks than this, unless it is damaged.
@@ -101,11 +100,7 @@ def answer(records: Tasks, layers: Layers, named: NamedLayers, model: keras.Laye
     """
     if all(rows.scores is not None for rows in tasks.stand_ins_of(records)):
         return records
-    anchors: dict[int, Any] = {}
-    with backend.in_step():
-        for site, matrix in (pair for bound in current(layers) for pair in bound.sites()):
-            if matrix.curvature:
-                site.put(backend.to_tensor(matrix.curvature.anchor), anchors)
+    anchors = anchor_values(layers)
     held = teacher.held_outputs(model, tasks.answers_of(records), named)
 
     def with_scores(rows: StandIns, task: Task) -> StandIns:

@@ -112,6 +112,16 @@ def current(layers: Layers) -> list[BoundLayer]:
     return [bound for bound in layers.values() if not bound.superseded]
 
 
+def anchor_values(layers: Layers) -> dict[int, Any]:
+    """Returns values, by the variables' ids, under which the layers are as they were recorded."""
+    values: dict[int, Any] = {}
+    with backend.in_step():
+        for site, matrix in (pair for bound in current(layers) for pair in bound.sites()):
+            if matrix.curvature:
+                site.put(backend.to_tensor(matrix.curvature.anchor), values)
+    return values
+
+
 def keys_of(layers: Layers) -> set[int]:
     """Returns the `backend.key` of every weight in these layers."""
     weights = (w for bound in layers.values() for w in internals.own_weights(bound.layer).values())

@@ -32,8 +32,8 @@ FORMAT = "gpm_tf.memory"
 # values, stand-ins in floats of one byte, and the `unconcealed` flag, which is set for every older
 # memory.
 # Version 7 has each task's stand-ins and their scores, in place of pools of Gaussians. It added the
-# task's time and fingerprint, and the list of the arrays' names. It conceals rare tokens, so
-# `unconcealed` is also set for an older memory of an embedding.
+# task's time, fingerprint, signature and rows of features, and the list of the arrays' names. It
+# conceals rare tokens, so `unconcealed` is also set for an older memory of an embedding.
 FORMAT_VERSION = 7
 
 
@@ -87,7 +87,9 @@ def _task_entry(task: Task, prefix: str, out: _Writer) -> dict[str, Any]:
     sets = [_rows_entry(rows, f"{prefix}.{n}", out) for n, rows in enumerate(task.stand_ins)]
     held_out = task.held_out and _rows_entry(task.held_out, f"{prefix}.held_out", out)
     answers = list(map(vars, task.answers))
-    return vars(task) | {"stand_ins": sets, "answers": answers, "held_out": held_out}
+    features = task.features and _rows_entry(task.features, f"{prefix}.features", out)
+    rows = {"stand_ins": sets, "held_out": held_out, "features": features}
+    return vars(task) | rows | {"answers": answers}
 
 
 def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
@@ -233,15 +235,20 @@ def _task(entry: Any, arrays: _Reader, version: int) -> Task:
         task,
         stand_ins=tuple(_stand_ins(rows, arrays) for rows in entry["stand_ins"]),
         held_out=entry["held_out"] and _stand_ins(entry["held_out"], arrays),
+        signature=tuple(map(float, entry["signature"])),
         time=int(entry["time"]),
         fingerprint=str(entry["fingerprint"]),
         awaits_repair=bool(entry["awaits_repair"]),
+        holds_features=bool(entry["holds_features"]),
+        features=entry["features"] and _stand_ins(entry["features"], arrays),
+        has_data=bool(entry["has_data"]),
     )
 
 
 def _answer(entry: Any) -> Answer:
     fields = (entry[name] for name in ("head", "position", "kind", "weight", "width", "trained"))
-    return dataclasses.replace(Answer(*fields), classes=tuple(entry.get("classes", ())))
+    classes = tuple(entry.get("classes", ()))
+    return dataclasses.replace(Answer(*fields), classes=classes, rare=tuple(entry.get("rare", ())))
 
 
 def _stand_ins(entry: Any, arrays: _Reader) -> StandIns:

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpm_tf.adapters.base import known_sites, loose_sites
 from gpm_tf.adapters.layers import old_entries, weighted_layers
-from gpm_tf.anchored import answers
+from gpm_tf.anchored import signatures
 from gpm_tf.anchored.stages import Chain
 from gpm_tf.anchored.stand_ins import StandIns
 from gpm_tf.anchored.tasks import Task, Tasks
@@ -144,7 +144,8 @@ def with_new_columns(tasks: Tasks, layers: Layers, models: Sequence[keras.Layer]
         return None
 
     def lengthen(rows: StandIns) -> StandIns:
-        return _lengthen(rows, layers, *stage) if (stage := entrance(rows)) else rows
+        stage = None if rows.origin == "features" else entrance(rows)
+        return _lengthen(rows, layers, *stage) if stage else rows
 
     def grow(task: Task) -> Task:
         grown = task.map_rows(lengthen)
@@ -154,7 +155,7 @@ def with_new_columns(tasks: Tasks, layers: Layers, models: Sequence[keras.Layer]
             and (stage := entrance(task.held_out))
         ):
             # A Normalization before the stand-ins has grown too.
-            return dataclasses.replace(grown, checksum=answers.checksum(*stage))
+            return signatures.signed(grown, *stage)
         return grown
 
     return tuple(map(grow, tasks))

@@ -9,13 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 import keras
-import numpy as np
 
 from gpm_tf.adapters import hub, lora
 from gpm_tf.adapters.layers import made_up_batch
 from gpm_tf.anchored import answers
 from gpm_tf.anchored.stages import Chain
-from gpm_tf.anchored.stand_ins import StandIns
 from gpm_tf.backend import backend, internals
 
 
@@ -28,15 +26,12 @@ def preprocess_alike(first: Chain, other: Chain, stop: int) -> bool:
     return _agree(first, other, {}, made_up_batch(other.model), 0, stop)
 
 
-def compute_alike(first: Chain, other: Chain, rows: StandIns, start: int, stop: int | None) -> bool:
-    """Whether `first`, given the weights of `other`, answers stand-ins as `other` does."""
+def compute_alike(first: Chain, other: Chain, batch: Any, start: int, stop: int | None) -> bool:
+    """Whether `first`, given the weights of `other`, answers a batch as `other` does."""
     weights = {}
     for layer, twin in zip(first.layers(0, stop), other.layers(0, stop), strict=True):
         weights.update(lora.values_for(layer, twin))
-    inputs = getattr(other.model, "inputs", None)
-    count = (inputs and inputs[0].shape[0]) or 8
-    batch = rows.place.nest(rows.values(np.arange(count) % len(rows)))
-    return _agree(first, other, weights, batch, start, stop)
+    return batch is None or _agree(first, other, weights, batch, start, stop)
 
 
 def _agree(

@@ -47,6 +47,8 @@ def _records(sources: list[Source], paths: dict[int, str]) -> tasks.Tasks:
         for task in source.live.tasks:
             answers = (a for a in task.answers if id(source.named[a.head]) not in source.idle)
             task = dataclasses.replace(task, answers=tuple(answers), time=-ages[task.name])
+            if task.features:  # Nothing shows how merging has moved its features.
+                task = dataclasses.replace(task, held_out=None)
             originals.setdefault(task.fingerprint, (task.on_layers(names), source.title))
     uses = collections.Counter(task.name for task, _ in originals.values())
     records = []

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from gpm_tf.adapters import vocabularies
+from gpm_tf.adapters.layers import made_up_batch
 from gpm_tf.anchored import answers, tasks
 from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import internals
@@ -30,6 +32,7 @@ class Source:
 
     Attributes:
         twins: The merged model's layer for each of its own, by their ids.
+        holds_features: Whether some task of it is rehearsed at the head.
         idle: The ids of its heads that no task of it has trained.
         shares: For each task's name, 1 over the number of models that have that task. So a task
             that they all inherited counts once in the merge.
@@ -44,9 +47,8 @@ class Source:
         self.named = {self.bound(layer).memory.name: layer for layer in self.chain.layers()}
         if any(getattr(layer, "quantization_mode", None) for layer in self.chain.layers()):
             raise self.refusal("it is quantized. Merge first, and quantize the result.")
-        if not self.live.tasks or not all(
-            task.stand_ins and task.answers for task in self.live.tasks
-        ):
+        learned = [task for task in self.live.tasks if task.has_data]
+        if not learned or not all(task.rehearsed and task.answers for task in learned):
             raise self.refusal(f"each task {NEEDS_STAND_INS}")
         matrices = [pair for one in self.named.values() for pair in self.bound(one).sites()]
         if any(matrix.subspace.ranks.any() for _, matrix in matrices):
@@ -61,7 +63,9 @@ class Source:
             raise self.refusal("some task's head is not in it. Pass a model with all of its heads.")
         idle = {one.head for one in found} - {one.head for one in found if one.trained}
         self.idle = {id(self.named[name]) for name in idle}
-        self.start = max(self.chain.start(self.named[entry]) or 0 for entry in entries)
+        self.holds_features = any(task.features for task in learned)
+        firsts = [self.named[entry] for entry in entries] or [self.chain.entry()]
+        self.start = max(self.chain.start(layer) or 0 for layer in firsts)
         if any((matrix.drift(site.matrix()) or 0) > UNCHANGED for site, matrix in matrices):
             warn(
                 f"The weights of {self.title} have changed since its last update, and what it has "
@@ -140,23 +144,32 @@ def _check_fit(first: Source, source: Source, fork: int | None) -> None:
         if len({getattr(one, "__name__", None) for one in activations}) > 1:
             raise source.refusal(f"'{theirs.name}' has another activation than in model 1.")
     stop = max(first.start, source.start)
-    checksums = {answers.checksum(one.chain, stop) for one in (first, source)}
+    checksums = {answers.checksum(one.chain.layers(0, stop)) for one in (first, source)}
     words = {vocabularies.identified(one.model) for one in (first, source)}
     if len(checksums) > 1 or len(words) > 1 or first.chain.shapes(0) != source.chain.shapes(0):
         raise source.refusal(
             "its inputs, its frozen first layers or its vocabularies are not those of model 1. "
             "Start all models from one, and adapt any preprocessing before that."
         )
-    rows = source.stand_ins[-1]
-    start = source.chain.start_for(rows.place, source.named[rows.place.entry]) or 0
     if not (
         likeness.preprocess_alike(first.chain, source.chain, stop)
-        and likeness.compute_alike(first.chain, source.chain, rows, start, fork)
+        and likeness.compute_alike(first.chain, source.chain, *_some_inputs(source), fork)
     ):
         raise source.refusal(
             "with the same weights it would not answer as model 1 does. Some layer has other "
             "settings, as a Rescaling or a preprocessor may. Build all models in the same way."
         )
+
+
+def _some_inputs(source: Source) -> tuple[Any, int]:
+    """Returns a batch that a model can run on, if there is any, and the stage where it enters."""
+    inputs = getattr(source.model, "inputs", None)
+    if not source.stand_ins:
+        return inputs and made_up_batch(source.model), 0
+    rows = source.stand_ins[-1]
+    count = (inputs and inputs[0].shape[0]) or 8
+    batch = rows.place.nest(rows.values(np.arange(count) % len(rows)))
+    return batch, source.chain.start_for(rows.place, source.named[rows.place.entry]) or 0
 
 
 def _fork(sources: list[Source]) -> int | None:

@@ -14,6 +14,7 @@ from gpm_tf.anchored.stages import Chain
 from gpm_tf.backend import backend, internals
 from gpm_tf.memory.state import BoundLayer
 from gpm_tf.memory.surgery import compile_like
+from gpm_tf.merging.heads import refit_heads
 from gpm_tf.merging.lesson import Lesson
 from gpm_tf.merging.memories import remember
 from gpm_tf.merging.sources import Source, skeleton, sources_of
@@ -34,7 +35,8 @@ def merge(
     """Returns one model that does what each of several does. It needs none of their data.
 
     Each matrix starts as the least-squares fit to all models' responses (RegMean; Jin and others,
-    2023). The result is then taught each model's answers on that model's stand-ins.
+    2023). The result is then taught each model's answers on that model's stand-ins. Classifiers
+    that are rehearsed at the head get the mean of their backbones, and a head for all their rows.
 
     Args:
         models: Two or more with the same layers, each recorded under the anchored rule since it
@@ -75,12 +77,14 @@ def merge(
     matrices = (m for b in sources[0].live.layers.values() for s, m in b.sites() if not s.lookup)
     cost = sum(m.curvature.uses * m.curvature.anchor.size for m in matrices if m.curvature)
     default, rows = LARGE if cost > objective.TUNING.costly else SMALL
-    if (steps := default if steps is None else steps) and spread.any():
+    steps = default if steps is None else steps
+    if steps and spread.any() and any(source.stand_ins for source in sources):
         lesson = Lesson(merged, sources, members)
         rate = RATE * float(np.sqrt(np.mean(spread[spread > 0])))
         lesson.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps)))
         batches = lesson.batches(rows, np.random.default_rng(seed))
         lesson.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=int(verbose))
+    refit_heads(merged, sources)
     remember(merged, sources, members)
     if len(Chain(merged).layers()) == len(sources[0].chain.layers()):
         compile_like(merged, models[0])
@@ -101,7 +105,10 @@ def _fit(layer: keras.Layer, pairs: list[tuple[Source, keras.Layer]]) -> np.ndar
         own = [found[site.name] for found in theirs if site.name in found]
         matrices = np.array([one.matrix() for one, _ in own])
         if len(own) == len(pairs) and (site.lora or (matrices != matrices[0]).any()):
-            change = _least_squares(matrices, [m.curvature for _, m in own], counts) - site.matrix()
+            # Tasks that are rehearsed at the head know too little of a matrix's inputs.
+            is_known = not any(source.holds_features for source, _ in pairs)
+            curvatures = [matrix.curvature if is_known else None for _, matrix in own]
+            change = _least_squares(matrices, curvatures, counts) - site.matrix()
             for part, piece in zip(site.parts, split_rows(change, site.parts), strict=True):
                 part.variable.assign_add(part.from_matrix(ops.cast(piece, part.variable.dtype)))
             spreads.append(matrices.var(axis=0).mean())

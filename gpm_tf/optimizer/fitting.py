@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -19,12 +19,14 @@ from gpm_tf.optimizer import checks
 from gpm_tf.optimizer.contradictions import contradiction
 from gpm_tf.optimizer.guard import Guard
 from gpm_tf.optimizer.optimizer import GPMOptimizer, optimizer_of
+from gpm_tf.optimizer.refits import Refit
 from gpm_tf.optimizer.repair import repair
 from gpm_tf.recording.batches import Data
 from gpm_tf.recording.survey import Request
 
 Method = Callable[..., Any]
 _FIT_ARGUMENTS = "x", "y", "batch_size", "epochs", "verbose", "callbacks"
+_LATER_FIT_ARGUMENTS = "validation_split", "validation_data"
 _LOSS_ARGUMENTS = "x", "y", "y_pred", "sample_weight", "training"
 
 
@@ -37,7 +39,8 @@ class UpdateMemory(keras.callbacks.Callback):
     Args:
         data: The inputs of the task that `fit` learns. Labels are not needed.
         threshold: As for `ProjectionMemory.update`.
-        **options: Its other arguments, such as the task's `name`.
+        **options: Its other arguments, such as the task's `name`. By default `validation` is what
+            `fit` validates on.
 
     Attributes:
         report: The result of the last update.
@@ -59,6 +62,7 @@ class UpdateMemory(keras.callbacks.Callback):
         super().__init__()
         inspect.signature(Request).bind(threshold, **options)
         self.report: UpdateReport | None = None
+        self.validation_of_fit: Data = None
         self._data, self._options = data, {"threshold": threshold, **options}
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -69,7 +73,9 @@ class UpdateMemory(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         """Records the task."""
-        self.report = self._optimizer().update_memory(self.model, self._data, **self._options)
+        options = {"validation": self.validation_of_fit} | self._options
+        self.validation_of_fit = None
+        self.report = self._optimizer().update_memory(self.model, self._data, **options)
 
     def _optimizer(self) -> GPMOptimizer:
         optimizer = optimizer_of(self.model)
@@ -99,24 +105,31 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
         if isinstance(plain, keras.Optimizer) and _has_stock_step(model):
             checks.check_plain(getattr(plain, "inner_optimizer", plain), model.trainable_variables)
         return fit(*args, **kwargs)
-    guard, given = optimizer.guard, dict(zip(_FIT_ARGUMENTS, args, strict=False)) | kwargs
+    guard = optimizer.guard
+    given = dict(zip((*_FIT_ARGUMENTS, *_LATER_FIT_ARGUMENTS), args, strict=False)) | kwargs
     guard.compiled(model)
     repair(guard, model)
     room = None
     if guard.live.tasks and "blocked" not in guard.told:
         room = checks.Room(model, guard.live.layers, given.get("x"), given.get("y"))
         guard.fit_is_judged = room.has_batch
-    first = _Watch(guard, given.get("x"), given.get("y"))
-    last = _Training(guard)
     theirs: Any = given.get("callbacks")
     is_list = isinstance(theirs, keras.callbacks.CallbackList)
     callbacks = [one for one in keras.tree.flatten(theirs.callbacks if is_list else theirs) if one]
-    callbacks = [first, *sorted(callbacks, key=lambda one: isinstance(one, UpdateMemory)), last]
+    updates = [one for one in callbacks if isinstance(one, UpdateMemory)]
+    for update in updates:
+        update.validation_of_fit = _validation_inputs(given)
+    is_checked = any(task.features and task.held_out for task in guard.live.tasks)
+    refit = Refit(guard, is_checked or len(callbacks) > len(updates), given.get("x"))
+    first = _Watch(guard, refit, given.get("x"), given.get("y"))
+    last = _Training(guard, refit)
+    callbacks.sort(key=lambda one: isinstance(one, UpdateMemory))
+    callbacks = [refit, first, *callbacks, last]
     with contextlib.ExitStack() as stack:
         if is_list:
             stack.enter_context(internals.shadowed(theirs, "callbacks", callbacks))
-            first.set_model(model)
-            last.set_model(model)
+            for ours in refit, first, last:
+                ours.set_model(model)
         elif len(args) >= len(_FIT_ARGUMENTS):
             args = *args[: len(_FIT_ARGUMENTS) - 1], callbacks, *args[len(_FIT_ARGUMENTS) :]
         elif _takes_callbacks(fit):
@@ -127,6 +140,17 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
     return history
 
 
+def _validation_inputs(given: dict[str, Any]) -> Data:
+    """Returns the inputs that `fit` validates on, if they can be read once more."""
+    data = given.get("validation_data")
+    if data is None and given.get("validation_split"):
+        with contextlib.suppress(ValueError):  # `fit` has its own error.
+            return internals.validation_part(given.get("x"), given["validation_split"])
+    if isinstance(data, tuple | list):
+        return data[0]
+    return None if isinstance(data, Iterator) else data
+
+
 def _takes_callbacks(fit: Method) -> bool:
     parameters = inspect.signature(fit).parameters.values()
     return any(one.name == "callbacks" or one.kind is one.VAR_KEYWORD for one in parameters)
@@ -135,20 +159,22 @@ def _takes_callbacks(fit: Method) -> bool:
 class _Watch(keras.callbacks.Callback):
     """Logs `forgetting` before other callbacks read the logs, and looks for contradictions."""
 
-    def __init__(self, guard: Guard, x: Data, y: Any) -> None:
+    def __init__(self, guard: Guard, refit: Refit, x: Data, y: Any) -> None:
         super().__init__()
+        self._refit = refit
         self._guard, self._data, self._trained = guard, (x, y), False
         self._first_step = guard.rehearser.step_count
         self._checker: tuple[int, Checker] | None = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         live, self._trained = self._guard.live, True
-        if logs is None or not any(task.held_out for task in live.tasks):
+        if logs is None or not any(task.held_out or task.features for task in live.tasks):
             return
         model = self.model  # Under JAX, reading it brings the variables back from the step.
         if self._checker is None or self._checker[0] != live.version:
             self._checker = live.version, Checker(live, model)
-        if (forgetting := self._checker[1].forgetting()) is not None:
+        drift = self._refit.drift() if any(t.features and t.held_out for t in live.tasks) else None
+        if (forgetting := self._checker[1].forgetting(drift)) is not None:
             logs["forgetting"] = forgetting
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -169,9 +195,10 @@ class _Watch(keras.callbacks.Callback):
 class _Training(keras.callbacks.Callback):
     """Tells the memory that a task is being learned, and prepares its steps."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, refit: Refit) -> None:
         super().__init__()
         self._guard = guard
+        self._refit = refit
         self._unrecorded = guard.live.unrecorded
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -190,7 +217,8 @@ class _Training(keras.callbacks.Callback):
         if backend.stateless and model.optimizer.built and guard.has_new_state():
             backend.renew_step(model)
         if _has_stock_step(model):  # Any other step may rehearse a model within this one.
-            guard.rehearsal(model)
+            rehearsal = guard.rehearsal(model)
+            self._refit.begin_epoch(rehearsal.holding if rehearsal else None)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._guard.live.learning = False

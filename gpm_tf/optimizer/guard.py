@@ -48,6 +48,7 @@ class Guard:
     """What a `GPMOptimizer` knows beyond its memory. Keras neither tracks nor saves it.
 
     Attributes:
+        inner: The wrapped optimizer.
         told: The warnings that it gives only once, and has given.
         step_values: Under JAX, the values of the optimizer's variables while `fit` computes a loss.
         fit_is_judged: Whether a `fit` since the last update has watched its loss for a blockage.
@@ -55,9 +56,9 @@ class Guard:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer: Any = weakref.proxy(optimizer)
-        self._inner, self._variables = optimizer.inner_optimizer, list[Any]()
+        self.inner, self._variables = optimizer.inner_optimizer, list[Any]()
         self._model: Callable[[], keras.Layer | None] = lambda: None
-        self._first_rate = checks.rate_of(self._inner)
+        self._first_rate = checks.rate_of(self.inner)
         self._kept: _Prepared | None = None
         # The state of the slots, and that of the memory, when it last caught up with them.
         self._slots_seen: int | None = None
@@ -79,7 +80,7 @@ class Guard:
     @property
     def _prepared(self) -> _Prepared:
         if self._kept is None or self._kept.key != (self.live, self.live.shape_version):
-            rehearser = Rehearser(self.live, self._inner, self.told)
+            rehearser = Rehearser(self.live, self.inner, self.told)
             self._kept = _Prepared((self.live, self.live.shape_version), rehearser)
             self.live.readers.add(self)
         return self._kept
@@ -147,13 +148,13 @@ class Guard:
                 if self._memory_seen != (now := (self.live, self.live.version)):
                     checks.check_coverage(self.live, self._variables, self._model())
                     if self.live.tasks:
-                        checks.check_rate(self._inner, self._first_rate)
+                        checks.check_rate(self.inner, self._first_rate)
             self._slots_seen, self._memory_seen = Slot.changes, now
         return late
 
     def update(self, model: keras.Layer, record: Callable[[], UpdateReport]) -> UpdateReport:
         """Records a task, and warns once if the steps since the last one had no room to learn."""
-        steps = int(backend.to_numpy(internals.step_counter(self._inner)))
+        steps = int(backend.to_numpy(internals.step_counter(self.inner)))
         unjudged = steps != self._steps_at_update and not self.fit_is_judged
         judges = unjudged and "blocked" not in self.told
         judges = judges and checks.is_all_projected(model, self.live.layers)
@@ -174,7 +175,7 @@ class Guard:
         if keys not in plans:
             with backend.outside_trace():
                 plan = Plan(live, set(keys))
-                if not (plan.gradients_suffice and scales_the_gradient(self._inner, variables)):
+                if not (plan.gradients_suffice and scales_the_gradient(self.inner, variables)):
                     plan.prepare_roots()
             plans[keys] = plan
         return plans[keys]
@@ -272,25 +273,24 @@ class Guard:
                 late = self.live.take()
             build()
         _check_in_time(late + self.catch_up())
-        checks.check_known(self._inner, variables)
+        checks.check_known(self.inner, variables)
         self.live.copied_out |= backend.stateless and not self.live.learning
         for copy in self._prepared.copies:
             copy.stand_in()
         token = checks.GUARDED.set(True)
         try:
             with backend.in_step():
-                protected_apply(self._inner, grads, variables, self.plan, self.rehearser.balance)
+                protected_apply(self.inner, grads, variables, self.plan, self.rehearser.balance)
         finally:
             checks.GUARDED.reset(token)
 
-    def finish(self, variables: Sequence[Any]) -> Plan:
-        """Ends a run of steps on `variables`, with any pull that is due. Returns their plan."""
+    def settle(self, variables: Sequence[Any]) -> Plan:
+        """Makes any pull that is due. Returns the plan of steps on `variables`."""
         self.catch_up()
         result = self.plan(variables)
         for plan in self._prepared.plans.values():
             if plan.pull:
                 plan.guard(plan.pull.settle, list(plan.variables.values()))
-        self.rehearser.finish()
         return result
 
 

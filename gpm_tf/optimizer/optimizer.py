@@ -222,7 +222,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         if backend.stateless and any(internals.held_value(v) is None for v in variables):
             return  # The first step of a `fit` has failed. Its error must be the one to show.
         with backend.in_step():
-            plan = self.guard.finish(variables)
+            plan = self.guard.settle(variables)
+            self.guard.rehearser.finish()
             stock = type(inner).finalize_variable_values is keras.Optimizer.finalize_variable_values
             if self.use_ema or not stock:  # Keras' own method only writes the averages.
                 plan.guard(lambda: inner.finalize_variable_values(variables), variables)

@@ -12,6 +12,7 @@ import keras
 from keras import ops, tree
 
 from gpm_tf import outputs
+from gpm_tf.anchored.at_head.recent import Addition
 from gpm_tf.anchored.rehearsal import Rehearsal
 from gpm_tf.anchored.scale import LossScale
 from gpm_tf.backend import backend, internals
@@ -30,11 +31,13 @@ class _Note:
         rehearsal: What it has rehearsed, if anything.
         scale: The scale that a custom loop gave. Keras' own loss is measured instead.
         measured: Under JAX, the new state of that measurement, which only the step can assign.
+        addition: Likewise, what the step has seen of the new classes.
     """
 
     rehearsal: Rehearsal | None
     scale: float | None = None
     measured: Tensor = None
+    addition: Addition | None = None
 
 
 class Rehearser:
@@ -119,23 +122,35 @@ class Rehearser:
             values: Under JAX, those of the optimizer's variables, by their ids.
         """
         rehearsal, scale = self.of(model, pull), self.loss_scale(model.trainable_variables[0])
+        holding = rehearsal.holding if rehearsal else None
         found = outputs.describe(model, batch[1], None)
         found = rehearsal.described(found) if rehearsal else found
         size = ops.shape(next(filter(outputs.is_scored, tree.flatten(batch[1]))))[0]
         scope = internals.stateless_scope(internals.scope_values() | values)
         with scope if values else contextlib.nullcontext():
             step = backend.read(internals.step_counter(self._inner))
+            # This comes first, as it reads the step's own forward pass.
+            at_head = holding.in_fit(x, batch, step) if holding else None
             if internals.loss_function(model) is not None:
                 with backend.in_step():
                     scale.measure(model, found, batch, step)
             measured = backend.snapshot(scale.state)
             term = rehearsal.term(found, x, size, step) if rehearsal else None
-        note = _Note(None if term is None else rehearsal, None, measured if values else None)
+        if at_head:
+            term = at_head.rehearsal if term is None else term + at_head.rehearsal
+        note = _Note(None if term is None else rehearsal)
+        addition = at_head.addition if at_head else None
+        if values:
+            note = dataclasses.replace(note, measured=measured, addition=addition)
+        elif holding and addition:
+            holding.remember(addition)
         waiting = [one for one in self._notes if one.scale is None]
         self._notes = [*waiting, note][-backend.replicas() :]
         if term is None:
             return loss
         term = term * (measured[0] / backend.replicas())
+        if at_head:
+            term += ops.cast(at_head.correction, term.dtype)
         return loss + ops.cast(term - ops.stop_gradient(term), loss.dtype)
 
     def for_loop(
@@ -146,13 +161,15 @@ class Rehearser:
         if rehearsal:
             step = backend.read(internals.step_counter(self._inner))
             term = rehearsal.term(outputs.of_graph(model), x, size, step)
+            if rehearsal.holding and (at_head := rehearsal.holding.in_a_loop(x, step)):
+                term = at_head.rehearsal if term is None else term + at_head.rehearsal
         self._notes = [_Note(None if term is None else rehearsal, scale)]
         return ops.zeros((), "float32") if term is None else scale * term
 
     def balance(self) -> tuple[Tensor, Tensor | None, float | None]:
         """See `step.Balance`."""
         notes, live = self._notes, self._live
-        has_stand_ins = live.anchoring.rehearse and any(task.stand_ins for task in live.tasks)
+        has_stand_ins = live.anchoring.rehearse and any(t.can_be_rehearsed for t in live.tasks)
         if has_stand_ins and not notes and "no rehearsal" not in self._told:
             self._told.add("no rehearsal")
             warn(
@@ -163,6 +180,8 @@ class Rehearser:
         note = _Note(None) if not notes else notes[0] if notes[0].scale else notes.pop(0)
         if note.measured is not None and self._scale:
             self._scale.state.assign(note.measured)
+        if note.addition and note.rehearsal and note.rehearsal.holding:
+            note.rehearsal.holding.remember(note.addition)
         scale = note.scale or (self._scale.read() if self._scale else 1.0)
         if note.rehearsal is None:
             return scale, None, None

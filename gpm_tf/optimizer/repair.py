@@ -42,7 +42,8 @@ class _Student(keras.Model):
 def repair(guard: Guard, model: keras.Model) -> None:
     """Does nothing unless a task awaits it.
 
-    The held-out stand-ins judge the result, so it is tried only if the check can be trusted.
+    The held-out stand-ins judge the result, so it is tried only if the check can be trusted. A
+    head with rows of features needs no repair, as each `fit` fits it to them anew.
     """
     live = guard.live
     if not any(task.awaits_repair for task in live.tasks):
@@ -51,7 +52,8 @@ def repair(guard: Guard, model: keras.Model) -> None:
     rehearsal = guard.rehearsal(model)
     checker = Checker(live, model)
     has_scores = all(rows.scores for rows in stand_ins_of(live.tasks))
-    if rehearsal and has_scores and not rehearsal.obstacles and not checker.check().doubts:
+    is_whole = rehearsal and has_scores and not rehearsal.obstacles and not rehearsal.holding
+    if rehearsal and is_whole and not checker.check().doubts:
         harm = checker.forgetting() or 0.0
         weights = model.trainable_weights
         before = [backend.to_numpy(weight).copy() for weight in weights]

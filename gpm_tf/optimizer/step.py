@@ -161,3 +161,8 @@ def _averaged(optimizer: Any) -> list[_Averaged]:
         )
         if average is not None
     ]
+
+
+def averages_of(optimizer: Any, weight: Any) -> list[Any]:
+    """Returns the moving average that an optimizer keeps of a weight, if it keeps one."""
+    return [one.average for one in _averaged(optimizer) if one.key == backend.key(weight)]

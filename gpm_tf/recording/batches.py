@@ -110,7 +110,8 @@ class Batches:
         self.repeatable, self.cut_short = not isinstance(data, Iterator), False
         self._model, self._data, self._steps = model, data, steps
         self._batch_size, self._largest, self._small = batch_size, largest, small
-        self._peeked: list[Any] = []
+        # The pairs that have been read ahead of a stream, and the rest of that reading.
+        self._begun: tuple[list[Any], Iterator[Any]] | None = None
         self._arrays: list[tuple[Any, Any]] | None = None
         count = self._count()
         if count == math.inf and steps is None:
@@ -144,15 +145,18 @@ class Batches:
         """The number of examples, if the data is arrays. Otherwise 0."""
         return sum(self._starts(x).stop for x, _ in self._arrays or ())
 
-    def first(self) -> Any:
-        """Returns the first batch's inputs, or `None` if there is none or a look could lose it."""
-        if self.repeatable and not can_be_looked_at(self._data):
-            return None
-        if not self.repeatable and not self._peeked:
-            self._peeked = list(itertools.islice(self._data, 1))
-        elements = (_split(self._model, element) for element in self._peeked)
-        pairs = self._converted(self._pairs(False) if self.repeatable else elements)
-        return next((inputs for inputs, _ in pairs), None)
+    def leading(self, examples: int) -> list[Any]:
+        """Returns the first batches' inputs, with so many examples. The next read has them too."""
+        ahead, rest = self._begun or ([], iter(self._pairs(False)))
+        if self._arrays is None:
+            self._begun = ahead, rest
+        batches = [inputs for inputs, _ in self._converted(ahead)]
+        while sum(map(size_of, batches)) < examples and len(ahead) != self.count:
+            if (pair := next(rest, None)) is None:
+                break
+            ahead.append(pair)
+            batches += [inputs for inputs, _ in self._converted([pair])]
+        return batches
 
     def inputs(self, progress: str | None = None) -> Iterator[Any]:
         """Yields each batch's inputs as tensors. A long read shows a bar named `progress`."""
@@ -163,7 +167,8 @@ class Batches:
         return self._read(True, progress)
 
     def _read(self, labels: bool, progress: str | None) -> Iterator[tuple[Any, Any]]:
-        pairs = iter(self._pairs(labels))
+        pairs = itertools.chain(*(self._begun or [self._pairs(labels)]))
+        self._begun = None
         limited = itertools.islice(pairs, MAX_UNKNOWN_BATCHES if self.count is None else self.count)
         pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10
         options = {"delay": 3, "mininterval": pause, "leave": False, "disable": not progress}
@@ -192,8 +197,6 @@ class Batches:
             elements = (tuple(one) if isinstance(one, list) else one for one in data)
         elif isinstance(data, keras.utils.PyDataset):
             elements = (data[index] for index in range(self.count or 0))
-        elif not self.repeatable:
-            elements, self._peeked = itertools.chain(self._peeked, data), []
         return (_split(self._model, element) for element in elements)
 
     def _slices(self, inputs: Any, labels: Any) -> Iterator[tuple[Any, Any]]:

@@ -21,6 +21,7 @@ from gpm_tf.anchored import writing
 from gpm_tf.anchored.recorder import Recorder
 from gpm_tf.anchored.stages import Chain
 from gpm_tf.anchored.tasks import Answer, Task, Tasks
+from gpm_tf.anchored.teacher import Anchors
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor, Workers
 from gpm_tf.messages import listed, warn
@@ -28,7 +29,9 @@ from gpm_tf.privacy import tokens
 from gpm_tf.privacy.concealing import concealed
 from gpm_tf.privacy.copies import Distinct, marked_examples
 from gpm_tf.privacy.ids import Ids
-from gpm_tf.recording import budget
+from gpm_tf.privacy.limits import MIN_HOLDERS
+from gpm_tf.recording import backbone, budget
+from gpm_tf.recording.at_head import CURVATURE_RANK, AtHead
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture
 from gpm_tf.recording.lookups import Lookups
@@ -61,6 +64,7 @@ class Recording:
             released as it is yielded, so this can be read only once.
         task: What the task leaves to rehearse, with each layer named by its `id` as a string.
         obstacle: Why that has no stand-ins, if it should have some.
+        moved: Earlier tasks whose rows have followed the features, by name, and likewise named.
     """
 
     examples: int
@@ -70,9 +74,12 @@ class Recording:
     statistics: Iterator[tuple[Target, Statistics]]
     task: Task = dataclasses.field(default_factory=lambda: Task(""))
     obstacle: str = ""
+    moved: dict[str, Task] = dataclasses.field(default_factory=dict)
 
 
-def record(survey: Survey, data: Data, statistics: bool, earlier: Tasks) -> Iterator[Recording]:
+def record(
+    survey: Survey, data: Data, statistics: bool, earlier: Tasks, anchors: Anchors
+) -> Iterator[Recording]:
     """Yields one recording, or one for every few layers if RAM is short. See `Recorder`."""
     request, workers = survey.request, backend.workers(survey.model.weights[0])
     with _telling_others(workers):
@@ -80,11 +87,18 @@ def record(survey: Survey, data: Data, statistics: bool, earlier: Tasks) -> Iter
         texts = writing.own_samples(survey.model, request.seed) if writes else None
         if data is None and texts is None:
             texts = _made_up_pairs(survey)
+        if data is None and texts is None and backbone.is_backbone(survey, earlier):
+            layers = frozenset(map(id, survey.layers))
+            yield Recording(
+                0, layers, frozenset(), None, backbone.statistics(survey), backbone.task()
+            )
+            return
         if data is None and (texts is None or request.keep):
             raise ValueError(
                 "Pass the inputs of the task that the model has learned. Only a language model can "
                 "do without, by writing its own, and only if it takes text alone. There is then "
-                "nothing to `keep`."
+                'nothing to `keep`. Before the first task, rule="anchored" can also hold a '
+                "pretrained backbone, without its head."
             )
         steps = request.steps
         if data is None and survey.rehearses and not any(t.site.quantized for t in survey.targets):
@@ -94,9 +108,17 @@ def record(survey: Survey, data: Data, statistics: bool, earlier: Tasks) -> Iter
         data = texts if data is None else data
         small = survey.rule.needs_errors
         batches = Batches(survey.model, data, request.batch_size, steps, small=small)
-    sample, rehearsed = None, dict[str, Any]()
+        at_head = (
+            AtHead() if texts is not None else AtHead.of(survey, batches, earlier, anchors, workers)
+        )
+    if at_head.recorder:
+        yield _at_head(survey, batches, earlier, at_head, conceals)
+        return
+    sample = None
+    rehearsed: dict[str, Any] = {}
     if survey.rehearses:
-        sample = Recorder(survey.model, earlier, request.keep or 0, texts, request.seed)
+        keep = request.keep or 0
+        sample = Recorder(survey.model, earlier, keep, texts, request.seed, draws=texts is None)
     passes = [survey.targets]
     if not workers.several:
         passes = budget.passes(
@@ -108,11 +130,8 @@ def record(survey: Survey, data: Data, statistics: bool, earlier: Tasks) -> Iter
         one = _Pass(survey, targets, workers, conceals, share, announces=number == 1)
         with _telling_others(workers), backend.exact():
             one.read(batches.inputs(title if request.verbose else None), batches.count, sample)
-        if batches.cut_short and number == 1:
-            warn(
-                f"The data's length is unknown, and only its first {MAX_UNKNOWN_BATCHES:,} batches "
-                "were recorded. Pass `steps` to read another number."
-            )
+        if number == 1:
+            _warn_if_cut_short(batches)
         outcome = one.outcome()
         if sample is not None:
             ids = one.lookups.ids() if conceals else Ids([], as_they_are=True)
@@ -121,7 +140,47 @@ def record(survey: Survey, data: Data, statistics: bool, earlier: Tasks) -> Iter
                 warn(sample.caution)
             rehearsed = {"task": task, "obstacle": sample.obstacle}
             sample = None
+        if at_head.follower and number == 1:
+            rehearsed["moved"] = at_head.follower.moved(workers)
         yield dataclasses.replace(outcome, **rehearsed)
+
+
+def _at_head(
+    survey: Survey, batches: Batches, earlier: Tasks, at_head: AtHead, conceals: bool
+) -> Recording:
+    """Records a task that is rehearsed at the head, in one process."""
+    assert at_head.recorder is not None and at_head.follower is not None
+    request = survey.request
+    workers = Workers()
+    measured = at_head.read(batches.inputs("Recording" * request.verbose), bool(request.keep))
+    _warn_if_cut_short(batches)
+    at_head.hold_out(survey)
+    if all(task.holds_features for task in earlier):
+        survey.limit_rank(CURVATURE_RANK)
+    sample = Recorder(survey.model, earlier, request.keep or 0, None, request.seed, draws=False)
+    one = _Pass(survey, survey.targets, workers, conceals, 1.0, announces=True)
+    with backend.exact():
+        one.read(iter(measured), max(len(measured), GRADIENTS), sample)
+    outcome = one.outcome()
+    task = sample.task(one.answers, Ids([], as_they_are=True), workers)
+    task = at_head.recorder.into(task, earlier)
+    if at_head.recorder.caution and not request.keep:
+        warn(at_head.recorder.caution)
+    return dataclasses.replace(
+        outcome,
+        examples=at_head.recorder.examples,
+        task=task,
+        obstacle=f"no class has {MIN_HOLDERS} distinct examples. Record more, or use `keep=N`",
+        moved=at_head.follower.moved(workers),
+    )
+
+
+def _warn_if_cut_short(batches: Batches) -> None:
+    if batches.cut_short:
+        warn(
+            f"The data's length is unknown, and only its first {MAX_UNKNOWN_BATCHES:,} batches "
+            "were recorded. Pass `steps` to read another number."
+        )
 
 
 def _needed_share(survey: Survey, batches: Batches) -> float:
@@ -162,7 +221,7 @@ def _telling_others(workers: Workers) -> Iterator[None]:
 
 def _count_rows(survey: Survey, batches: Batches) -> dict[Target, float] | None:
     """Takes every batch to have as many rows as the first."""
-    first = batches.first() if batches.count else None
+    first = next(iter(batches.leading(1)), None) if batches.count else None
     if first is None:
         return None
     capture = Capture(survey.model, {id(target.layer) for target in survey.targets})

@@ -165,6 +165,7 @@ class Request:
     verbose: bool = True
     keep: int | None = None
     name: str | None = None
+    validation: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -231,6 +232,11 @@ class Survey:
         self.left_out = self._left_out()
         self.obstacles: dict[int, str] = {}
         self.targets = self._targets({id(layer): self._inspect(layer) for layer in self.layers})
+
+    def limit_rank(self, rank: int) -> None:
+        """Lowers the default number of eigenvectors."""
+        if self.request.max_rank is None:
+            self.targets = [dataclasses.replace(target, cap=rank) for target in self.targets]
 
     def _left_out(self) -> dict[int, str]:
         include, left_out = self.request.include, {}

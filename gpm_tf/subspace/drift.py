@@ -56,6 +56,17 @@ class Map:
         """Turns `change` into each example's error under a map that was fitted without it."""
         return self.inverse / self.inverse.diagonal()[:, None]
 
+    def errors_across(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Returns the errors on each half of the examples, of a map fitted to the other half.
+
+        The halves are parted along the main axis of `rows`, so they differ as classes do, and no
+        labels are needed. These are the errors to expect on a kind of example that it has not seen.
+        """
+        side = _main_coordinate(rows - rows.mean(axis=0)) > 0
+        weighted = self.inverse @ self.change
+        halves = [half for half in (side, ~side) if half.any()]
+        return [np.linalg.solve(self.inverse[np.ix_(h, h)], weighted[h]) for h in halves]
+
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         return rows + np.linalg.multi_dot([rows, self.reach, self.change])
 
@@ -93,3 +104,8 @@ def _spectrum(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return lengths**2, vectors
     values, vectors = scipy.linalg.eigh(rows @ rows.T, driver="evd", check_finite=False)
     return np.maximum(values, 0), vectors
+
+
+def _main_coordinate(rows: np.ndarray) -> np.ndarray:
+    last = len(rows) - 1
+    return scipy.linalg.eigh(rows @ rows.T, subset_by_index=[last, last])[1][:, 0]

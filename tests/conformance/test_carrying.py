@@ -14,7 +14,7 @@ import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, ProtectionWarning, UpdateMemory
 from gpm_tf.backend import internals
 from gpm_tf.memory import storage
-from tests.helpers import BACKEND, PULL_ALONE, compiled, mlp, normal, outputs, python, train
+from tests.helpers import BACKEND, compiled, mlp, normal, outputs, pull_alone, python, train
 
 pytestmark = pytest.mark.filterwarnings(
     "error::gpm_tf.ProtectionWarning", "ignore:Skipping variable loading"
@@ -104,7 +104,7 @@ def test_a_custom_loop_finds_it_by_the_variables(tmp_path):
     assert_protects_and_learns(model, lambda model: train(model, GPMOptimizer("adam"), NEW))
 
 
-@PULL_ALONE
+@pull_alone
 def test_the_rule_comes_with_it_unless_another_is_given(tmp_path):
     model = uncompiled(recorded(rule=AnchoredRule(7)), tmp_path)
     assert compiled(model).memory.rule == AnchoredRule(7)

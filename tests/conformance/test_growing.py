@@ -264,7 +264,7 @@ def test_vocabularies_grow_and_ids_that_are_strings_are_rehearsed(rng, nested):
     assert "inputs drawn from" in learn(model, *old, "mse", epochs=25).rehearsal
     wide = gpm_tf.widen(gpm_tf.widen(model, "users", list("yxxa")), "items", np.array([20, 40]))
     np.testing.assert_array_equal(outputs(wide, old[0]), outputs(model, old[0]))
-    learn(wide := copy.deepcopy(wide), *new, epochs=25)
+    learn(wide := copy.deepcopy(wide), *new, epochs=25, record=False)
     for x, y in old, new:
         assert np.mean((outputs(wide, x)[:, 0] - y) ** 2) < 0.01
 

@@ -1,4 +1,7 @@
-"""Inputs that Gaussians describe badly get stand-ins that are refined from their features."""
+"""Inputs that Gaussians describe badly get stand-ins that are refined from their features.
+
+That is for a model that cannot be rehearsed at its head.
+"""
 
 import copy
 
@@ -9,16 +12,10 @@ from keras import layers as L
 
 from gpm_tf import GPMOptimizer, ProjectionMemory
 from gpm_tf.anchored import features, refining, stand_ins
-from tests.helpers import normal, outputs
+from gpm_tf.anchored.at_head import choosing
+from tests.helpers import normal, outputs, spikes
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
-
-
-def spikes(rng, count, channels):
-    """Sparse events in the channel of each series' class, whose features no Gaussian has."""
-    y = rng.choice(channels, count)
-    events = 4 * (rng.random((count, 64, 1)) < 0.1) * rng.choice([-1, 1], (count, 64, 1))
-    return (events * np.eye(4)[y][:, None] + normal(rng, count, 64, 4) / 10).astype("f4"), y
 
 
 def network():
@@ -43,6 +40,7 @@ def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_exampl
     rng, monkeypatch
 ):
     monkeypatch.setattr(refining, "COUNT", 128)
+    monkeypatch.setattr(choosing, "may_qualify", lambda model: False)
     model, old, new = network(), spikes(rng, 256, [0, 1]), spikes(rng, 256, [2, 3])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(GPMOptimizer(keras.optimizers.Adam(0.05), rule="anchored"), loss)
@@ -77,7 +75,7 @@ def test_poor_stand_ins_are_told_of_and_make_the_check_doubtful(rng, monkeypatch
     model, memory = network(), ProjectionMemory(rule="anchored")
     report = memory.update(model, spikes(rng, 128, [0])[0], outputs="logits", batch_size=128)
     assert "That is poor" in report.rehearsal and "keep=N" in report.rehearsal
-    assert "too unlike" in memory.check(model).doubts["1"] and "Caution" in str(memory.check(model))
+    assert "too unlike" in memory.check(model).doubts["1"] and np.isnan(memory.check(model)["1"])
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1000, 0), (1, 100)])

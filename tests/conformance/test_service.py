@@ -36,12 +36,17 @@ def shaken(model, rng, size=0.2):
     return other
 
 
+def by_class(then, now):
+    return np.mean([np.mean(now[then == answer] != answer) for answer in np.unique(then)])
+
+
+@pytest.mark.filterwarnings("ignore:The model gives class")
 @pytest.mark.parametrize(
     ("kind", "true_change"),
     [
         ("regression", lambda a, b: np.sqrt(np.mean((a - b) ** 2))),
-        ("logits", lambda a, b: np.mean(a.argmax(1) != b.argmax(1))),
-        ("sigmoid_logits", lambda a, b: np.mean((a > 0) != (b > 0))),
+        ("logits", lambda a, b: by_class(a.argmax(1), b.argmax(1))),
+        ("sigmoid_logits", lambda a, b: np.mean([*map(by_class, a.T > 0, b.T > 0)])),
     ],
 )
 def test_the_check_tells_each_tasks_change_since_its_own_update(rng, kind, true_change, tmp_path):

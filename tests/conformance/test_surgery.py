@@ -7,7 +7,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import ProjectionMemory
-from tests.helpers import PULL_ALONE, compiled, mlp, normal, outputs, train
+from tests.helpers import compiled, mlp, normal, outputs, pull_alone, train
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
 
@@ -32,7 +32,7 @@ def nested():
 @pytest.mark.parametrize(
     ("make", "rule"), [(sequential, "gpm"), (nested, "gpm"), (functional, gpm_tf.AnchoredRule(1e7))]
 )
-@PULL_ALONE
+@pull_alone
 def test_a_wider_head_keeps_its_old_outputs_and_learns_the_new_ones(make, rule):
     model, memory = make(), ProjectionMemory(rule=rule)
     compiled(model, memory=memory).update_memory(model, OLD, 1.0)
@@ -115,7 +115,7 @@ def test_what_cannot_be_widened_is_refused(layer, size, message):
 
 
 @RULES
-@PULL_ALONE
+@pull_alone
 def test_lora_learns_task_after_task(rule):
     model, memory = mlp(dim=40, hidden=40, lora_rank=2), ProjectionMemory(rule=rule)
     tasks, learned = normal(np.random.default_rng(1), 3, 3, 40), []

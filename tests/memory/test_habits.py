@@ -12,7 +12,7 @@ from keras import layers as L
 import gpm_tf
 from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
 from gpm_tf.recording import batches
-from tests.helpers import PULL_ALONE, compiled, low_rank, mlp, normal, train
+from tests.helpers import compiled, low_rank, mlp, normal, pull_alone, train
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
 
@@ -77,7 +77,7 @@ def test_a_huge_column_hides_no_other(rng):
 
 
 @pytest.mark.parametrize("rule", ["gpm", gpm_tf.AnchoredRule(1e6)], ids=["gpm", "anchored"])
-@PULL_ALONE
+@pull_alone
 def test_lora_on_a_quantized_layer_learns(rule):
     model, memory = mlp(), ProjectionMemory(rule=rule)
     memory.update(model, OLD, 1.0, outputs="regression")
@@ -191,7 +191,7 @@ def test_the_anchored_rule_on_a_memory_of_another_says_when_it_starts():
 
 
 @pytest.mark.parametrize("rule", ["gpm", "anchored"])
-@PULL_ALONE
+@pull_alone
 def test_a_kernel_under_spectral_normalisation_does_not_freeze_in_silence(rule):
     model = keras.Sequential([keras.Input((12,)), L.SpectralNormalization(L.Dense(3))])
     with pytest.warns(ProtectionWarning, match="stop learning"):
