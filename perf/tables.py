@@ -79,18 +79,32 @@ def brief_table(jobs: Sequence[Job], seeds: Sequence[Scores]) -> str:
 
 def extras_table(jobs: Sequence[Job], seeds: Sequence[Scores]) -> str:
     """The ways that run only when they are named."""
-    rows = [row for job in jobs for row in _score_rows(job, ways.EXTRAS, seeds)[:1]]
-    return _markdown(["Job", "GPM", "Learned apart and merged"], rows)
+    names = {
+        "gpm": "GPM",
+        "merged": "Learned apart and merged",
+        "incremental": "Anchored, under an `IncrementalHead`",
+    }
+    rows = [row for job in jobs for row in _score_rows(job, list(names), seeds)[:1]]
+    return _markdown(["Job", *names.values()], rows)
 
 
 def check_table(jobs: Sequence[Job], seeds: Sequence[Scores]) -> str:
-    """`memory.check` on the first task after the last, beside the truth on its test inputs."""
+    """`memory.check` after the last task, and the truth on test inputs, where they differ most."""
     rows = []
     for job in jobs:
-        pairs = [run["check"] for run in _runs(job, ways.RULE, seeds) if "check" in run]
-        if pairs:
-            rows.append([job.title, *(f"{value:.3f}" for value in np.mean(pairs, axis=0))])
-    return _markdown(["Job", "Check", "True change"], rows)
+        cells = [_worst_check(_runs(job, way, seeds)) for way in ways.STRENGTHS]
+        if any(cells):
+            rows.append([job.title, *cells])
+    return _markdown(["Job", "Strength 1", "Strength 0.01", "No protection"], rows)
+
+
+def _worst_check(runs: list[Run]) -> str:
+    """Picks the old task with the largest gap. A figure that is NaN counts as that."""
+    if not runs or "check" not in runs[0]:
+        return ""
+    pairs = np.mean([run["check"] for run in runs], axis=0)
+    figure, truth = pairs[np.argmax(np.abs(pairs[:, 0] - pairs[:, 1]))]
+    return f"{figure:.3f} for {truth:.3f}"
 
 
 def settings_table(jobs: Sequence[Job], seeds: Sequence[Scores]) -> str:

@@ -18,7 +18,9 @@ from perf.jobs.base import joined
 RULE = "anchored"
 RIVALS = "fine-tuning", "replay", "frozen", "joint"
 # These run only when they are named. Like the rule, they take the job's own settings.
-EXTRAS = "gpm", "merged"
+EXTRAS = "gpm", "merged", "incremental", "loose", "unprotected"
+# The rule's strength in the ways by which the check is judged. The last leaves no protection.
+STRENGTHS = {RULE: 1.0, "loose": 0.01, "unprotected": 1e-9}
 REPLAYED_SHARE = 0.05
 # The ridge of a frozen regression, as a share of its features' mean energy.
 RIDGE = 1e-4
@@ -44,13 +46,16 @@ class Learner:
             return self._frozen()
         if self.way == "merged":
             return self._merged()
+        if self.way == "incremental":
+            return self._incremental()
         return self._joint() if self.way == "joint" else self._in_turn()
 
     def _optimizer(self) -> keras.optimizers.Optimizer:
         adam = keras.optimizers.Adam(self.settings.rate)
         if self.way in RIVALS:
             return adam
-        return gpm_tf.GPMOptimizer(adam, rule="gpm" if self.way == "gpm" else self.job.rule())
+        rule = dataclasses.replace(self.job.rule(), strength=STRENGTHS.get(self.way, 1.0))
+        return gpm_tf.GPMOptimizer(adam, rule="gpm" if self.way == "gpm" else rule)
 
     def _predict(self, x: np.ndarray) -> np.ndarray:
         return self.job.predict(self.model, x)
@@ -63,15 +68,21 @@ class Learner:
         settings = Settings(self.settings.rate, epochs or self.settings.epochs)
         self.job.fit(self.model, task, weights, settings)
 
+    def _hold_backbone(self) -> None:
+        if (backbone := self.job.backbone(self.model)) is not None:
+            self.model.optimizer.update_memory(backbone, include="trainable", verbose=False)
+
     def _in_turn(self) -> Iterator[Predict]:
         tasks = self.data.train
+        if self.way in STRENGTHS:
+            self._hold_backbone()
         for number, task in enumerate(tasks):
             if number and self.way == "replay":
                 self._learn(*with_replay(task, tasks[:number], self.job.replayed))
             elif number >= self.job.known_tasks:
                 self._learn(task)
             if self.way not in RIVALS and number < len(tasks) - 1:
-                self.job.record(self.model, task)
+                self.job.record(self.model, task, self.data.validation[number])
             yield self._predict
 
     def _joint(self) -> Iterator[Predict]:
@@ -101,6 +112,20 @@ class Learner:
             head.learn(self.job.predict(body, x), y)
             yield lambda x: head(self.job.predict(body, x))
 
+    def _incremental(self) -> Iterator[Predict]:
+        """The backbone learns under an `IncrementalHead`, and the rule holds its features."""
+        head = gpm_tf.IncrementalHead()
+        self.model = keras.Model(self.model.input, head(self.model.layers[-1].input))
+        self.model.compile(self._optimizer(), "sparse_categorical_crossentropy")
+        self._hold_backbone()
+        for task in self.data.train:
+            x = self.job.inputs(task[0])
+            gpm_tf.learn_classes(self.model, x, task[1], verbose=False)
+            self.job.fit(self.model, task, None, self.settings)
+            gpm_tf.learn_classes(self.model, x, correct_only=True, force=True, verbose=False)
+            self.job.record(self.model, task)
+            yield self._predict
+
     def _merged(self) -> Iterator[Predict]:
         """Each task is learned at a site of its own, from one start."""
         start = self.model.get_weights()
@@ -109,6 +134,7 @@ class Learner:
             self.model = self.job.network(self.data)
             self.model.set_weights(start)
             self.job.compile(self.model, self._optimizer())
+            self._hold_backbone()
             self._learn(task)
             self.job.record(self.model, task)
             sites.append(self.model)
@@ -170,12 +196,14 @@ def run(job: Job, data: Data, way: str, settings: Settings, seed: int) -> dict[s
     outputs: dict[str, list[np.ndarray]] = {name: [] for name in splits}
     releases = learner.releases()
     seconds = 0.0
+    judges_check = way in STRENGTHS and not job.scores_each_release
+    then = []
     for number in range(len(data.train)):
         began = time.process_time()
         predict = next(releases)
         seconds += time.process_time() - began
-        if not number and way == RULE:
-            first_outputs = _outputs(predict, data.test[0] if len(data.test[0][1]) else None)
+        if judges_check and number < len(data.train) - 1:
+            then.append(_outputs(predict, data.test[number]))
         for name, pairs in splits.items():
             if job.scores_each_release:
                 outputs[name].append(_outputs(predict, pairs[number]))
@@ -184,11 +212,15 @@ def run(job: Job, data: Data, way: str, settings: Settings, seed: int) -> dict[s
     result: dict[str, Any] = {name: job.scores(outputs[name], splits[name]) for name in splits}
     result["seconds"] = round(seconds, 1)
     if way == RULE:
+        result["memory"] = learner.model.optimizer.memory.nbytes
+    if judges_check:
         memory = learner.model.optimizer.memory
-        result["memory"] = memory.nbytes
-        if not job.scores_each_release:
-            truth = _change(job, first_outputs, outputs["test"][0])
-            result["check"] = [memory.check(learner.model)["1"], truth]
+        check = memory.check(learner.model, job.inputs(data.train[-1][0]))
+        triples = zip(then, outputs["test"], data.test, strict=False)
+        truths = [_change(job, old, new, y) if len(y) else None for old, new, (_, y) in triples]
+        result["check"] = [
+            pair for pair in zip(check.values(), truths, strict=True) if pair[1] is not None
+        ]
     return result
 
 
@@ -196,8 +228,12 @@ def _outputs(predict: Predict, pair: Pair | None) -> np.ndarray:
     return predict(pair[0]) if pair is not None and len(pair[1]) else np.zeros(0)
 
 
-def _change(job: Job, then: np.ndarray, now: np.ndarray) -> float:
+def _change(job: Job, then: np.ndarray, now: np.ndarray, y: np.ndarray) -> float:
     """Returns what `memory.check` estimates: how far the answers to real inputs have moved."""
     if job.loss() == "mse":
         return float(np.sqrt(np.mean(np.square(now - then))))
-    return float(np.mean(now.argmax(axis=-1) != then.argmax(axis=-1)))
+    answers = then.argmax(axis=-1)
+    has_changed = now.argmax(axis=-1) != answers
+    if not job.is_classifier:
+        return float(has_changed.mean())
+    return float(np.mean([has_changed[answers == c].mean() for c in np.intersect1d(y, answers)]))

@@ -46,6 +46,7 @@ class Job:
         replayed: How many old examples replay mixes in for each new one.
         decays: Whether the rate falls to 0 in the second half of each task.
         pretrained: Whether the network has features before its first task.
+        holds_backbone: Whether the rule is given the backbone before the first task.
         joint_like: Another job with the same examples, whose joint training is this one's too.
         steps_per_call: Keras' `steps_per_execution`, which pays only for a small network.
     """
@@ -59,6 +60,7 @@ class Job:
     replayed: float = 1.0
     decays: bool = False
     pretrained: bool = False
+    holds_backbone: bool = False
     joint_like: str | None = None
     steps_per_call: int = 1
 
@@ -112,8 +114,16 @@ class Job:
             verbose=0,
         )
 
-    def record(self, model: keras.Model, task: Pair) -> None:
-        model.optimizer.update_memory(model, self.inputs(task[0]), verbose=False)
+    def backbone(self, model: keras.Model) -> keras.Model | None:
+        """Returns the layers before the head, if the rule holds them from the first task on."""
+        if not self.holds_backbone:
+            return None
+        return keras.Model(model.inputs, model.layers[-1].input)
+
+    def record(self, model: keras.Model, task: Pair, validation: Pair | None = None) -> None:
+        held_out = self.inputs(validation[0]) if validation and len(validation[0]) else None
+        options = {"include": "trainable", "validation": held_out, "verbose": False}
+        model.optimizer.update_memory(model, self.inputs(task[0]), **options)
 
     def predict(self, model: keras.Model, x: np.ndarray) -> np.ndarray:
         batch_size = 64 if self.pretrained else 1024

@@ -97,6 +97,7 @@ class Photographs(Job):
     replayed: float = 0.5
     decays: bool = True
     pretrained: bool = True
+    holds_backbone: bool = True
 
     def pixels(self, files: Sequence[pathlib.Path]) -> np.ndarray:
         """Reads images, and scales them as for ImageNet."""
@@ -230,9 +231,6 @@ class AsUsersWriteIt(NewClasses):
         batches = examples.shuffle(len(task[1])).batch(self.batch_size)
         model.fit(batches, epochs=settings.epochs, shuffle=False, verbose=0)
 
-    def record(self, model: keras.Model, task: Pair) -> None:
-        model.optimizer.update_memory(model, task[0], include="trainable", verbose=False)
-
 
 JOBS = [
     Domains(name="domains", title="A: new domains, ResNet18"),
@@ -242,6 +240,7 @@ JOBS = [
         title="C: new classes, from scratch",
         parts=None,
         pretrained=False,
+        holds_backbone=False,
         size=32,
         classes=10,
         tasks=5,

@@ -103,6 +103,7 @@ class MiniLM(Intents):
     """All six blocks learn, and the head reads the mean of the tokens."""
 
     pretrained: bool = True
+    holds_backbone: bool = True
     decays: bool = True
 
     def tokenizer(self, texts: list[str]) -> Any:
@@ -120,10 +121,6 @@ class MiniLM(Intents):
         mask = ops.cast(backbone.input["padding_mask"], "bool")
         mean = layers.GlobalAveragePooling1D()(backbone.output["sequence_output"], mask=mask)
         return with_head(backbone.input, mean, classes_of(data))
-
-    def record(self, model: keras.Model, task: Pair) -> None:
-        inputs = self.inputs(task[0])
-        model.optimizer.update_memory(model, inputs, include="trainable", verbose=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -178,7 +175,7 @@ class LanguageModel(Job):
             weights = weights[:, None] * np.ones(task[1].shape)
         super().fit(model, task, weights, settings)
 
-    def record(self, model: keras.Model, task: Pair) -> None:
+    def record(self, model: keras.Model, task: Pair, validation: Pair | None = None) -> None:
         model.optimizer.update_memory(model, include="trainable", verbose=False)
 
     def predict(self, model: keras.Model, x: np.ndarray) -> np.ndarray:
