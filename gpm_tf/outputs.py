@@ -30,13 +30,13 @@ Kinds = str | Sequence[str] | Mapping[str, str] | None
 
 # Only these packages' names say what a function computes. A user may call one anything.
 _FRAMEWORKS = ("keras", "tensorflow", "jax", "torch")
-# By a part of the name of one of Keras' losses. The first that fits counts.
+# By a part of the name of one of Keras' losses. The first that fits counts. Under any other loss
+# the activation tells, and else the output is a regression, whose curvature `scale.py` measures.
 _BY_LOSS = {
     "logits": ("categorical_hinge", "ctc"),
     "probabilities": ("categorical_", "kl_divergence"),
     "sigmoid_logits": ("hinge",),
     "sigmoid": ("binary_crossentropy", "binary_focal", "dice", "tversky"),
-    "regression": ("mean_", "huber", "log_cosh", "poisson"),
     "embedding": ("cosine", "circle"),
 }
 _FROM_LOGITS = {"probabilities": "logits", "sigmoid": "sigmoid_logits"}
@@ -95,9 +95,7 @@ def describe(model: keras.Layer, outputs: Any, given: Kinds) -> list[Output]:
     operations = internals.last_operations(model)
     operations = operations if len(operations) == len(names) else [None] * len(names)
     found = zip(tree.flatten(outputs), spread(given), losses, operations, strict=True)
-    kinds = [
-        kind or _from_loss(loss) or _from_activation(op, value) for value, kind, loss, op in found
-    ]
+    kinds = [kind or _read_kind(loss, operation, value) for value, kind, loss, operation in found]
     weights = [abs(w) / heaviest if on else 1.0 for w, on in zip(weights, trained, strict=True)]
     return list(map(Output, names, kinds, weights, trained))
 
@@ -124,6 +122,11 @@ def _framework_name(function: Any) -> str:
     """Returns the name of a framework's own function or class, and "" for any other."""
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
     return getattr(function, "__name__", "") if package in _FRAMEWORKS else ""
+
+
+def _read_kind(loss: Any, operation: Any, value: Any) -> str | None:
+    kind = _from_loss(loss) or _from_activation(operation, value)
+    return "regression" if kind is None and loss is not None else kind
 
 
 def _from_loss(loss: Any) -> str | None:

@@ -15,6 +15,7 @@ from keras import ops, tree
 
 from gpm_tf import outputs
 from gpm_tf.anchored import answers, objective, teacher
+from gpm_tf.anchored.scale import Scales
 from gpm_tf.anchored.stand_ins import StandIns, apportion, interleave
 from gpm_tf.anchored.tasks import Answer
 from gpm_tf.anchored.teacher import Anchors, Held, Inputs, NamedLayers, Pass
@@ -149,7 +150,7 @@ class Buffer:
         return scores.reshape(len(indices), math.prod(shape))
 
     def divergences(
-        self, count: Any, step: Tensor, anchors: Anchors, tokens: Any = None
+        self, count: Any, step: Tensor, anchors: Anchors, scales: Scales, tokens: Any = None
     ) -> dict[Held, Tensor]:
         """Returns each output's weighted divergence on `count` rows.
 
@@ -175,7 +176,10 @@ class Buffer:
             column = end
         terms = {}
         for column, output in enumerate(inputs):
-            errors = objective.distillation(now.scores[output], scores[output], output.answer.kind)
+            is_ours = output.chain.model is self._model
+            weights = scales.columns.get(output.index, 1.0) if is_ours else 1.0
+            kind = output.answer.kind
+            errors = objective.distillation(now.scores[output], scores[output], kind, weights)
             if self._is_refined and (features := then.features(output)) is not None:
                 errors = errors + objective.feature_distillation(now.features(output), features)
             terms[output] = ops.mean(targets[:, column] * errors)

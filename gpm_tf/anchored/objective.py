@@ -188,10 +188,10 @@ def unknown_score(kind: str) -> float:
     return np.nan if kind in outputs.CONTINUOUS else ABSENT
 
 
-def divergences(now: Tensor, then: Tensor, kind: str) -> Tensor:
+def divergences(now: Tensor, then: Tensor, kind: str, weights: Tensor = 1.0) -> Tensor:
     """Returns each example's KL divergence between two scores, or a regression's squared error.
 
-    An embedding's change is relative to its length.
+    An embedding's change is relative to its length. `weights` may have a value for each column.
     """
     now, then = (ops.cast(x if len(x.shape) > 1 else x[:, None], "float32") for x in (now, then))
     if kind in outputs.SOFTMAX:
@@ -204,16 +204,16 @@ def divergences(now: Tensor, then: Tensor, kind: str) -> Tensor:
         errors = ops.softplus(now) - ops.softplus(then) - ops.sigmoid(then) * (now - then)
     if kind == "embedding":
         errors = errors / (2 * ops.maximum(ops.mean(ops.square(then), -1, keepdims=True), 1e-12))
-    return ops.mean(errors, axis=tuple(range(1, len(errors.shape))))
+    return ops.mean(weights * errors, axis=tuple(range(1, len(errors.shape))))
 
 
-def distillation(now: Tensor, then: Tensor, kind: str) -> Tensor:
+def distillation(now: Tensor, then: Tensor, kind: str, weights: Tensor = 1.0) -> Tensor:
     """Returns the `divergences` of the model's scores from earlier ones, at the temperature."""
     then = ops.stop_gradient(then)
     if kind in outputs.CONTINUOUS or len(now.shape) > 2:
-        return divergences(now, then, kind)
+        return divergences(now, then, kind, weights)
     temperature = TUNING.temperature
-    return temperature**2 * divergences(now / temperature, then / temperature, kind)
+    return temperature**2 * divergences(now / temperature, then / temperature, kind, weights)
 
 
 def feature_distillation(now: Tensor, then: Tensor) -> Tensor:

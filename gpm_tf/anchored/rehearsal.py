@@ -15,6 +15,7 @@ from gpm_tf.adapters.layers import takes_any_batch
 from gpm_tf.anchored import objective, tasks, teacher
 from gpm_tf.anchored.at_head.holding import Holding
 from gpm_tf.anchored.buffer import Buffer, Member
+from gpm_tf.anchored.scale import Scales
 from gpm_tf.anchored.stand_ins import OutputKey, StandIns
 from gpm_tf.anchored.tasks import Answer, Task, Tasks
 from gpm_tf.anchored.teacher import Anchors, Held, Inputs, NamedLayers, Pass
@@ -188,7 +189,9 @@ class Rehearsal:
             outputs[index] = dataclasses.replace(outputs[index], kind=answer.kind)
         return outputs
 
-    def term(self, compiled: Sequence[Output], x: Any, size: Any, step: Tensor) -> Tensor | None:
+    def term(
+        self, compiled: Sequence[Output], x: Any, size: Any, step: Tensor, scales: Scales
+    ) -> Tensor | None:
         """Returns the old tasks' weighted divergence, or `None` if there is none.
 
         A head that the new task does not train is *idle*. It is also held on the new task's inputs.
@@ -198,6 +201,7 @@ class Rehearsal:
             x: The batch's inputs, if they are known.
             size: Its number of examples.
             step: The optimizer's count, which picks the rows.
+            scales: Those of the user's loss. The result is still to be given the overall one.
         """
         buffers = self._buffers.values()
         idle = [held for held in self._held if self._is_idle(held, compiled, x)]
@@ -206,7 +210,8 @@ class Rehearsal:
         for buffer in buffers:
             count = size if self._whole_batches else _ceiling(size, share / len(buffers))
             tokens = self._tokens(x, share / len(buffers))
-            for held, divergence in buffer.divergences(count, step, self._anchors, tokens).items():
+            divergences = buffer.divergences(count, step, self._anchors, scales, tokens)
+            for held, divergence in divergences.items():
                 parts[held].append(divergence)
         terms = {held: sum(divergences[1:], divergences[0]) for held, divergences in parts.items()}
         if idle:

@@ -187,7 +187,7 @@ class Backend(abc.ABC):
     def differentiate(
         self, function: Callable[[list[Tensor]], list[Tensor]], weights: Sequence[keras.Variable]
     ) -> Pullback:
-        """Calls `function` eagerly, with a tensor in place of each weight."""
+        """Calls `function` at once, with a tensor in place of each weight."""
 
     def eagerly(self, on: bool = True) -> Context:
         """Sets whether compiled functions run as plain Python."""

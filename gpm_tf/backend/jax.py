@@ -118,7 +118,8 @@ class Jax(base.Backend):
         _, pullback = jax.vjp(function, list(map(self.read, weights)))
         # JAX gives zeros for a weight that the outputs do not depend on.
         return lambda errors: [
-            one if np.asarray(one).any() else None for one in pullback(errors)[0]
+            gradient if _is_abstract(gradient) or np.asarray(gradient).any() else None
+            for gradient in pullback(errors)[0]
         ]
 
     def eagerly(self, on: bool = True) -> Context:

@@ -14,7 +14,7 @@ from keras import ops, tree
 from gpm_tf import outputs
 from gpm_tf.anchored.at_head.recent import Addition
 from gpm_tf.anchored.rehearsal import Rehearsal
-from gpm_tf.anchored.scale import LossScale
+from gpm_tf.anchored.scale import LossScale, Scales
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.memory.live import LiveMemory, named_layers
@@ -131,11 +131,10 @@ class Rehearser:
             step = backend.read(internals.step_counter(self._inner))
             # This comes first, as it reads the step's own forward pass.
             at_head = holding.in_fit(x, batch, step) if holding else None
-            if internals.loss_function(model) is not None:
-                with backend.in_step():
-                    scale.measure(model, found, batch, step)
+            with backend.in_step():
+                scales = scale.measure(model, found, batch, step)
             measured = backend.snapshot(scale.state)
-            term = rehearsal.term(found, x, size, step) if rehearsal else None
+            term = rehearsal.term(found, x, size, step, scales) if rehearsal else None
         if at_head:
             term = at_head.rehearsal if term is None else term + at_head.rehearsal
         note = _Note(None if term is None else rehearsal)
@@ -148,7 +147,7 @@ class Rehearser:
         self._notes = [*waiting, note][-backend.replicas() :]
         if term is None:
             return loss
-        term = term * (measured[0] / backend.replicas())
+        term = term * (scales.overall / backend.replicas())
         if at_head:
             term += ops.cast(at_head.correction, term.dtype)
         return loss + ops.cast(term - ops.stop_gradient(term), loss.dtype)
@@ -160,7 +159,7 @@ class Rehearser:
         term, size = None, ops.shape(tree.flatten(x)[0])[0]
         if rehearsal:
             step = backend.read(internals.step_counter(self._inner))
-            term = rehearsal.term(outputs.of_graph(model), x, size, step)
+            term = rehearsal.term(outputs.of_graph(model), x, size, step, Scales(scale))
             if rehearsal.holding and (at_head := rehearsal.holding.in_a_loop(x, step)):
                 term = at_head.rehearsal if term is None else term + at_head.rehearsal
         self._notes = [_Note(None if term is None else rehearsal, scale)]

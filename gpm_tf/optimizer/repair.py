@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from gpm_tf.anchored.rehearsal import Rehearsal
+from gpm_tf.anchored.scale import Scales
 from gpm_tf.anchored.tasks import stand_ins_of
 from gpm_tf.backend import backend
 from gpm_tf.memory.checking import Checker
@@ -35,7 +36,7 @@ class _Student(keras.Model):
         self.term = rehearsal.term
 
     def call(self, steps: Any) -> Any:
-        self.add_loss(self.term([], None, BATCH_SIZE, steps[0]))
+        self.add_loss(self.term([], None, BATCH_SIZE, steps[0], Scales()))
         return steps
 
 

@@ -157,18 +157,42 @@ def own_loss(y, logits):
         ("probabilities", keras.losses.CategoricalCrossentropy(label_smoothing=0.2), None, 1),
         ("sigmoid", keras.losses.BinaryCrossentropy(reduction="sum"), None, 8),
         ("regression", "mse", None, 1),
-        ("regression", "mae", None, 2 / np.std(np.eye(3)[np.arange(8) % 3])),
-        ("regression", lambda y, found: ops.mean(y * found, axis=1), None, 1),  # It has no scale.
+        ("regression", lambda y, found: 3 * ops.sum((y - found) ** 2, axis=1), None, 9),
     ],
 )
-def test_the_scale_of_a_loss_is_measured(kind, loss, weight, scale):
-    model = keras.Sequential([keras.Input((2,)), L.Dense(3)])
-    model.compile("sgd", loss)
+def test_the_scale_of_a_loss_is_measured(rng, kind, loss, weight, scale):
     y = np.arange(8) % 3 if kind == "logits" else np.eye(3, dtype="f4")[np.arange(8) % 3]
-    batch = ops.convert_to_tensor(y), ops.zeros((8, 3)), weight and ops.full((8,), weight)
-    found = LossScale(model.weights[0])
-    found.measure(model, describe(model, batch[1], kind), batch, ops.convert_to_tensor(0))
-    assert float(found.read()) == pytest.approx(scale, rel=0.01)
+    found = rng.uniform(0.1, 0.9, (8, 3)).astype("f4")
+    scales = measured(loss, kind, y, found, weight and ops.full((8,), weight))
+    assert float(scales.overall) == pytest.approx(scale, rel=0.01)
+
+
+def measured(loss, kind, y, found, weights=None):
+    model = keras.Sequential([keras.Input((2,)), L.Dense(found.shape[1])])
+    model.compile("sgd", loss)
+    batch = ops.convert_to_tensor(y), ops.convert_to_tensor(found), weights
+    described = describe(model, batch[1], kind)
+    return LossScale(model.weights[0]).measure(model, described, batch, ops.convert_to_tensor(0))
+
+
+def test_each_column_has_the_curvature_of_the_loss_where_the_model_is(rng):
+    """A Gaussian likelihood's second derivative is 1 / s² for its mean, at a deviation s."""
+
+    def likelihood(y, found):
+        mean, deviation = found[:, :1], found[:, 1:]
+        return ops.log(deviation) + ops.square((y - mean) / deviation) / 2
+
+    found = np.c_[normal(rng, 4000), rng.uniform(0.099, 0.101, 4000)].astype("f4")
+    scales = measured(likelihood, "regression", found[:, :1] + 0.1 * normal(rng, 4000, 1), found)
+    columns = ops.convert_to_numpy(scales.overall * scales.columns[0])
+    assert columns[0] == pytest.approx(100, rel=0.05)
+
+
+def test_an_absolute_error_is_as_curved_as_its_labels_are_dense(rng):
+    """Its mean second derivative is twice the density of the errors at 0."""
+    found = normal(rng, 20_000, 1) / 10
+    scales = measured("mae", "regression", found + normal(rng, 20_000, 1) / 2, found)
+    assert float(scales.overall) == pytest.approx(2 / np.sqrt(2 * np.pi), rel=0.2)
 
 
 def test_a_loop_that_does_not_rehearse_is_told_once_also_after_a_fit(rng):
