@@ -67,6 +67,7 @@ class Buffer:
         self.starts = {output: start for output, start in starts.items() if start is not None}
         # The shape of one row's scores, for each output that is not left to the teacher.
         self._shapes: dict[Held, tuple[int, ...]] = {}
+        self._needs_teacher = self._is_refined
         try:
             self._prove(members)
         except Exception as error:  # The user's layers may raise anything.
@@ -82,20 +83,23 @@ class Buffer:
         on each batch's statistics. There the teacher answers within the step.
         """
         rows = members[0][0]
-        scores = self._scores(rows, [0, 1])
+        trial = self._try(rows, [0, 1])
+        scores = trial.scores
         stored = [output for output in self.starts if _has_scores(members, output)]
-        again = self._scores(rows, [2, 0]) if stored else {}
+        again = self._try(rows, [2, 0]).scores if stored else {}
         for output in stored:
             if answers.agree([scores[output][0]], [again[output][1]], output.chain):
                 self._shapes[output] = tuple(scores[output].shape[1:])
                 for rows, _ in members:  # It raises if the shapes do not fit.
                     self._stored_scores(rows, output.answer, output, np.arange(1))
+        if trial.losses or self._shapes.keys() != self.starts.keys():
+            self._needs_teacher = True
 
-    def _scores(self, rows: StandIns, indices: list[int]) -> dict[Held, Tensor]:
+    def _try(self, rows: StandIns, indices: list[int]) -> Pass:
         size = next((x.shape[0] for x in getattr(self._model, "inputs", None) or []), None)
         values = rows.values(np.resize(indices, size or len(indices)) % len(rows))
-        with backend.in_step():
-            return Pass(self._model, self.inputs(values), {}).scores
+        with backend.in_step(), backend.with_gradients():
+            return Pass(self._model, self.inputs(values), {})
 
     def inputs(self, values: Sequence[Any]) -> Inputs:
         """Returns what enters each output's model, from an array or a tensor for each leaf."""
@@ -165,9 +169,11 @@ class Buffer:
             length = (max if isinstance(length, int) else ops.maximum)(length, SHORTEST_TEXT)
             values = [value[:, :length] for value in values]
         inputs = self.inputs(values)
-        now = Pass(self._model, inputs, {})
-        taught = {o: inputs[o] for o in inputs if self._is_refined or o not in self._shapes}
-        then = teacher.teach(self._model, taught, anchors if taught else dict)
+        if self._needs_teacher:
+            now, then = teacher.with_teacher(self._model, inputs, anchors)
+        else:
+            now = Pass(self._model, inputs, {})
+            then = Pass(self._model, {}, {})
         scores = dict(then.scores)
         column = len(inputs)
         for output, shape in self._shapes.items():
@@ -183,6 +189,10 @@ class Buffer:
             if self._is_refined and (features := then.features(output)) is not None:
                 errors = errors + objective.feature_distillation(now.features(output), features)
             terms[output] = ops.mean(targets[:, column] * errors)
+        if then.losses:
+            first = next(iter(inputs))
+            change = objective.loss_change(now.losses, then.losses)
+            terms[first] += ops.mean(targets[:, 0]) * change / scales.overall
         return terms
 
     def _has_free_length(self) -> bool:

@@ -19,7 +19,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from keras import ops
@@ -221,6 +221,15 @@ def feature_distillation(now: Tensor, then: Tensor) -> Tensor:
     then = ops.stop_gradient(ops.cast(then, "float32"))
     change = ops.mean(ops.square(ops.cast(now, "float32") - then))
     return TUNING.feature_weight * change / (2 * ops.mean(ops.square(then)) + 1e-12)
+
+
+def loss_change(now: Sequence[Tensor], then: Sequence[Tensor]) -> Tensor:
+    """Returns how far the terms from `add_loss` have moved.
+
+    They are held, and not minimised: the loss that once balanced them needs the old labels.
+    """
+    changes = map(ops.subtract, now, map(ops.stop_gradient, then))
+    return sum(ops.abs(ops.sum(ops.cast(change, "float32"))) for change in changes)
 
 
 def feature_change(now: Tensor, then: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from gpm_tf.anchored.buffer import Buffer, Member
 from gpm_tf.anchored.scale import Scales
 from gpm_tf.anchored.stand_ins import OutputKey, StandIns
 from gpm_tf.anchored.tasks import Answer, Task, Tasks
-from gpm_tf.anchored.teacher import Anchors, Held, Inputs, NamedLayers, Pass
+from gpm_tf.anchored.teacher import Anchors, Held, Inputs, NamedLayers
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
 from gpm_tf.outputs import Output
@@ -175,8 +175,9 @@ class Rehearsal:
         return 0.0
 
     def _from_teacher(self, inputs: Inputs) -> dict[Held, Tensor]:
-        now = Pass(self.model, inputs, {}).scores
-        then = teacher.teach(self.model, inputs, self._anchors).scores
+        student, anchored = teacher.with_teacher(self.model, inputs, self._anchors)
+        now = student.scores
+        then = anchored.scores
         return {
             held: ops.mean(objective.distillation(now[held], then[held], held.answer.kind))
             for held in inputs

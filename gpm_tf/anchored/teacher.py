@@ -49,14 +49,16 @@ class Pass:
 
     Attributes:
         scores: Those of each output.
+        losses: What the layers gave to `add_loss`.
     """
 
     def __init__(self, model: keras.Layer, inputs: Inputs, weights: dict[int, Tensor]) -> None:
         self._inputs = inputs
         self._shared: dict[Hashable, Any] = {}
+        self.losses: list[Tensor] = []
         results: dict[Chain, list[Tensor]] = {}
         with (
-            internals.stateless_scope(internals.scope_values() | weights),
+            internals.stateless_scope(internals.scope_values() | weights, self.losses),
             internals.keeping_losses(model),
         ):
             for held, (values, start) in inputs.items():
@@ -84,6 +86,14 @@ def teach(model: keras.Layer, inputs: Inputs, anchors: Anchors) -> Pass:
             unknown = objective.unknown_score(held.answer.kind)
             teacher.scores[held] = ops.where(ops.arange(scores.shape[-1]) < width, scores, unknown)
     return teacher
+
+
+def with_teacher(model: keras.Layer, inputs: Inputs, anchors: Anchors) -> tuple[Pass, Pass]:
+    """Runs the model and then the teacher, on the same random numbers."""
+    with backend.same_draws() as rewind:
+        student = Pass(model, inputs, {})
+        rewind()
+        return student, teach(model, inputs, anchors)
 
 
 def held_outputs(

@@ -221,6 +221,17 @@ class Backend(abc.ABC):
         """The context in which weights are changed."""
         return contextlib.nullcontext()
 
+    def with_gradients(self) -> Context:
+        """Lets a layer take a gradient of its own within `outside_trace`."""
+        return contextlib.nullcontext()
+
+    def same_draws(self) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Yields a function that rewinds the framework's random numbers to the block's start.
+
+        Keras' own generators are variables, which a stateless scope rewinds.
+        """
+        return contextlib.nullcontext(lambda: None)
+
     def when(self, condition: Tensor, action: Callable[[], None], changes: Sequence[Any]) -> None:
         """Runs `action`, which assigns only the variables in `changes`, if `condition` holds."""
         if condition:

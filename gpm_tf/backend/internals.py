@@ -76,10 +76,18 @@ def scope_values() -> dict[int, Any]:
 
 
 @contextlib.contextmanager
-def stateless_scope(values: dict[int, Any] | None) -> Iterator[None]:
-    """Enters a `StatelessScope` with these `scope_values`, or with `None` leaves any."""
-    before, scope = global_state.get_global_attribute("stateless_scope"), keras.StatelessScope()
+def stateless_scope(
+    values: dict[int, Any] | None, losses: list[Any] | None = None
+) -> Iterator[None]:
+    """Enters a `StatelessScope` with these `scope_values`, or with `None` leaves any.
+
+    What layers give to `add_loss` is appended to `losses`.
+    """
+    before = global_state.get_global_attribute("stateless_scope")
+    scope = keras.StatelessScope(collect_losses=losses is not None)
     scope.state_mapping = values
+    if losses is not None:  # Keras would empty the scope's own list at each stage of a model.
+        scope.add_loss = losses.append
     global_state.set_global_attribute("stateless_scope", None if values is None else scope)
     try:
         yield

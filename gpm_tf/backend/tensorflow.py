@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from gpm_tf.backend import base
@@ -298,6 +299,28 @@ class TensorFlow(base.Backend):
 
     def outside_trace(self) -> Context:
         return tf.init_scope()
+
+    @contextlib.contextmanager
+    def with_gradients(self) -> Iterator[None]:
+        was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+        try:
+            yield
+        finally:
+            if was_stopped:
+                pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+    @contextlib.contextmanager
+    def same_draws(self) -> Iterator[Callable[[], None]]:
+        """In a graph that has a seed, operations with the same number draw the same."""
+        graph = tf.compat.v1.get_default_graph()
+        seed = graph.seed
+        number = getattr(graph, "_auto_random_seed", 0)
+        graph.seed = seed or 1
+        try:
+            yield lambda: setattr(graph, "_auto_random_seed", number)
+        finally:
+            graph.seed = seed
 
     def when(self, condition: Tensor, action: Callable[[], None], changes: Sequence[Any]) -> None:
         tf.cond(condition, action, lambda: None)

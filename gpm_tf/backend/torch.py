@@ -140,6 +140,17 @@ class Torch(base.Backend):
     def in_step(self) -> Context:
         return torch.no_grad()
 
+    @contextlib.contextmanager
+    def same_draws(self) -> Iterator[Callable[[], None]]:
+        generators = [torch.default_generator, *torch.cuda.default_generators]
+        states = [generator.get_state() for generator in generators]
+
+        def rewind() -> None:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+        yield rewind
+
     def over_processes(self, tensor: Tensor, model: keras.Model) -> Tensor:
         if getattr(model, "ddp_model", None) is not None:
             tensor = tensor.clone()
