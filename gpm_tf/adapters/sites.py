@@ -239,3 +239,10 @@ class Site:
     def matrix(self) -> np.ndarray:
         """As `tensor`, in NumPy."""
         return np.array(backend.to_numpy(self.tensor()))
+
+
+def is_pruned(matrix: np.ndarray) -> bool:
+    """Whether a tenth of the entries are exactly 0, in the rows and columns that are in use."""
+    is_zero = matrix.reshape(-1, matrix.shape[-1]) == 0
+    in_use = is_zero[~is_zero.all(axis=1)][:, ~is_zero.all(axis=0)]
+    return bool(10 * in_use.sum() > in_use.size)

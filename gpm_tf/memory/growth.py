@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from gpm_tf.adapters import vocabularies
+from gpm_tf.adapters.sites import is_pruned
 from gpm_tf.anchored import features, stand_ins, tasks
 from gpm_tf.anchored.tasks import Task, Tasks
 from gpm_tf.backend import backend, internals
@@ -84,6 +85,7 @@ def grow(
     rows: dict[Target, SiteReport] = {}
     traces = collections.defaultdict[str, float](float)
     name, learned, left_out = tasks.free_name(earlier, survey.request.name), False, 0
+    pruned: list[str] = []
     for recording in recordings:
         inputs = None
         for target, seen in recording.statistics:
@@ -118,6 +120,8 @@ def grow(
                 )
             if not after.curvature:
                 _warn_of_lost_energy(target, seen)
+            if not after.curvature and seen.weights is not None and is_pruned(seen.weights):
+                pruned.append(target.path)
             if target is first:
                 _warn_of_uneven_columns(target, after.directions, seen)
 
@@ -133,6 +137,11 @@ def grow(
         matrices = {target.site.name: matrix for target, matrix in own.items()}
         layers[id(layer)] = BoundLayer(layer, memory).with_matrices(matrices)
     _report_frozen(newly_frozen, policy)
+    if pruned and not earlier:
+        warn(
+            f"Many entries of {listed(pruned)} are exactly 0. Projected steps will fill them, and "
+            'pruning them again would undo the protection. rule="anchored" keeps them at 0.'
+        )
     if not any(layers[id(layer)].memory.protects for layer in survey.layers):
         warn("This update protects nothing: every weight is excluded, unused or left free.")
     ordered = tuple(rows[target] for target in survey.targets if target in rows)

@@ -63,7 +63,16 @@ class Anchored:
             pieces = split_rows(change, site.parts)
             for part, piece in zip(site.parts, pieces, strict=True):
                 if part in parts:
-                    part.variable.assign_sub(part.from_matrix(piece))
+                    _subtract(part.variable, part.from_matrix(piece))
+
+
+def _subtract(variable: keras.Variable, change: Tensor) -> None:
+    """Keeps a constraint. Without one, an entry that is exactly 0 has been pruned, and stays so."""
+    value = backend.read(variable)
+    if variable.constraint is None:
+        variable.assign(ops.where(value == 0, value, value - change))
+    else:
+        variable.assign(variable.constraint(value - change))
 
 
 def stacks(matrices: list[Anchored]) -> list[list[Anchored]]:

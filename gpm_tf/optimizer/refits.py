@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import tree
 
+from gpm_tf.adapters.sites import is_pruned
 from gpm_tf.anchored.at_head.holding import Holding
 from gpm_tf.anchored.at_head.old_classes import OldClasses
 from gpm_tf.anchored.at_head.rows import Drift
@@ -83,7 +84,9 @@ class Refit(keras.callbacks.Callback):
         self._is_due = False
         model = self.model  # Under JAX, reading it brings the variables back from the step.
         head = self._old_classes.classifier.layer
-        if not head.trainable or (values := self._old_classes.refitted()) is None:
+        if not head.trainable or is_pruned(_value(head.kernel)):
+            return
+        if (values := self._old_classes.refitted()) is None:
             return
         with backend.in_step():  # A pull that is still due would move the new head.
             plan = self._guard.settle(model.trainable_variables)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from gpm_tf.adapters.sites import is_pruned
 from gpm_tf.anchored.rehearsal import Rehearsal
 from gpm_tf.anchored.scale import Scales
 from gpm_tf.anchored.tasks import stand_ins_of
@@ -59,6 +60,9 @@ def repair(guard: Guard, model: keras.Model) -> None:
         weights = model.trainable_weights
         before = [backend.to_numpy(weight).copy() for weight in weights]
         guard.plan(weights).guard(lambda: _train(rehearsal, before), weights)
+        for weight, value in zip(weights, before, strict=True):
+            if is_pruned(value):
+                weight.assign(backend.to_numpy(weight) * (value != 0))
         if not (checker.forgetting() or 0) < CLEARLY_BETTER * harm:
             for weight, value in zip(weights, before, strict=True):
                 weight.assign(value)

@@ -217,6 +217,12 @@ class Survey:
             raise ValueError(
                 f"Model '{model.name}' has no weights yet. Build and train it before its memory."
             )
+        if type(model).call is keras.Model.call:
+            networks = listed([child.name for child in internals.children(model) if child.weights])
+            raise ValueError(
+                f"Model '{model.name}' has no `call`, so it only trains the layers within it: "
+                f"{networks}. Pass that network instead, with the inputs that the network gets."
+            )
         for argument in "patches_per_image", "steps", "keep":
             check_count(getattr(request, argument), argument)
         self.rehearses = bool(getattr(rule, "rehearse", False))
@@ -281,10 +287,10 @@ class Survey:
             elif id(weight) not in in_sites:
                 is_token = key.endswith("_token") and math.prod(weight.shape[:-1]) == 1
                 self.obstacles.setdefault(id(weight), LEARNED_INPUT if is_token else reason)
-            elif why := _overwritten(weight):
+            elif why := self._overwritten(weight):
                 self.obstacles[id(weight)] = NOT_TRAINED if id(weight) in under_lora else why
         loose = loose_sites(layer, sites) if self.rule.needs_errors else []
-        loose = [site for site in loose if not _overwritten(site.kernel.variable)]
+        loose = [site for site in loose if not self._overwritten(site.kernel.variable)]
         return (
             [site for site in sites if id(site.kernel.variable) not in self.left_out],
             [site for site in loose if id(site.kernel.variable) not in self.left_out],
@@ -303,7 +309,7 @@ class Survey:
             for layer in self.layers
             for sites in found[id(layer)]
             for site in sites
-            if site.coarse or not _overwritten(site.kernel.variable)
+            if site.coarse or not self._overwritten(site.kernel.variable)
         ]
         affordable = _affordable_rank([s for _, s in pairs]) if self.rule.needs_errors else None
         targets = []
@@ -316,16 +322,15 @@ class Survey:
             targets.append(Target(layer, site, path, loose, *settings, request.threshold is None))
         return targets
 
-
-def _overwritten(weight: keras.Variable) -> str | None:
-    """Says what would undo a weight's protection after each step, if anything would."""
-    if weight.constraint is not None:
-        return "its constraint would undo the projection"
-    if weight.overwrite_with_gradient:
-        return "each step overwrites it"
-    if is_coarse(weight):
-        return f"rounding to {weight.dtype} would undo the projection"
-    return None
+    def _overwritten(self, weight: keras.Variable) -> str | None:
+        """Says what would undo a weight's protection after each step, if anything would."""
+        if weight.constraint is not None and not self.rule.needs_errors:
+            return 'its constraint would undo the projection; rule="anchored" keeps it'
+        if weight.overwrite_with_gradient:
+            return "each step overwrites it"
+        if is_coarse(weight):
+            return f"rounding to {weight.dtype} would undo the projection"
+        return None
 
 
 def _affordable_rank(sites: list[Site]) -> int:

@@ -148,7 +148,7 @@ def test_old_outputs_stay_and_new_ones_learn(name):
 
 @pytest.mark.parametrize(
     ("rule", "name", "share"),
-    [(AnchoredRule(1e7), name, 0.05) for name in FAMILIES]
+    [(AnchoredRule(1e7), name, 0.05) for name in FAMILIES if name != "Dense/constraint"]
     + [(ScaledRule(1e8), name, 0.02) for name in FEW],
     ids=lambda value: getattr(value, "name", None),
 )
@@ -164,8 +164,8 @@ def test_a_firm_rule_that_is_not_hard_keeps_the_promise_too(rule, name, share):
     assert (moved > 1e-3 and kept < share * moved) if CASES[name][2] else kept < 1e-3
 
 
-# One of these is frozen, and the other is a language model, which rehearses its own texts.
-DRAWN = [name for name in FAMILIES if name not in ("Dense/constraint", "ReversibleEmbedding")]
+# A language model rehearses its own texts.
+DRAWN = [name for name in FAMILIES if name != "ReversibleEmbedding"]
 
 
 @pytest.mark.parametrize("name", FEW if BACKEND == "jax" else DRAWN)
