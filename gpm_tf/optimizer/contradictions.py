@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops, tree
 
@@ -35,7 +36,7 @@ def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any, steps:
         return ""  # The user has told the rule how to settle it.
     then = rehearsal.teacher_outputs(x)
     for index, label in _by_position(rehearsal, y, then).items():
-        if message := _unlabelled(label, then[index], held[index].width):
+        if message := _unlabelled(label, then[index], held[index].width, _ignored(model)):
             return message
     if (rule.half_life or np.inf) <= len(live.tasks):
         return ""  # Likewise: the old tasks are meant to give way.
@@ -87,13 +88,23 @@ def _is_one_hot(label: Tensor, value: Tensor) -> bool:
     return len(label.shape) == len(value.shape) and label.shape[-1] != 1
 
 
-def _unlabelled(label: Tensor, then: Tensor, width: int | None) -> str:
+def _ignored(model: keras.Layer) -> list[int]:
+    """Returns the labels that the compiled losses skip, such as that of padding."""
+    losses = tree.flatten(internals.compiled_losses(model)[0])
+    configs = (loss.get_config() for loss in losses if isinstance(loss, keras.Loss))
+    return [config["ignore_class"] for config in configs if config.get("ignore_class") is not None]
+
+
+def _unlabelled(label: Tensor, then: Tensor, width: int | None, ignored: list[int]) -> str:
     """Notices old classes that the recorded model finds, and that the labels never have."""
     found = backend.to_numpy(ops.argmax(then[..., :width], axis=-1)).ravel()
     given = backend.to_numpy(label)
     given = (given.argmax(axis=-1) if _is_one_hot(label, then) else given).ravel().astype(int)
-    if given.shape != found.shape:
+    counted = ~np.isin(given, ignored)
+    if given.shape != found.shape or not counted.any():
         return ""
+    given = given[counted]
+    found = found[counted]
     classes, counts = np.unique(given, return_counts=True)
     old = classes[(classes >= 0) & (classes < (width or then.shape[-1]))]
     background = classes[counts.argmax()]
