@@ -75,9 +75,9 @@ class Tuning:
     # The features' change on the new inputs has this weight, for each old task.
     hold: float = 2.0
     # A backbone that is held from the start has a pull of its own, and needs only this.
-    backbone_hold: float = 0.12
+    backbone_hold: float = 0.15
     # Such a task leaves this share to the pull, which holds what the new inputs do not show.
-    head_pull: float = 1.0
+    head_pull: float = 0.25
     # The pull on a pretrained backbone, for a change as large as its weights.
     backbone_curvature: float = 60.0
     # Fewer examples than this say less against the hold and the pull, which grow in proportion.

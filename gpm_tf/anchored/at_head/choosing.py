@@ -31,9 +31,10 @@ POOR = 0.15
 # Only a layer that acts at many positions sees their texture. Without one, this bound holds. Dense
 # networks had up to 0.16 on digits, and still did far better with such stand-ins than without.
 POOR_IF_DENSE = 1.0
-# Rehearsal may teach such a layer to tell them from real inputs. In a small network on CIFAR-100,
-# 0.07 after the first task became 2.4 after the second. So at first, this bound holds for it.
-POOR_TEXTURE_AT_FIRST = 0.06
+# A stack of such layers can learn to tell them from real inputs. In a small network on CIFAR-100,
+# 0.035 to 0.25 after the first task became 2.4 after the second. So at first, this bound holds for
+# all but the first of them.
+POOR_TEXTURE_AT_FIRST = 0.02
 # Rows of features can describe a task if this share of its examples are in classes that have some.
 COVERED = 0.8
 
@@ -107,7 +108,9 @@ def needs_it(
     made = looks.of(encoding.decode(mixture.draw(len(classes), rng)))
     if not any(looks.has_positions):
         return features.mismatch(real, made) > POOR_IF_DENSE
-    bounds = [POOR_TEXTURE_AT_FIRST if is_first and has else POOR for has in looks.has_positions]
+    bounds = np.full(len(real), POOR)
+    if is_first:
+        bounds[np.flatnonzero(looks.has_positions)[1:]] = POOR_TEXTURE_AT_FIRST
     depths = zip(real, made, bounds, strict=True)
     return any(features.mismatch([a], [b]) > bound for a, b, bound in depths)
 
