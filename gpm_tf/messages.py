@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
+
+from tqdm.auto import tqdm
 
 
 class ProtectionWarning(UserWarning):
@@ -37,3 +40,12 @@ def listed(names: list[str], limit: int = 8) -> str:
 def named(variables: Iterable[Any]) -> str:
     """Names a few variables for a message."""
     return listed([getattr(variable, "path", variable.name) for variable in variables], 3)
+
+
+def progress(
+    batches: Iterable[Any], title: str | None, is_shown: bool, count: int | None = None
+) -> tqdm[Any]:
+    """Shows a bar once the loop has taken three seconds. A log file gets few lines of it."""
+    pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10
+    options = {"delay": 3, "mininterval": pause, "leave": False, "disable": not is_shown}
+    return tqdm(batches, title, count, unit="batch", **options)

@@ -56,7 +56,7 @@ class Features:
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.stateless_scope({}))
             for layer in self._layers:
-                stack.enter_context(_noting_inputs(layer, rows, seen))
+                stack.enter_context(noting_inputs(layer, rows, seen))
             self._chain.outputs(self._place.nest(values), self._start, {})
         fitting = [layer for layer in self._layers if _fits(seen.get(id(layer)), rows)]
         self.has_positions = [len(seen[id(layer)].shape) > 2 for layer in fitting]
@@ -73,7 +73,7 @@ class Features:
 
 
 @contextlib.contextmanager
-def _noting_inputs(layer: keras.Layer, rows: Tensor, seen: dict[int, Tensor]) -> Iterator[None]:
+def noting_inputs(layer: keras.Layer, rows: Tensor, seen: dict[int, Tensor]) -> Iterator[None]:
     original = layer.call
 
     def call(*args: Any, **kwargs: Any) -> Any:

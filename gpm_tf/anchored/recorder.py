@@ -35,6 +35,21 @@ from gpm_tf.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
 HELD_OUT_OF_A_CLASS = 32
 
 
+@dataclasses.dataclass(frozen=True)
+class OwnInputs:
+    """Inputs that a model has made for itself.
+
+    Attributes:
+        origin: See `StandIns`.
+        batches: As the model takes them.
+        data: The same, as an update takes them.
+    """
+
+    origin: str
+    batches: list[Any]
+    data: Any
+
+
 class Recorder:
     """Is given each batch of a task, and then makes its record.
 
@@ -43,7 +58,7 @@ class Recorder:
         earlier: The tasks so far, with each layer named by its `id` as a string. Examples that
             are shorter than theirs are padded to fit, so that the tasks share a buffer.
         keep: How many examples to keep as they are.
-        texts: A language model's own samples, which it rehearses in place of drawn inputs.
+        made: The model's own inputs, which it rehearses in place of drawn inputs.
         seed: For the sample and the stand-ins.
         draws: Whether to make stand-ins from the inputs' moments.
 
@@ -53,17 +68,23 @@ class Recorder:
     """
 
     def __init__(
-        self, model: keras.Layer, earlier: Tasks, keep: int, texts: Any, seed: int, draws: bool
+        self,
+        model: keras.Layer,
+        earlier: Tasks,
+        keep: int,
+        made: OwnInputs | None,
+        seed: int,
+        draws: bool,
     ) -> None:
         self.obstacle = ""
         self.caution = ""
         self._model = model
         self._keep = keep
-        self._texts = None if keep else texts
+        self._made = None if keep else made
         self._draws = draws
         self._seed = seed
         chain = Chain(model)
-        layer = chain.entry(past_frozen=texts is None)
+        layer = chain.entry(past_frozen=made is None or made.origin != "written")
         self._entrance = Entrance(chain, layer)
         places = {rows.place.entry: rows.place for rows in stand_ins_of(earlier)}
         self._known_place = places.get(str(id(layer)))
@@ -131,9 +152,8 @@ class Recorder:
             self.obstacle = self.obstacle or "another worker's inputs allow none. See its warning"
             return task
         rng = np.random.default_rng(self._seed)  # The same on every worker.
-        if self._texts is not None:
-            place, draws = self._written()
-            return _Answering(self._entrance, place, held, set(), workers).into(task, draws, None)
+        if self._made is not None:
+            return self._with_own_inputs(task, held, self._made, workers)
         if not (self._keep or self._draws):
             return task
 
@@ -172,11 +192,23 @@ class Recorder:
         place = place.with_shapes(array.shape[1:] for array in arrays[: len(place.leaves)])
         return place, arrays, sample
 
-    def _written(self) -> tuple[Place, Draws]:
-        """Whole matrices can learn a model's few texts by heart, so they need all of the pull."""
-        place, arrays = self._entrance.take(self._texts)
-        pull_share = objective.TUNING.least_pull if trains_factors_alone(self._model) else 1.0
-        return place, Draws("written", arrays, len(arrays[0]) // 16, pull_share)
+    def _with_own_inputs(
+        self, task: Task, held: Mapping[int, Answer], made: OwnInputs, workers: Workers
+    ) -> Task:
+        places, parts = zip(*map(self._entrance.take, made.batches), strict=True)
+        arrays = tuple(map(np.concatenate, zip(*parts, strict=True)))
+        # Whole matrices can learn so few inputs by heart, so they need all of the pull.
+        pull_share = 1.0
+        if trains_factors_alone(self._model):
+            pull_share = objective.TUNING.least_pull
+        if made.origin == "written":
+            draws = Draws(made.origin, arrays, len(arrays[0]) // 16, pull_share)
+            stored = set[int]()
+        else:
+            draws = Draws(made.origin, arrays, 0, pull_share)
+            stored = set(held)
+            task = dataclasses.replace(task, holds_features=True)
+        return _Answering(self._entrance, places[0], held, stored, workers).into(task, draws, None)
 
 
 def _too_small(census: Census) -> str:

@@ -53,7 +53,7 @@ def refine(features: Features, place: Place, rows: np.ndarray, rng: np.random.Ge
     step = RATE * np.maximum(deviation, np.median(deviation))
     slope = _slope(features, place, spreads)
     batches = place.batches(len(starts))
-    refined = [_descend(slope, starts[b], wanted[b], step, low, high) for b in batches]
+    refined = [descend(slope, starts[b], wanted[b], step, low, high) for b in batches]
     return tuple(place.split(np.concatenate(refined)))
 
 
@@ -91,7 +91,7 @@ def _slope(features: Features, place: Place, spreads: list[float]) -> Slope:
     return compiled_if_possible(slope, backend.compiled)
 
 
-def _descend(
+def descend(
     slope: Slope,
     rows: np.ndarray,
     wanted: np.ndarray,
@@ -99,7 +99,7 @@ def _descend(
     low: np.ndarray,
     high: np.ndarray,
 ) -> np.ndarray:
-    """Moves a batch of rows until their scaled features are the `wanted` ones."""
+    """Moves a batch of rows by Adam, down the `slope` towards what is `wanted`."""
     target, mean, square = backend.to_tensor(wanted), np.zeros_like(rows), np.zeros_like(rows)
     for count in range(1, STEPS + 1):
         gradient = np.nan_to_num(backend.to_numpy(slope((backend.to_tensor(rows), target))))

@@ -203,7 +203,7 @@ def describe(sets: Iterable[StandIns]) -> str:
     """Says what is rehearsed, with a line for each origin and each layer where some enter."""
     phrases = {
         "drawn": "inputs drawn from moments, from '{}' on",
-        "refined": "inputs refined from moments, from '{}' on",
+        "refined": "inputs refined by the network, from '{}' on",
         "kept": "kept inputs, from '{}' on",
         "written": "of the model's own samples, from '{}' on",
         "features": "rows of features drawn from moments, at the head after '{}'",

@@ -113,6 +113,12 @@ class Task:
         """A backbone, or a head that keeps its own classes, has no answers that would need rows."""
         return bool(self.rehearsed) or (self.holds_features and not self.answers)
 
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether it was recorded from a backbone or a classifier alone, without any data."""
+        is_inverted = self.holds_features and any(r.origin == "refined" for r in self.stand_ins)
+        return is_inverted or not self.has_data
+
     def map_rows(self, change: Callable[[StandIns], StandIns | None]) -> Task:
         """Changes each set of stand-ins, the held-out one too. `None` drops a set."""
         stand_ins = tuple(filter(None, map(change, self.stand_ins)))

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 from keras import tree
-from tqdm.auto import tqdm
 
+from gpm_tf import messages
 from gpm_tf.adapters import hub
 from gpm_tf.backend import backend, internals
 
@@ -88,6 +88,7 @@ class Batches:
         steps: The most batches to read.
         largest: The most examples in a batch of the default size.
         small: Whether to prefer many batches, where an example costs more than a call does.
+        is_raw: Whether the inputs still need the model's preprocessor, if it has one.
 
     Attributes:
         count: The number of batches, if it is known.
@@ -103,6 +104,7 @@ class Batches:
         steps: int | None = None,
         largest: int = MAX_EXAMPLES,
         small: bool = False,
+        is_raw: bool = True,
     ) -> None:
         for name, value in ("batch_size", batch_size), ("steps", steps):
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
@@ -110,6 +112,7 @@ class Batches:
         self.repeatable, self.cut_short = not isinstance(data, Iterator), False
         self._model, self._data, self._steps = model, data, steps
         self._batch_size, self._largest, self._small = batch_size, largest, small
+        self._is_raw = is_raw
         # The pairs that have been read ahead of a stream, and the rest of that reading.
         self._begun: tuple[list[Any], Iterator[Any]] | None = None
         self._arrays: list[tuple[Any, Any]] | None = None
@@ -170,9 +173,7 @@ class Batches:
         pairs = itertools.chain(*(self._begun or [self._pairs(labels)]))
         self._begun = None
         limited = itertools.islice(pairs, MAX_UNKNOWN_BATCHES if self.count is None else self.count)
-        pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10
-        options = {"delay": 3, "mininterval": pause, "leave": False, "disable": not progress}
-        with tqdm(limited, progress, self.count, unit="batch", **options) as shown:
+        with messages.progress(limited, progress, bool(progress), self.count) as shown:
             yield from self._converted(shown)
         self.cut_short = self.count is None and next(pairs, None) is not None
 
@@ -182,8 +183,11 @@ class Batches:
             first = tree.flatten(inputs)[0]
             if not len(first.shape):
                 raise ValueError("The data has no batch axis. Batch it, as for `fit`.")
-            if first.shape[0] != 0:
-                yield hub.preprocessed(self._model, inputs), labels
+            if first.shape[0] == 0:
+                continue
+            if self._is_raw:
+                inputs = hub.preprocessed(self._model, inputs)
+            yield inputs, labels
 
     def _pairs(self, labels: bool) -> Iterable[tuple[Any, Any]]:
         data, elements = self._data, self._data

@@ -17,7 +17,6 @@ from keras import ops, tree
 from gpm_tf import outputs
 from gpm_tf.adapters.layers import is_stateful, takes_any_batch
 from gpm_tf.adapters.lora import trains_factors_alone
-from gpm_tf.anchored import writing
 from gpm_tf.anchored.recorder import Recorder
 from gpm_tf.anchored.stages import Chain
 from gpm_tf.anchored.tasks import Answer, Task, Tasks
@@ -30,7 +29,7 @@ from gpm_tf.privacy.concealing import concealed
 from gpm_tf.privacy.copies import Distinct, marked_examples
 from gpm_tf.privacy.ids import Ids
 from gpm_tf.privacy.limits import MIN_HOLDERS
-from gpm_tf.recording import backbone, budget
+from gpm_tf.recording import backbone, budget, own_inputs
 from gpm_tf.recording.at_head import CURVATURE_RANK, AtHead
 from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture
@@ -83,34 +82,31 @@ def record(
     """Yields one recording, or one for every few layers if RAM is short. See `Recorder`."""
     request, workers = survey.request, backend.workers(survey.model.weights[0])
     with _telling_others(workers):
-        writes = survey.rehearses or data is None
-        texts = writing.own_samples(survey.model, request.seed) if writes else None
-        if data is None and texts is None:
-            texts = _made_up_pairs(survey)
-        if data is None and texts is None and backbone.is_backbone(survey, earlier):
+        made = own_inputs.make(survey, has_data=data is not None)
+        if data is None and made is None and backbone.is_backbone(survey, earlier):
             layers = frozenset(map(id, survey.layers))
             yield Recording(
                 0, layers, frozenset(), None, backbone.statistics(survey), backbone.task()
             )
             return
-        if data is None and (texts is None or request.keep):
+        if data is None and (made is None or request.keep):
             raise ValueError(
-                "Pass the inputs of the task that the model has learned. Only a language model can "
-                "do without, by writing its own, and only if it takes text alone. There is then "
-                'nothing to `keep`. Before the first task, rule="anchored" can also hold a '
-                "pretrained backbone, without its head."
+                "Pass the inputs of the task that the model has learned. Only a language model "
+                'that takes text alone can do without, or under rule="anchored" an image '
+                "classifier. There is then nothing to `keep`. Before the first task, that rule can "
+                "also hold a pretrained backbone, without its head."
             )
         steps = request.steps
         if data is None and survey.rehearses and not any(t.site.quantized for t in survey.targets):
             lora = trains_factors_alone(survey.model)
             steps = steps or (OWN_BATCHES_UNDER_LORA if lora else OWN_BATCHES)
         conceals = survey.conceals and data is not None  # A model's own texts are nobody's.
-        data = texts if data is None else data
+        is_raw = data is not None
+        if made and data is None:
+            data = made.data
         small = survey.rule.needs_errors
-        batches = Batches(survey.model, data, request.batch_size, steps, small=small)
-        at_head = (
-            AtHead() if texts is not None else AtHead.of(survey, batches, earlier, anchors, workers)
-        )
+        batches = Batches(survey.model, data, request.batch_size, steps, small=small, is_raw=is_raw)
+        at_head = AtHead() if made else AtHead.of(survey, batches, earlier, anchors, workers)
     if at_head.recorder:
         yield _at_head(survey, batches, earlier, at_head, conceals)
         return
@@ -118,7 +114,7 @@ def record(
     rehearsed: dict[str, Any] = {}
     if survey.rehearses:
         keep = request.keep or 0
-        sample = Recorder(survey.model, earlier, keep, texts, request.seed, draws=texts is None)
+        sample = Recorder(survey.model, earlier, keep, made, request.seed, draws=made is None)
     passes = [survey.targets]
     if not workers.several:
         passes = budget.passes(
@@ -196,17 +192,6 @@ def _needed_share(survey: Survey, batches: Batches) -> float:
     if tables or batches.examples < 2 * enough or not takes_any_batch(survey.model):
         return 1.0
     return enough / max(enough, Distinct(batches.inputs()).count())
-
-
-def _made_up_pairs(survey: Survey) -> Any:
-    """Returns an encoder-decoder's own sources and answers, or `None` for any other model."""
-    pairs = writing.own_pairs(survey.model, survey.request.seed)
-    if pairs is not None:
-        warn(
-            "This model answers a source text, and without data it had to make the sources up. "
-            "If its real ones differ, as a translator's do, pass some of them as the data."
-        )
-    return pairs
 
 
 @contextlib.contextmanager

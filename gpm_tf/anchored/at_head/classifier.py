@@ -65,11 +65,16 @@ class Classifier:
         """Undoes `by_class`, along the last axis of logits or of weights."""
         return values if self.layer.units > 1 else values[..., 1:] - values[..., :1]
 
+    def weights(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a kernel and a bias with a column for each class."""
+        head = np.vstack([backend.to_numpy(self.layer.kernel), backend.to_numpy(self.layer.bias)])
+        head = np.pad(head.astype(np.float32), [(0, 0), (self.classes - self.layer.units, 0)])
+        return head[:-1], head[-1]
+
     def logits(self, features: np.ndarray) -> np.ndarray:
         """Returns the logit of each class, outside a step."""
-        kernel, bias = (backend.to_numpy(weight) for weight in (self.layer.kernel, self.layer.bias))
-        scores = features @ kernel.astype(np.float32) + bias.astype(np.float32)
-        return scores if self.layer.units > 1 else np.pad(scores, [(0, 0), (1, 0)])
+        kernel, bias = self.weights()
+        return features @ kernel + bias
 
     def decisions(self, scores: Any) -> np.ndarray:
         return backend.to_numpy(self.by_class(scores)).argmax(axis=1)

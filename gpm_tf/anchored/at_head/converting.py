@@ -8,6 +8,7 @@ import numpy as np
 
 from gpm_tf.anchored import objective
 from gpm_tf.anchored.at_head import rows
+from gpm_tf.anchored.at_head.choosing import COVERED
 from gpm_tf.anchored.at_head.classifier import Classifier
 from gpm_tf.anchored.at_head.rows import Labelled
 from gpm_tf.anchored.at_head.taps import Tap
@@ -46,6 +47,18 @@ def features_of(
     return parts
 
 
+def show_their_classes(parts: list[Labelled]) -> bool:
+    """Whether most rows share their class with enough others.
+
+    A few hundred images of a thousand classes do not. A head that is fitted to them alone would
+    lose the other classes.
+    """
+    if not parts:
+        return False
+    labels = np.concatenate([part.labels for part in parts])
+    return bool(np.mean(np.bincount(labels)[labels] >= MIN_HOLDERS) >= COVERED)
+
+
 def converted(
     task: Task,
     tap: Tap,
@@ -63,14 +76,12 @@ def converted(
         return task
     layers = {str(id(layer)): (layer, None) for layer in tap.chain.layers()}
     parts = features_of(task, key, tap, classifier, layers, anchors)
-    if not parts:
+    if not show_their_classes(parts):
         return task
     features = np.concatenate([part.features for part in parts])
     labels = np.concatenate([part.labels for part in parts])
     counts = np.bincount(labels)
     groups = {c: features[labels == c] for c in np.flatnonzero(counts >= MIN_HOLDERS).tolist()}
-    if not groups:
-        return task
     drawn = rows.draw(groups, counts, objective.TUNING.spread, rng)
     return dataclasses.replace(
         task,

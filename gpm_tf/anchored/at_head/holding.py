@@ -17,7 +17,7 @@ from gpm_tf.anchored.at_head.old_classes import OldClasses
 from gpm_tf.anchored.at_head.recent import Addition
 from gpm_tf.anchored.at_head.taps import Seen, Tap, head_of
 from gpm_tf.anchored.stages import Chain
-from gpm_tf.anchored.tasks import Tasks, features_for
+from gpm_tf.anchored.tasks import Tasks, answers_of, features_for
 from gpm_tf.anchored.teacher import Anchors, Held, NamedLayers
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
@@ -73,9 +73,10 @@ class Holding:
         for output in held:
             key = output.answer.key
             widths = [rows.place.width for rows in features_for(records, key)]
-            if widths and layers[output.answer.head][0] is head:
+            is_held = any(task.holds_features and key in answers_of((task,)) for task in records)
+            if is_held and layers[output.answer.head][0] is head:
                 classifier = Classifier.of(head, output.answer.kind)
-                if classifier and max(widths) <= classifier.width:
+                if classifier and max(widths, default=0) <= classifier.width:
                     return cls(tap, anchors, OldClasses(classifier, key, tap, layers))
         return cls(tap, anchors, None)
 
@@ -95,7 +96,7 @@ class Holding:
 
     def fill(self, records: Tasks, weights: dict[str, float], in_refit: dict[str, float]) -> None:
         """Takes in the tasks' rows, and by name their weights in a step and in a refit."""
-        has_backbone = not all(task.has_data for task in records)
+        has_backbone = any(task.is_pretrained for task in records)
         hold = objective.TUNING.backbone_hold if has_backbone else objective.TUNING.hold
         weight = np.float32([hold * sum(weights[t.name] for t in records if t.holds_features)])
         if self._weight is None:  # Within a replica's step, an assignment would miss the others.

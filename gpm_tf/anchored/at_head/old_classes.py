@@ -10,11 +10,11 @@ from keras import ops
 from gpm_tf.anchored import objective
 from gpm_tf.anchored.at_head import refitting, rows
 from gpm_tf.anchored.at_head.classifier import Classifier
-from gpm_tf.anchored.at_head.converting import features_of
+from gpm_tf.anchored.at_head.converting import features_of, show_their_classes
 from gpm_tf.anchored.at_head.recent import Recent
 from gpm_tf.anchored.at_head.rows import Drift, Labelled
 from gpm_tf.anchored.at_head.taps import Tap
-from gpm_tf.anchored.stand_ins import OutputKey, apportion, interleave
+from gpm_tf.anchored.stand_ins import OutputKey, StandIns, apportion, interleave
 from gpm_tf.anchored.tasks import Task, Tasks
 from gpm_tf.anchored.teacher import NamedLayers
 from gpm_tf.backend import backend
@@ -63,17 +63,23 @@ class OldClasses:
         own = [t for t in records if any(a.key == self._key and a.trained for a in t.answers)]
         self._tasks = [(task, in_refit[task.name]) for task in own]
         sets = [(task.features, weights[task.name] + 1e-30) for task in own if task.features]
+        buffer = np.zeros((BUFFER_ROWS, self.classifier.width + 2), np.float32)
+        if sets:
+            buffer = self._mixed(sets)
+        if self._buffer is None:
+            self._buffer = backend.variable(buffer, self.classifier.layer.kernel)
+        else:
+            self._buffer.assign(buffer)
+
+    def _mixed(self, sets: list[tuple[StandIns, float]]) -> np.ndarray:
+        """Returns the buffer's rows, of which each set has a part in proportion to its weight."""
         total = sum(weight for _, weight in sets)
         counts = apportion([weight for _, weight in sets], BUFFER_ROWS, np.random.default_rng(0))
         parts = []
         for (stored, _), count in zip(sets, counts, strict=True):
             some = Labelled.of(stored.take(np.arange(count) % len(stored)), self.classifier.width)
             parts.append(np.c_[some.features, some.labels, np.full(count, total)])
-        buffer = np.concatenate(parts, dtype=np.float32)[interleave(counts, counts)]
-        if self._buffer is None:
-            self._buffer = backend.variable(buffer, self.classifier.layer.kernel)
-        else:
-            self._buffer.assign(buffer)
+        return np.concatenate(parts, dtype=np.float32)[interleave(counts, counts)]
 
     def loss(self, step: Tensor) -> Tensor:
         """Returns the old tasks' weighted cross-entropy, on the rows of a step."""
@@ -105,12 +111,26 @@ class OldClasses:
         drift = self._drift(groups)
         new = {label: group[:, width:] for label, group in groups.items()}
         parts = [(rows.draw(new, self.recent.shares, objective.TUNING.spread, rng), 1.0)]
+        # Stand-ins that have too few of each class. They only show what no other class may take.
+        sparse = []
         for task, weight in self._tasks:
             sets = features_of(task, self._key, self._tap, self.classifier, self._layers)
             if task.features:
                 sets.append(drift.move(task.features, rng))
             if not sets:
                 return None
-            parts += [(some, weight) for some in sets]
-        kernel, bias = refitting.fit_head(parts, self.classifier.classes, rng)
+            shows_classes = task.features or show_their_classes(sets)
+            (parts if shows_classes else sparse).extend((some, weight) for some in sets)
+        kernel, bias = self.classifier.weights()
+        classes = np.unique(np.concatenate([some.labels for some, _ in parts])).tolist()
+        if sparse and len(classes) < len(bias):
+            share = _count(parts) / _count(sparse)
+            parts += [(some, weight * share) for some, weight in sparse]
+            kernel, bias = refitting.fit_some_classes(parts, classes, kernel, bias, rng)
+        else:
+            kernel, bias = refitting.fit_head(parts + sparse, len(bias), rng)
         return self.classifier.by_unit(kernel), self.classifier.by_unit(bias)
+
+
+def _count(parts: list[tuple[Labelled, float]]) -> int:
+    return sum(len(some.labels) for some, _ in parts)

@@ -27,14 +27,53 @@ def fit_head(
     The features are whitened first, so the penalty draws the head towards linear discriminant
     analysis. That does better on unseen inputs than a penalty on the plain weights.
     """
+    kernel, bias = _fit(*_joined(parts), np.zeros((1, classes), np.float32), rng)
+    temperature = objective.TUNING.head_temperature
+    return kernel / temperature, bias / temperature
+
+
+def fit_some_classes(
+    parts: Sequence[tuple[Labelled, float]],
+    classes: Sequence[int],
+    kernel: np.ndarray,
+    bias: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `fit_head`, but all other classes keep their weights. In the fit they count as one."""
     features, labels, weights = _joined(parts)
+    head = np.vstack([kernel, bias])
+    others = np.delete(head, classes, axis=1)
+    logits = features @ others[:-1] + others[-1]
+    lead = scipy.special.logsumexp(logits, axis=1) - logits.mean(axis=1)
+    offsets = np.zeros((len(labels), len(classes) + 1), np.float32)
+    offsets[:, -1] = lead - weights @ lead
+    places = np.full(len(bias), len(classes))
+    places[classes] = np.arange(len(classes))
+    fitted = np.vstack(_fit(features, places[labels], weights, offsets, rng))
+    fitted[-1, -1] -= weights @ lead
+    head[:, classes] = others.mean(axis=1, keepdims=True) + fitted[:, :-1] - fitted[:, -1:]
+    is_other = places[labels] == len(classes)
+    if is_other.any():
+        best = (features[is_other] @ head[:-1, classes] + head[-1, classes]).max(axis=1)
+        gaps = logits[is_other].max(axis=1) - best
+        head[-1, classes] += objective.TUNING.head_start * np.median(gaps).clip(0)
+    return head[:-1], head[-1]
+
+
+def _fit(
+    features: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    offsets: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`offsets` are added to the logits, and have a column for each class."""
     centre = weights @ features
     features = features - centre
     whitening = _Whitening(features, labels, rng)
-    kernel, bias = _logistic_regression(whitening(features), labels, weights, classes)
+    kernel, bias = _logistic_regression(whitening(features), labels, weights, offsets)
     kernel = whitening(kernel.T).T
-    temperature = objective.TUNING.head_temperature
-    return kernel / temperature, (bias - centre @ kernel) / temperature
+    return kernel, bias - centre @ kernel
 
 
 def _joined(parts: Sequence[tuple[Labelled, float]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -75,15 +114,16 @@ class _Whitening:
 
 
 def _logistic_regression(
-    features: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int
+    features: np.ndarray, labels: np.ndarray, weights: np.ndarray, offsets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
+    classes = offsets.shape[1]
     decay = objective.TUNING.head_decay
     own_class = np.arange(len(labels)), labels
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         matrix = flat.reshape(-1, classes).astype(np.float32)
         kernel = matrix[:-1]
-        logarithms = scipy.special.log_softmax(features @ kernel + matrix[-1], axis=1)
+        logarithms = scipy.special.log_softmax(features @ kernel + matrix[-1] + offsets, axis=1)
         errors = np.exp(logarithms)
         errors[own_class] -= 1
         errors *= weights[:, None]
