@@ -213,7 +213,7 @@ def run(job: Job, data: Data, way: str, settings: Settings, seed: int) -> dict[s
     result["seconds"] = round(seconds, 1)
     if way == RULE:
         result["memory"] = learner.model.optimizer.memory.nbytes
-    if judges_check:
+    if judges_check and job.can_be_checked:
         memory = learner.model.optimizer.memory
         check = memory.check(learner.model, job.inputs(data.train[-1][0]))
         triples = zip(then, outputs["test"], data.test, strict=False)

@@ -67,6 +67,8 @@ class Job:
     is_classifier = True
     # How many of the first tasks the network knows before the job starts.
     known_tasks = 0
+    # Whether `memory.check` has anything to go by.
+    can_be_checked = True
     # Whether a task's held-out examples are scored just after it, and not at the end.
     scores_each_release = False
 

@@ -20,6 +20,7 @@ DOMAINS = "photo", "art_painting", "cartoon", "sketch"
 OF_A_DOMAIN = 500, 300, 800
 # The validation images of a class, and for traffic signs its test images too.
 HELD_OUT_OF_A_CLASS = 50
+NOT_IN_IMAGENET = "giraffe", "horse", "house", "person"
 # A new head takes steps this many times as long as the pretrained layers do.
 HEAD_GAIN = 10
 
@@ -232,6 +233,75 @@ class AsUsersWriteIt(NewClasses):
         model.fit(batches, epochs=settings.epochs, shuffle=False, verbose=0)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Downloaded(Photographs):
+    """ResNet18 as it is downloaded gains four classes of PACS's photographs, in its last stage.
+
+    The first task is ImageNet, as miniImageNet's images show it. The rule sees none of them, unless
+    it is to keep so many `real_images`.
+    """
+
+    files: tuple[str, ...] = ("miniimagenet", "pacs")
+    size: int = 96
+    settings: Settings = Settings(1e-3, 10)
+    epochs: tuple[int, ...] = (10,)
+    holds_backbone: bool = False
+    real_images: int = 0
+
+    known_tasks = 1
+    can_be_checked = False
+
+    def examples(self, files: Sequence[pathlib.Path]) -> np.ndarray:
+        size = self.size, self.size
+        return np.stack([keras.utils.load_img(file).resize(size) for file in files])
+
+    def read(self, folder: pathlib.Path) -> Data:
+        from keras_hub.src.utils.imagenet.imagenet_utils import IMAGENET_NAMES
+
+        numbers = {wordnet_id: int(number) for number, (wordnet_id, _) in IMAGENET_NAMES.items()}
+
+        def old(split: str, rows: slice) -> Pair:
+            folders = class_folders(folder / "miniimagenet" / split)
+            x, y = self.labelled([sorted(path.iterdir())[rows] for path in folders])
+            return x, np.array([numbers[path.name] for path in folders])[y]
+
+        def new(rows: slice) -> Pair:
+            folders = (folder / "pacs" / "photo" / name for name in NOT_IN_IMAGENET)
+            x, y = self.labelled([mixed(list(path.iterdir()))[rows] for path in folders])
+            return x, y + len(numbers)
+
+        return Data(
+            [old("train", slice(8)), new(slice(100, 180))],
+            [old("val", slice(20)), new(slice(40))],
+            [old("val", slice(20, 50)), new(slice(40, 100))],
+        )
+
+    def network(self, data: Data) -> keras.Model:
+        import keras_hub
+
+        model = keras_hub.models.ImageClassifier.from_preset("hf://timm/resnet18.a1_in1k")
+        model.preprocessor.image_size = self.size, self.size
+        for layer in model.backbone.layers:
+            is_norm = isinstance(layer, layers.BatchNormalization)
+            layer.trainable = layer.name.startswith("stack3") and not is_norm
+        return model
+
+    def grown(self, model: keras.Model, task: Pair) -> keras.Model:
+        return gpm_tf.widen(model, model.layers[-1], 1000 + len(NOT_IN_IMAGENET))
+
+    def record(self, model: keras.Model, task: Pair, validation: Pair | None = None) -> None:
+        images = task[0][: self.real_images] if self.real_images else None
+        keep = self.real_images or None
+        model.optimizer.update_memory(model, images, keep=keep, include="trainable", verbose=False)
+
+    def scores(self, outputs: Sequence[np.ndarray], held_out: Sequence[Pair]) -> dict[str, float]:
+        old, new = (
+            100 * float(np.mean(scores.argmax(axis=1) == y))
+            for scores, (_, y) in zip(outputs, held_out, strict=True)
+        )
+        return {"mean accuracy, %": (old + new) / 2, "ImageNet's": old, "the new classes'": new}
+
+
 JOBS = [
     Domains(name="domains", title="A: new domains, ResNet18"),
     NewClasses(name="classes", title="B: new classes, ResNet18"),
@@ -267,4 +337,11 @@ JOBS = [
         batch_size=16,
     ),
     Signs(name="signs", title="Traffic signs, ResNet18"),
+    Downloaded(name="downloaded", title="A downloaded ResNet18, without its data"),
+    Downloaded(
+        name="downloaded-kept",
+        title="The same, with 256 of ImageNet's images",
+        real_images=256,
+        joint_like="downloaded",
+    ),
 ]
