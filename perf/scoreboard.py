@@ -99,7 +99,7 @@ def steps_for(job: Job, scores: Scores, options: argparse.Namespace) -> list[Cal
         if options.retime or not scores.find(job, way, job.settings, library=library_digest())
     ]
     is_timed = "fine-tuning" in rivals or scores.timed(job) is not None
-    plain = ways.RULE in ours and (options.retime or not is_timed)
+    plain = ways.RULE in ours and not scores.seed and (options.retime or not is_timed)
     steps = [functools.partial(run_ours, job, options.data, way, scores) for way in ours]
     if rivals or plain or (ours and not cache_of(job, options.data).exists()):
         steps.insert(0, functools.partial(run_rivals, job, options.data, rivals, scores, plain))
@@ -134,13 +134,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("data", type=pathlib.Path, nargs="?", help="without it, nothing is run")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--ways", nargs="+", choices=[*usual, *ways.EXTRAS], default=usual)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="cells are their means")
+    parser.add_argument("--seeds", type=int, default=3, help="how many; cells are their means")
     parser.add_argument("--scores", type=pathlib.Path, default=SCORES, help="the file of runs")
     parser.add_argument("--retime", action="store_true", help="time the rule and fine-tuning anew")
     parser.add_argument("--table", choices=tables.TABLES, default="scores")
     options = parser.parse_args(arguments)
     jobs = [JOBS[name] for name in options.jobs]
-    seeds = [Scores(options.scores, seed) for seed in options.seeds]
+    seeds = [Scores(options.scores, seed) for seed in range(options.seeds)]
     if options.data is not None:
         run_all(jobs, seeds, options)
     print(tables.TABLES[options.table](jobs, seeds))

@@ -90,6 +90,9 @@ class Scores:
             return run(job.settings)
         if way == "frozen" and job.pretrained:
             return run(Settings(0.0, 0))
+        if self.seed:  # Only the first seed searches.
+            best = Scores(self.path, 0).chosen(job, way)
+            return run(Settings(best["rate"], best["epochs"]))
         runs = _search(job, run)
         if way == "frozen":  # Random features may be better than those of the first task.
             runs.append(run(Settings(0.0, 0)))

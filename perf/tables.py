@@ -20,7 +20,9 @@ COLUMNS = {
 
 
 def _runs(job: Job, way: str, seeds: Sequence[Scores]) -> list[Run]:
-    """Returns a way's run for each seed, or none if any is missing."""
+    """Returns a way's run for each seed, or none if any is missing. Extras have only the first."""
+    if way in ways.EXTRAS:
+        seeds = seeds[:1]
     if not all(scores.has(job, way) for scores in seeds):
         return []
     return [scores.chosen(job, way) for scores in seeds]
@@ -50,10 +52,10 @@ def _score_rows(job: Job, names: Sequence[str], seeds: Sequence[Scores]) -> list
 
 def _costs(job: Job, seeds: Sequence[Scores]) -> list[str]:
     runs = _runs(job, ways.RULE, seeds)
-    plain = [scores.timed(job) for scores in seeds]
-    if not runs or not all(plain):
+    plain = seeds[0].timed(job)
+    if not runs or not plain:
         return ["", "", ""]
-    ratio = sum(run["seconds"] for run in runs) / sum(run["seconds"] for run in plain)
+    ratio = runs[0]["seconds"] / plain["seconds"]
     peak = max(run["peak"] for run in runs)
     memory = np.mean([run["memory"] for run in runs]) / 1e6
     return [f"{ratio:.1f}", f"{peak:.1f}", f"{memory:.1f}"]
@@ -92,7 +94,7 @@ def check_table(jobs: Sequence[Job], seeds: Sequence[Scores]) -> str:
     """`memory.check` after the last task, and the truth on test inputs, where they differ most."""
     rows = []
     for job in jobs:
-        cells = [_worst_check(_runs(job, way, seeds)) for way in ways.STRENGTHS]
+        cells = [_worst_check(_runs(job, way, seeds[:1])) for way in ways.STRENGTHS]
         if any(cells):
             rows.append([job.title, *cells])
     return _markdown(["Job", "Strength 1", "Strength 0.01", "No protection"], rows)
@@ -102,7 +104,7 @@ def _worst_check(runs: list[Run]) -> str:
     """Picks the old task with the largest gap. A figure that is NaN counts as that."""
     if not runs or "check" not in runs[0]:
         return ""
-    pairs = np.mean([run["check"] for run in runs], axis=0)
+    pairs = np.array(runs[0]["check"])
     figure, truth = pairs[np.argmax(np.abs(pairs[:, 0] - pairs[:, 1]))]
     return f"{figure:.3f} for {truth:.3f}"
 

@@ -175,6 +175,7 @@ def test_a_rival_is_tuned_on_validation_data_and_a_killed_search_goes_on(tmp_pat
     best = scores.chosen(job, "joint", make)
     assert (best["rate"], best["epochs"]) == (0.00033, 5) and len(made) == len(set(made)) == 5
     assert scores.chosen(job, "joint") == best
+    assert Scores(scores.path, 1).chosen(job, "joint", make)["rate"] == 0.00033 and len(made) == 6
 
 
 def test_only_the_rule_runs_again_and_only_once_the_library_has_changed(
@@ -189,7 +190,13 @@ def test_only_the_rule_runs_again_and_only_once_the_library_has_changed(
 
     monkeypatch.setattr(ways, "run", run)
     monkeypatch.setattr(scoreboard, "in_a_new_process", lambda step: step())
-    arguments = [str(folder), "--jobs", "pairs", f"--scores={tmp_path / 'scores.jsonl'}"]
+    arguments = [
+        str(folder),
+        "--jobs",
+        "pairs",
+        "--seeds=1",
+        f"--scores={tmp_path / 'scores.jsonl'}",
+    ]
     scoreboard.main(arguments)
     assert set(made) == {ways.RULE, *ways.RIVALS}
     assert "| 60.0 | 50.0 | 50.0 | 50.0 | 50.0 | 1.0 |" in capsys.readouterr().out
@@ -205,7 +212,7 @@ def test_only_the_rule_runs_again_and_only_once_the_library_has_changed(
 
 @pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
 def test_the_tables_in_the_docs_are_the_scoreboards(page):
-    text, seeds = (ROOT / page).read_text("utf-8"), [Scores(scoreboard.SCORES, 0)]
+    text, seeds = (ROOT / page).read_text("utf-8"), [Scores(scoreboard.SCORES, n) for n in range(3)]
     marked = re.findall(r"<!-- scoreboard: (\w+) -->\n\n(.*?)\n\n", text, re.S)
     assert marked
     for name, table in marked:

@@ -54,7 +54,7 @@ def between(then: np.ndarray, now: np.ndarray, answer: Answer, has_classes: bool
         missing = [label for label in missing if not then[..., label].any()]
     else:
         present, counts = np.unique_counts(then.astype(int))
-        fewest = min(FEWEST_DECISIONS, counts.max())
+        fewest: float = min(FEWEST_DECISIONS, int(counts.max()))
         if answer.own:  # A few decisions for any other class were mistakes.
             fewest = objective.TUNING.rare_below * (counts @ counts / counts.sum())
         judged = sorted({*answer.own, *present[counts >= fewest].tolist()})

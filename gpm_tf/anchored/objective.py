@@ -93,8 +93,8 @@ class Tuning:
     shrinkage: float = 1.2
     # The penalty on that head's squared weights, for whitened features.
     head_decay: float = 0.015
-    # Fixed classes cannot give way to one that is fitted beside them. So its logit is raised by this
-    # share of their usual lead over it, on their own rows. ResNet18 on ImageNet and PACS.
+    # Fixed classes cannot give way to one that is fitted beside them. So its logit is raised by
+    # this share of their usual lead over it, on their own rows. ResNet18 on ImageNet and PACS.
     head_start: float = 0.5
     # The spread and the penalty leave that head unsure, so its scores are divided by this.
     head_temperature: float = 0.65

@@ -74,7 +74,7 @@ class Rehearsal:
     @property
     def variables(self) -> list[Any]:
         """What a step reads."""
-        parts = [*self._buffers.values(), *filter(None, [self.holding])]
+        parts: list[Any] = [*self._buffers.values(), *filter(None, [self.holding])]
         return [self._weights, *(variable for part in parts for variable in part.variables)]
 
     @property

@@ -98,9 +98,11 @@ def _assign_slots(described: Sequence[Output], values: Sequence[Any]) -> dict[in
     start = 0
     for index, (output, value) in enumerate(zip(described, values, strict=True)):
         if output.trained and outputs.is_scored(value):
-            width = value.shape[-1] if len(value.shape) > 1 else None
-            has_room = isinstance(width, int) and width <= SLOTS // len(values)
-            count = width if has_room and output.kind == "regression" else 1
+            count = 1
+            if output.kind == "regression" and len(value.shape) > 1:
+                count = value.shape[-1] or 1
+            if count > SLOTS // len(values):
+                count = 1
             slots[index] = slice(start, start + count)
             start += count
     return slots

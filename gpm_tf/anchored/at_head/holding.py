@@ -92,13 +92,14 @@ class Holding:
 
     def expect(self, examples: float) -> None:
         """Hears how many examples the new task has."""
-        self._scarcity.assign(np.float32([objective.scarcity(examples)]))
+        self._scarcity.assign(np.array([objective.scarcity(examples)], np.float32))
 
     def fill(self, records: Tasks, weights: dict[str, float], in_refit: dict[str, float]) -> None:
         """Takes in the tasks' rows, and by name their weights in a step and in a refit."""
         has_backbone = any(task.is_pretrained for task in records)
         hold = objective.TUNING.backbone_hold if has_backbone else objective.TUNING.hold
-        weight = np.float32([hold * sum(weights[t.name] for t in records if t.holds_features)])
+        total = sum(weights[task.name] for task in records if task.holds_features)
+        weight = np.array([hold * total], np.float32)
         if self._weight is None:  # Within a replica's step, an assignment would miss the others.
             self._weight = backend.variable(weight, self.tap.chain.model.weights[0])
         else:

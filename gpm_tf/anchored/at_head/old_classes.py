@@ -112,7 +112,7 @@ class OldClasses:
         new = {label: group[:, width:] for label, group in groups.items()}
         parts = [(rows.draw(new, self.recent.shares, objective.TUNING.spread, rng), 1.0)]
         # Stand-ins that have too few of each class. They only show what no other class may take.
-        sparse = []
+        sparse: list[tuple[Labelled, float]] = []
         for task, weight in self._tasks:
             sets = features_of(task, self._key, self._tap, self.classifier, self._layers)
             if task.features:

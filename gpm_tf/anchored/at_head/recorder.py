@@ -75,8 +75,11 @@ class FeatureRecorder:
         self._maker = str(id(tap.body[-1]))
         self._classifier = classifier
         self._rng = np.random.default_rng(seed)
-        self._training = classifier and _Classified(classifier, self._rng)
-        self._validation = classifier and _Classified(classifier, np.random.default_rng(seed))
+        self._training: _Classified | None = None
+        self._validation: _Classified | None = None
+        if classifier:
+            self._training = _Classified(classifier, self._rng)
+            self._validation = _Classified(classifier, np.random.default_rng(seed))
 
     def add(self, batch: Any) -> None:
         features = self._follower.run(batch)

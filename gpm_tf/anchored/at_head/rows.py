@@ -131,5 +131,5 @@ class Drift:
 
     def follow(self, rows: StandIns, rng: np.random.Generator, is_held_out: bool) -> StandIns:
         """As `move`, for rows that are stored again."""
-        (head,) = rows.scores or ()
+        (head,) = rows.scores or {}
         return self.move(rows, rng, is_held_out).stored(rows.place.entry, head)
