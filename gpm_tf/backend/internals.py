@@ -377,9 +377,3 @@ def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[Any]:
 def step_counter(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
     """Returns the variable that counts steps, including those that only accumulate."""
     return optimizer._iterations
-
-
-def schedule_of(optimizer: keras.optimizers.Optimizer) -> Any:
-    """Returns the learning rate's schedule, or `None` for a rate that is a number."""
-    rate = getattr(optimizer, "_learning_rate", None)
-    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None

@@ -25,8 +25,6 @@ from gpm_tf.recording.capture import Capture
 from gpm_tf.recording.sums import rows_of
 from gpm_tf.subspace import Subspace
 
-# A learning rate that has fallen below this share of its highest is too low for a new task.
-SPENT = 2e-3
 # Whether the optimizer that is stepping is within a GPMOptimizer.
 GUARDED = contextvars.ContextVar("guarded", default=False)
 # For each plain optimizer, the state of the slots when it was checked, or `None` after a warning.
@@ -147,29 +145,6 @@ def check_known(inner: keras.optimizers.Optimizer, variables: Sequence[Any]) -> 
             f"Unknown variable {named(unknown)}: this optimizer was built before the model had it. "
             "Compile with a new GPMOptimizer, which finds the memory in the model."
         )
-
-
-def rate_of(inner: keras.optimizers.Optimizer) -> float | None:
-    """Returns the learning rate, if it is one number."""
-    rate = None if len(members(inner)) > 1 else getattr(inner, "learning_rate", None)
-    return float(backend.to_numpy(rate)) if isinstance(rate, keras.Variable) else None
-
-
-def check_rate(inner: keras.optimizers.Optimizer, first: float | None) -> None:
-    """Warns if an earlier task has used up the learning rate."""
-    for one in members(inner):
-        steps, schedule = int(backend.to_numpy(one.iterations)), internals.schedule_of(one)
-        if schedule is not None:
-            highest = max(float(schedule(int(step))) for step in np.linspace(0, steps, 9))
-            rate = max(float(schedule(steps + ahead)) for ahead in (0, 1, 1 + steps // 4))
-        else:
-            now = rate_of(one)
-            highest, rate = first or 0.0, np.inf if now is None else now
-        if steps and rate <= SPENT * highest:
-            warn(
-                f"The learning rate has fallen to {rate:.2g} over the earlier tasks, so this one "
-                "will learn next to nothing. Compile with a new GPMOptimizer and a new inner one."
-            )
 
 
 # Learning counts as blocked if every matrix has the first share of its inputs' variance in the

@@ -58,7 +58,6 @@ class Guard:
         self._optimizer: Any = weakref.proxy(optimizer)
         self.inner, self._variables = optimizer.inner_optimizer, list[Any]()
         self._model: Callable[[], keras.Layer | None] = lambda: None
-        self._first_rate = checks.rate_of(self.inner)
         self._kept: _Prepared | None = None
         # The state of the slots, and that of the memory, when it last caught up with them.
         self._slots_seen: int | None = None
@@ -147,8 +146,6 @@ class Guard:
                 checks.check_copies(Slot.owning(self._variables))
                 if self._memory_seen != (now := (self.live, self.live.version)):
                     checks.check_coverage(self.live, self._variables, self._model())
-                    if self.live.tasks:
-                        checks.check_rate(self.inner, self._first_rate)
             self._slots_seen, self._memory_seen = Slot.changes, now
         return late
 

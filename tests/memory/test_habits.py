@@ -120,18 +120,6 @@ def test_an_address_is_refused_and_makes_no_folder(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("kind", ["schedule", "callback"])
-def test_a_learning_rate_that_is_used_up_warns(kind):
-    model, schedule = mlp(), keras.optimizers.schedules.CosineDecay(0.1, 2)
-    optimizer = compiled(model, keras.optimizers.SGD(schedule if kind == "schedule" else 0.1))
-    train(model, optimizer, OLD, steps=2)
-    if kind == "callback":
-        optimizer.learning_rate = 1e-6
-    optimizer.update_memory(model, OLD, 1.0)
-    with pytest.warns(ProtectionWarning, match="learning rate has fallen"):
-        train(model, optimizer, NEW, steps=1)
-
-
 def test_endless_data_is_refused_or_cut_at_the_stated_limit(monkeypatch):
     model, dataset = mlp(), tf.data.Dataset.from_tensors(OLD)
     for endless in (
