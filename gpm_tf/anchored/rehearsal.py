@@ -163,17 +163,6 @@ class Rehearsal:
         ):
             return tree.flatten(self.model(x, training=False))
 
-    def moved(self, task: Task, index: int) -> float:
-        """Returns the divergence of an output from the teacher's, on a task's stand-ins."""
-        for rows in task.stand_ins:
-            values = rows.values(rows.place.batches(len(rows))[0])
-            inputs = self._all_buffers[_buffer_key(rows)].inputs([x[:128] for x in values])
-            with backend.in_step():
-                for held, divergence in self._from_teacher(inputs).items():
-                    if held.chain.model is self.model and held.index == index:
-                        return float(divergence)
-        return 0.0
-
     def _from_teacher(self, inputs: Inputs) -> dict[Held, Tensor]:
         student, anchored = teacher.with_teacher(self.model, inputs, self._anchors)
         now = student.scores

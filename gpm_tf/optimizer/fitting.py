@@ -15,8 +15,7 @@ from gpm_tf.backend import backend, internals
 from gpm_tf.memory.checking import Checker
 from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.messages import warn
-from gpm_tf.optimizer import checks
-from gpm_tf.optimizer.contradictions import contradiction
+from gpm_tf.optimizer import background, checks
 from gpm_tf.optimizer.guard import Guard
 from gpm_tf.optimizer.optimizer import GPMOptimizer, optimizer_of
 from gpm_tf.optimizer.refits import Refit
@@ -157,13 +156,12 @@ def _takes_callbacks(fit: Method) -> bool:
 
 
 class _Watch(keras.callbacks.Callback):
-    """Logs `forgetting` before other callbacks read the logs, and looks for contradictions."""
+    """Logs `forgetting` before other callbacks read the logs, and looks for a background class."""
 
     def __init__(self, guard: Guard, refit: Refit, x: Data, y: Any) -> None:
         super().__init__()
         self._refit = refit
         self._guard, self._data, self._trained = guard, (x, y), False
-        self._first_step = guard.rehearser.step_count
         self._checker: tuple[int, Checker] | None = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -180,15 +178,15 @@ class _Watch(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         guard, model = self._guard, self.model
         origins = {rows.origin for task in guard.live.tasks for rows in task.stand_ins}
-        if not self._trained or "contradiction" in guard.told or origins <= {"written"}:
+        is_settled = guard.live.anchoring.background is not None or "background" in guard.told
+        if not self._trained or is_settled or origins <= {"written"}:
             return
         rehearsal = guard.rehearsal(model) if _has_stock_step(model) else None
-        if rehearsal and rehearsal.answers and takes_any_batch(model):
+        if rehearsal and background.may_have_one(rehearsal) and takes_any_batch(model):
             size = round(checks.EXAMPLES * rehearsal.batch_share)
             batch = checks.labelled_batch(model, *self._data, size)
-            steps = guard.rehearser.step_count - self._first_step
-            if batch and (message := contradiction(rehearsal, guard.live, *batch, steps)):
-                guard.told.add("contradiction")
+            if batch and (message := background.warning(rehearsal, *batch)):
+                guard.told.add("background")
                 warn(message)
 
 

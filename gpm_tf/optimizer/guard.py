@@ -19,7 +19,7 @@ from gpm_tf.memory import widening
 from gpm_tf.memory.live import LiveMemory, Slot, memories_in
 from gpm_tf.memory.reports import UpdateReport
 from gpm_tf.messages import listed
-from gpm_tf.optimizer import checks, contradictions
+from gpm_tf.optimizer import background, checks
 from gpm_tf.optimizer.plan import Plan
 from gpm_tf.optimizer.pull import Pull
 from gpm_tf.optimizer.rehearser import Rehearser
@@ -233,14 +233,14 @@ class Guard:
 
     def with_old_classes(self, model: keras.Model, x: Any, y: Any) -> Any:
         """Returns a batch's labels, with old classes where they have the rule's `background`."""
-        background = self.live.anchoring.background
-        if background is None or (backend.stateless and not self.step_values):
+        label = self.live.anchoring.background
+        if label is None or (backend.stateless and not self.step_values):
             return y
         self._before_loss(model)
         if (rehearsal := self.rehearsal(model)) is None:
             return y
         with internals.stateless_scope(internals.scope_values() | self.step_values):
-            return contradictions.with_old_classes(rehearsal, background, x, y)
+            return background.with_old_classes(rehearsal, label, x, y)
 
     def with_rehearsal(
         self, loss: Tensor, model: keras.Model, x: Any, batch: tuple[Any, ...]

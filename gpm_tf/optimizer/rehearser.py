@@ -57,10 +57,6 @@ class Rehearser:
         # its loss and its step may be traced apart.
         self._notes: list[_Note] = []
 
-    @property
-    def step_count(self) -> int:
-        return int(backend.to_numpy(internals.step_counter(self._inner)))
-
     def loss_scale(self, beside: keras.Variable) -> LossScale:
         self._scale = self._scale or LossScale(beside)
         return self._scale

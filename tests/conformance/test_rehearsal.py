@@ -23,7 +23,6 @@ pytestmark = pytest.mark.filterwarnings(
     "error::gpm_tf.ProtectionWarning",
     "ignore:Skipping variable loading",
     "ignore:Gradients do not",
-    "ignore:The new labels contradict",  # Many of these tasks are rivals on purpose.
 )
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 

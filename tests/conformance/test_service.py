@@ -1,4 +1,4 @@
-"""Keeping a model in service: checking it, forgetting a task, fading, and contradictions."""
+"""Keeping a model in service: checking it, forgetting a task, fading, and merging."""
 
 import copy
 import warnings
@@ -151,32 +151,19 @@ def test_under_projection_each_refuses_and_names_the_anchored_rule(rng):
     assert memory.names == ["1", "2"]
 
 
-def test_a_contradiction_is_named_once_and_a_half_life_follows_the_change(rng):
+def test_old_answers_outweigh_new_ones_and_a_half_life_follows_the_change(rng):
     model, x, far = network(), normal(rng, 256, 2), normal(rng, 256, 2) + 8
     memory = anchored(model)
     fit(model, far, np.ones(256), 5, callbacks=[gpm_tf.UpdateMemory(far, name="far")])
-    for week in "abc":  # Another task, and then more of the same, contradict nothing.
+    for week in "abc":
         fit(model, x, x[:, :1] / 2, callbacks=[gpm_tf.UpdateMemory(x, name=week)])
-    fit(model, x, x[:, :1] / 2 + 1, 1)  # So few steps do not show what can be learned.
-    with pytest.warns(ProtectionWarning, match=r"those of 'a', 'b', 'c', so .*half_life"):
-        fit(model, x, x[:, :1] / 2 + 1)
-    fit(model, x, x[:, :1] / 2 + 1, 5)
+    fit(model, x, x[:, :1] / 2 + 1)
     assert np.mean(outputs(model, x) - x[:, :1] / 2) == pytest.approx(1 / 4, abs=0.06)
     memory.rule = AnchoredRule(half_life=1)
     loaded = copy.deepcopy(model)
     assert loaded.optimizer.memory.rule.half_life == 1
     fit(loaded, x, x[:, :1] / 2 + 1)  # The old weeks weigh 1/2 + 1/4 + 1/8.
     assert np.mean(outputs(loaded, x) - x[:, :1] / 2) == pytest.approx(8 / 15, abs=0.06)
-
-
-def test_swapped_classes_are_a_contradiction_and_new_ones_are_not(rng):
-    y = np.arange(512) % 4
-    x, old = normal(rng, 512, 2) / 2 + 3 * np.stack([y % 2, y // 2], 1).astype("f4"), y < 2
-    anchored(model := network(4), LOGITS)
-    for rows in old, old, ~old:
-        fit(model, x[rows], y[rows], callbacks=[gpm_tf.UpdateMemory(x[rows])])
-    with pytest.warns(ProtectionWarning, match="those of '1', '2', so"):
-        fit(model, x[old], 1 - y[old])
 
 
 @pytest.mark.parametrize("value", [0, -1, "6", True, float("nan")])

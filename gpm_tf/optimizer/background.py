@@ -1,4 +1,4 @@
-"""New labels that contradict what the memory holds: notices them, and mends a tagger's."""
+"""A tagger's new labels may give old classes as background. This notices that, and mends it."""
 
 from __future__ import annotations
 
@@ -9,66 +9,29 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf import outputs
-from gpm_tf.anchored import objective
 from gpm_tf.anchored.rehearsal import Rehearsal
 from gpm_tf.backend import backend, internals
 from gpm_tf.backend.base import Tensor
-from gpm_tf.memory.live import LiveMemory
 from gpm_tf.messages import listed
 
-# A `fit` was held back if going on so many times as far, in the direction that its answers took,
-# would halve its loss, and gain this share of the loss that a constant answer has.
-FURTHER, LEAST_GAIN = (1, 3, 9, 27), 0.1
-# An old task is the cause if its stand-ins' answers went this share of the way that the new inputs'
-# did. The model then cannot tell the two apart. Together such tasks must have this weight.
-DRAGGED, HEAVY = 0.3, 0.5
-# Rehearsal's gradient starts at 0, so a `fit`'s first steps drag the stand-ins along whatever the
-# labels are. This bound on them was not tuned.
-FIRST_STEPS = 16
 # Old classes count as unlabelled if the recorded model finds them in this share of the background.
 UNLABELLED = 0.02
 
 
-def contradiction(rehearsal: Rehearsal, live: LiveMemory, x: Any, y: Any, steps: int) -> str:
-    """Returns a warning if a batch contradicts old tasks, after a `fit` of so many `steps`."""
-    model, rule, held = rehearsal.model, live.anchoring, rehearsal.answers
-    if rule.background is not None:
-        return ""  # The user has told the rule how to settle it.
+def may_have_one(rehearsal: Rehearsal) -> bool:
+    """Whether some held output may give a class to each token or pixel."""
+    values = getattr(rehearsal.model, "outputs", None)
+    classifiers = [i for i, answer in rehearsal.answers.items() if answer.kind in outputs.SOFTMAX]
+    return any(not values or len(values[index].shape) > 2 for index in classifiers)
+
+
+def warning(rehearsal: Rehearsal, x: Any, y: Any) -> str:
+    """Says so if a batch's labels leave old classes unlabelled."""
     then = rehearsal.teacher_outputs(x)
+    ignored = _ignored(rehearsal.model)
     for index, label in _by_position(rehearsal, y, then).items():
-        if message := _unlabelled(label, then[index], held[index].width, _ignored(model)):
+        if message := _unlabelled(label, then[index], rehearsal.answers[index].width, ignored):
             return message
-    if (rule.half_life or np.inf) <= len(live.tasks):
-        return ""  # Likewise: the old tasks are meant to give way.
-    if steps < FIRST_STEPS:
-        return ""
-    with backend.in_step(), internals.stateless_scope({}), internals.keeping_losses(model):
-        nested, loss = model(x, training=False), internals.copy_of_loss(model)
-        now = tree.flatten(nested)
-        for index, answer in held.items():
-            new, old = (outputs.scores(one[index], answer.kind) for one in (now, then))
-            tried = [
-                new,
-                ops.mean(new, axis=0) + 0 * new,
-                *(new + k * (new - old) for k in FURTHER),
-            ]
-            values = (outputs.from_scores(one, answer.kind) for one in tried)
-            flat = ([*now[:index], one, *now[index + 1 :]] for one in values)
-            own, constant, *further = (
-                float(ops.mean(loss(y, tree.pack_sequence_as(nested, one), None))) for one in flat
-            )
-            if not own - min(further) > max(abs(own) / 2, LEAST_GAIN * abs(constant)):
-                continue
-            least = DRAGGED * float(ops.mean(objective.distillation(new, old, answer.kind)))
-            names = [task.name for task in live.tasks if rehearsal.moved(task, index) > least]
-            if sum(map(objective.weights(live.tasks, rule).rehearsal.__getitem__, names)) >= HEAVY:
-                return (
-                    "The new labels contradict what the memory holds for inputs like those of "
-                    f"{listed(list(map(repr, names)))}, so `fit` cannot learn them. If the old "
-                    "answers are out of date, call `memory.forget(name)`, or let them fade with "
-                    "AnchoredRule(half_life=1). If both hold, give the model an input that tells "
-                    "them apart."
-                )
     return ""
 
 
