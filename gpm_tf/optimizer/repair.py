@@ -22,7 +22,7 @@ STEPS = 1024
 # Each rehearses this many rows, or a costly model's share of them.
 BATCH_SIZE = 128
 # The first step is this share of the weights' root mean square.
-RATE = 0.15
+RATE = 0.3
 # The result is kept if the held-out stand-ins' change falls below this share of what it was.
 CLEARLY_BETTER = 0.8
 
