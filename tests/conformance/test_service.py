@@ -36,17 +36,17 @@ def shaken(model, rng, size=0.2):
     return other
 
 
-def by_class(then, now):
-    return np.mean([np.mean(now[then == answer] != answer) for answer in np.unique(then)])
+def by_class(then, now, classes=(False, True)):
+    return np.mean([np.mean(now[then == c] != c) for c in np.intersect1d(classes, then)])
 
 
 @pytest.mark.filterwarnings("ignore:The model gives class")
 @pytest.mark.parametrize(
     ("kind", "true_change"),
     [
-        ("regression", lambda a, b: np.sqrt(np.mean((a - b) ** 2))),
-        ("logits", lambda a, b: by_class(a.argmax(1), b.argmax(1))),
-        ("sigmoid_logits", lambda a, b: np.mean([*map(by_class, a.T > 0, b.T > 0)])),
+        ("regression", lambda a, b, _: np.sqrt(np.mean((a - b) ** 2))),
+        ("logits", lambda a, b, classes: by_class(a.argmax(1), b.argmax(1), classes)),
+        ("sigmoid_logits", lambda a, b, _: np.mean([*map(by_class, a.T > 0, b.T > 0)])),
     ],
 )
 def test_the_check_tells_each_tasks_change_since_its_own_update(rng, kind, true_change, tmp_path):
@@ -65,7 +65,9 @@ def test_the_check_tells_each_tasks_change_since_its_own_update(rng, kind, true_
         check = memory.check(one)
         assert list(check) == ["may", "june"] and not check.doubts and "june" in str(check)
         for name, (x, then) in recorded.items():
-            truth = true_change(then, outputs(one, x))
+            judged = list(check.by_class[name])  # A stray answer is no class of the task.
+            assert kind != "logits" or np.isin(then.argmax(1), judged).mean() > 0.9
+            truth = true_change(then, outputs(one, x), judged)
             assert check[name] == pytest.approx(truth, rel=0.25, abs=0.01)  # Ten rows of 1,024.
 
 

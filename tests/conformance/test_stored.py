@@ -89,6 +89,9 @@ def test_stored_stand_ins_are_rehearsed_with_the_weights_that_they_had(version):
     memory, start = model.optimizer.memory, np.vstack(model.get_weights())
     assert memory.names == ["1", "2"] and "20 kept inputs" in memory.summary()
     learn_task(model, 2)
+    if version < 7:  # Its stand-ins are drawn anew, so the last steps' noise is another.
+        model.optimizer.learning_rate = 0.001
+        learn_task(model, 2)
     expected = np.load(STORED / f"v{version}/rehearsing.npy")
     missed = np.linalg.norm(np.vstack(model.get_weights()) - expected)
     assert missed < 0.1 * np.linalg.norm(expected - start)
