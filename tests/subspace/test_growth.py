@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpm_tf.backend import backend
 from gpm_tf.optimizer.projection import Projector
 from gpm_tf.subspace import Accumulator, History, Moment, Subspace, TooLargeError
-from gpm_tf.subspace.spectra import by_eigensolver, by_svd
+from gpm_tf.subspace.spectra import spectrum
 from tests.helpers import low_rank, normal, paper_rule, projector
 
 seeds = st.integers(0, 2**16)
@@ -52,10 +52,13 @@ def test_the_moment_does_not_depend_on_batching(seed, count, batch, bias):
 
 @pytest.mark.parametrize("count", [30, 400])
 def test_the_eigensolver_finds_the_subspace_of_the_svd(rng, count):
-    moment = moment_of(rng.normal(size=(count, 200)) * 0.97 ** np.arange(200))
-    (a, u), (b, v) = by_svd(moment), by_eigensolver(moment)
-    np.testing.assert_allclose(a, b, atol=1e-9)
-    np.testing.assert_allclose(projector(u[0, :, :25]), projector(v[0, :, :25]), atol=1e-9)
+    rows = rng.normal(size=(count, 200)) * 0.97 ** np.arange(200)
+    _, lengths, directions = np.linalg.svd(rows, full_matrices=False)
+    energies, vectors = spectrum(moment_of(rows))
+    np.testing.assert_allclose(lengths**2, energies[0], atol=1e-9)
+    np.testing.assert_allclose(
+        projector(directions[:25].T), projector(vectors[0, :, :25]), atol=1e-9
+    )
 
 
 def test_a_dominant_direction_is_kept():
