@@ -133,8 +133,8 @@ SAMPLED_ENTRIES = 2048
 DECAY = 0.97
 # A pull of up to this many multiply-adds, about a millisecond, runs after every step.
 FREE_COST = 2**25
-# A larger one waits until it costs this share of the steps, at a batch size that it must guess.
-COST_SHARE, ASSUMED_BATCH_SIZE, MAX_INTERVAL = 0.05, 16, 24
+# A larger one runs once in this many steps.
+COSTLY_INTERVAL = 16
 # Where rehearsal leaves under this share to the pull, it holds the outputs between pulls. So even a
 # small pull, whose many operations take as long as a small model's step, waits for so many steps.
 SLIGHT, INTERVAL_BESIDE_REHEARSAL = 0.1, 8
@@ -162,7 +162,8 @@ class Pull:
         self.variables = {backend.key(v): v for matrix in matrices for v in matrix.moving}
         dense = (matrix for matrix in matrices if not matrix.site.lookup)
         self.example_cost = sum(m.uses * math.prod(m.spring.anchor.shape) for m in dense)
-        self.interval = interval or _affordable_interval(matrices, self.example_cost)
+        is_cheap = sum(matrix.spring.cost for matrix in matrices) <= FREE_COST
+        self.interval = interval or (1 if is_cheap else COSTLY_INTERVAL)
         self._longer_interval = interval or max(self.interval, INTERVAL_BESIDE_REHEARSAL)
         self._matrices, rng = matrices, np.random.default_rng(0)
         self._stacks = stacks(matrices)
@@ -273,9 +274,3 @@ class Pull:
         for matrix in self._matrices:
             matrix.pull(gains)
         self._counts.assign(ops.stack([0 * counts[0], counts[1]]))
-
-
-def _affordable_interval(matrices: list[Anchored], example_cost: float) -> int:
-    pull = sum(matrix.spring.cost for matrix in matrices)
-    step = max(1.0, ASSUMED_BATCH_SIZE * 3 * example_cost)
-    return 1 if pull <= FREE_COST else min(MAX_INTERVAL, math.ceil(pull / (COST_SHARE * step)))

@@ -181,8 +181,7 @@ class AnchoredRule(Rule):
         strength: Higher keeps more of the old tasks, and learns less of the new one. A new
             strength acts at once, also on tasks that were recorded with another.
         interval: The steps from one pull to the next. By default 1 for a small model, or 8 if
-            rehearsal does most of the work, and up to 24 where that keeps the pull's cost near a
-            twentieth of the steps'.
+            rehearsal does most of the work, and 16 for a large model.
         rehearse: False leaves the pull alone, which is faster and less accurate, and keeps no
             stand-ins. By default True.
         half_life: Lets the past fade: a task counts half by the time that this many later ones
