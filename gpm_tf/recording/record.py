@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import itertools
@@ -35,7 +34,7 @@ from gpm_tf.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, size_of
 from gpm_tf.recording.capture import Capture
 from gpm_tf.recording.lookups import Lookups
 from gpm_tf.recording.sifting import Sieve
-from gpm_tf.recording.sums import GradientSum, InputSums, Summed, rows_of, too_large
+from gpm_tf.recording.sums import GradientSum, InputSums, Summed, too_large
 from gpm_tf.recording.survey import Survey, Target
 from gpm_tf.subspace import Moment, Statistics, TooLargeError
 
@@ -117,9 +116,7 @@ def record(
         sample = Recorder(survey.model, earlier, keep, made, request.seed, draws=made is None)
     passes = [survey.targets]
     if not workers.several:
-        passes = budget.passes(
-            survey.targets, statistics, batches.repeatable, lambda: _count_rows(survey, batches)
-        )
+        passes = budget.passes(survey.targets, statistics, batches)
     share = _needed_share(survey, batches) if conceals and not (steps or workers.several) else 1.0
     for number, targets in enumerate(passes, 1):
         title = "Recording" + (f", pass {number} of {len(passes)}" if passes[1:] else "")
@@ -204,27 +201,6 @@ def _telling_others(workers: Workers) -> Iterator[None]:
         raise
 
 
-def _count_rows(survey: Survey, batches: Batches) -> dict[Target, float] | None:
-    """Takes every batch to have as many rows as the first."""
-    first = next(iter(batches.leading(1)), None) if batches.count else None
-    if first is None:
-        return None
-    capture = Capture(survey.model, {id(target.layer) for target in survey.targets})
-    with capture.hooks():
-        calls = capture.calls(first, capture.run(first))
-    found: collections.Counter[tuple[int, str]] = collections.Counter()
-    for layer, call in calls:
-        for name, rows in rows_of(layer, call):
-            found[id(layer), name] += rows.shape[-2] if rows.ndim > 1 else len(rows)
-    examples = (batches.count or 0) * size_of(first)
-    return {
-        target: found[id(target.layer), target.site.name]
-        * min(examples, target.first_examples or math.inf)
-        / size_of(first)
-        for target in survey.targets
-    }
-
-
 class _Pass:
     """One reading of a `share` of the data, for some of the targets."""
 
@@ -307,8 +283,6 @@ class _Pass:
             for target, total in self._gradients.items():
                 if (matrix := _matrix(target, gradients)) is not None:
                     total.add(matrix, 1 / draws, rows.get(target, positions))
-        repeated = {target for target in self._gradients if rows.get(target, 0) > size_of(batch)}
-        self._inputs.add_gradients(lambda target: _matrix(target, gradients), repeated)
         return found
 
     def _scores(self, found: Any) -> list[tuple[Tensor, str, float, np.ndarray | None]]:

@@ -6,7 +6,7 @@ import collections
 import copy
 import dataclasses
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
 import keras
 import numpy as np
@@ -147,25 +147,6 @@ class InputSums:
             for group in self._groups
             for target in group
         }
-
-    def add_gradients(
-        self, gradient: Callable[[Target], np.ndarray | None], targets: set[Target]
-    ) -> None:
-        """Adds ∇ ∇ᵀ for those of `targets` that are dense, with as much energy as their inputs.
-
-        These are matrices that act at many positions of an example. Later layers, such as
-        attention, mix the positions, so what the inputs have in common matters far more to the
-        outputs than x xᵀ tells. A gradient's columns are the mixtures that matter.
-        """
-        for group in self._groups:
-            layer = group[0].layer
-            dense = (adapter_for(layer) or Adapter()).reading(layer) is not None
-            if not (dense and group[0] in targets):
-                continue
-            total = self._sums[group[0]].finished()
-            found = [one.mT for one in map(gradient, group) if one is not None]
-            if found and isinstance(total, RoughAccumulator):
-                total.match(_shortened(np.concatenate(found, axis=1), GRADIENT_ROWS[1], self._rng))
 
     def take(self) -> Iterator[tuple[list[Target], Summed]]:
         """Yields each group of targets with its sum, only once."""

@@ -154,7 +154,7 @@ class RoughAccumulator(Accumulator):
         self._kept = None if sums_in_full(dim, rank) else 2 * rank
         self._sum = np.zeros((groups, 0, dim + bias), np.float32)
         self._weights: list[np.ndarray] = []
-        self._lost, self._matched = np.zeros((2, groups))
+        self._lost = np.zeros(groups)
 
     def _add_rows(self, rows: np.ndarray, weight: float) -> None:
         block = max(BLOCK_ROWS, self._kept or 0)
@@ -166,18 +166,6 @@ class RoughAccumulator(Accumulator):
             self._waiting_rows += part.shape[1]
             if self._waiting_rows >= block:
                 self._fold_waiting()
-
-    def match(self, rows: np.ndarray) -> None:
-        """Adds rows, scaled to the energy of all that `add` has had since the last call.
-
-        They have their own entry for the bias, and do not raise `count`.
-        """
-        self._fold_waiting()
-        energy, own = self.moment().energy(), Moment("rows", rows).energy()
-        wanted = np.maximum(energy - self._matched, 0) * (own > 0)
-        scale = np.sqrt(wanted / np.where(own > 0, own, 1))
-        self._fold_in((rows * scale[:, None, None]).astype(np.float32))
-        self._matched = energy + wanted
 
     def moment(self) -> Moment:
         if not self._sum.size and self._waiting_rows < self._dim:  # Then the rows are smaller.

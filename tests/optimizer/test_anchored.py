@@ -77,18 +77,6 @@ def test_the_anchor_and_the_curvature_come_back(tmp_path, route):
     assert restored.optimizer.memory.rule == AnchoredRule(20)
 
 
-def test_what_positions_have_in_common_counts_more_where_they_are_pooled(rng):
-    """Inputs 0 and 1 have equal energy, but only input 0 survives the mean over positions."""
-    common, varying = normal(rng, 256, 1) * np.ones(16), normal(rng, 256, 16)
-    x = np.stack([common, varying - varying.mean(axis=1, keepdims=True)], axis=-1)
-    layers = [L.Dense(8, use_bias=False), L.GlobalAveragePooling1D()]
-    memory = ProjectionMemory(rule="anchored")
-    memory.update(keras.Sequential([keras.Input((16, 2)), *layers]), x, outputs="regression")
-    (bound,) = memory.live.layers.values()
-    found = bound.memory.matrices["kernel"].curvature.inputs.normalised().times(np.eye(2)[None])
-    np.testing.assert_allclose(found[0], np.diag([0.75, 0.25]), atol=0.03)
-
-
 def test_a_matrix_counts_once_for_each_matrix_that_is_recorded_with_it(rng):
     model, x, traces = mlp(), normal(rng, 64, mlp().input_shape[1]), []
     for layers in model.layers[:1], model.layers:
