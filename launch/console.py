@@ -26,7 +26,7 @@ def import_tensorflow(verbose: bool) -> None:
     install = "Install TensorFlow too, with: pip install tensorflow" if absent else ""
     try:
         import_keras(verbose)
-        from gpm_tf.backend import require_tensorflow
+        from gpm_tf.core.backend import require_tensorflow
     except ModuleNotFoundError as error:
         if (name := str(error.name).partition(".")[0]) not in ("tensorflow", "jax", "torch"):
             raise

@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> None:
             raise ValueError("Pass the folders of runs, as in: python -m launch.report runs")
         console.import_keras(_DEBUG.value)
         from gpm_tf.benchmarks import local_path
-        from gpm_tf.files import atomic
+        from gpm_tf.core.files import atomic
         from gpm_tf.reports import document, groups
 
         folder = local_path("--output_dir", _OUTPUT.value)

@@ -33,7 +33,7 @@ def _train() -> None:
     import tensorflow as tf
 
     from gpm_tf import benchmarks, runner, training
-    from gpm_tf.files import atomic
+    from gpm_tf.core.files import atomic
     from gpm_tf.reports import text
     from launch import experiment
 

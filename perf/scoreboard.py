@@ -29,7 +29,7 @@ tuning.tune_process()  # Both must come before TensorFlow starts.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import gpm_tf  # noqa: E402
-from gpm_tf import files  # noqa: E402
+from gpm_tf.core import files  # noqa: E402
 from perf import tables, ways  # noqa: E402
 from perf.jobs import JOBS, Data, Job, Settings  # noqa: E402
 from perf.scores import Run, Scores, library_digest  # noqa: E402

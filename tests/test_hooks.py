@@ -5,7 +5,8 @@ import types
 import numpy as np
 import pytest
 
-from gpm_tf import ProjectionMemory, ProtectionWarning, hooks
+from gpm_tf import ProjectionMemory, ProtectionWarning
+from gpm_tf.core import hooks
 from tests.helpers import ROOT, mlp, python
 
 

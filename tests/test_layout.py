@@ -27,9 +27,16 @@ MAY_IMPORT = {part: set(LIBRARY[:place]) for place, part in enumerate(LIBRARY)} 
     "reports": {"results"},
 }
 # These wrap the private names of Keras and TensorFlow.
-WRAPPERS = {"backend/internals.py", "backend/tensorflow.py", "architectures/statistics.py"}
+WRAPPERS = {
+    "core/backend/internals.py",
+    "core/backend/tensorflow.py",
+    "architectures/statistics.py",
+}
 PARTS = [
-    p for p in (ROOT / "gpm_tf").iterdir() if p.suffix == ".py" or (p / "__init__.py").exists()
+    part
+    for folder in ("gpm_tf", "gpm_tf/core")
+    for part in (ROOT / folder).iterdir()
+    if part.name != "core" and (part.suffix == ".py" or (part / "__init__.py").exists())
 ]
 
 
@@ -44,7 +51,7 @@ def imports(part):
 
 @pytest.mark.parametrize("part", PARTS, ids=lambda part: part.stem)
 def test_a_part_imports_only_what_lies_below_it(part):
-    names = [name.split(".") for name in imports(part)]
+    names = [name.replace(".core", "").split(".") for name in imports(part)]
     ours = {
         name[1] if name[1:] and name[1] in MAY_IMPORT else "api"
         for name in names
@@ -67,7 +74,7 @@ def test_no_file_imports_itself_through_others():
         module: {name if name in files else name.rpartition(".")[0] for name in imports(path)}
         for module, path in files.items()
     }
-    assert "gpm_tf.memory.live" in graph["gpm_tf.hooks"]
+    assert "gpm_tf.core.memory.live" in graph["gpm_tf.core.hooks"]
     graphlib.TopologicalSorter(graph).prepare()  # It raises a CycleError, which names the files.
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import gpm_tf
-from gpm_tf.anchored import objective
+from gpm_tf.core.anchored import objective
 from perf import scoreboard, tables, ways
 from perf.jobs import JOBS, Data, Job, Settings, photographs, texts
 from perf.jobs.base import joined

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpm_tf import files
 from gpm_tf.benchmarks.encoding import Encoding, Scaling
+from gpm_tf.core import files
 
 # The head of a class-incremental benchmark, which gains outputs from task to task.
 GROWING_HEAD = "growing"

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from gpm_tf.architectures import Architecture
-from gpm_tf.backend.tensorflow import outer_factors
 from gpm_tf.benchmarks import Task, TaskSpec
+from gpm_tf.core.backend.tensorflow import outer_factors
 from gpm_tf.methods.finetune import Finetune
 from gpm_tf.methods.parts import checks, kernels
 from gpm_tf.training import Batch, Step

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from gpm_tf.files import atomic
+from gpm_tf.core.files import atomic
 from gpm_tf.runner.folder import FORMAT_VERSION, check_version
 
 _NAME = re.compile(r"task-(\d+)(?:-fit-(\d+)-epoch-(\d+))?\.npz")

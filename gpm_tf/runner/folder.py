@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from gpm_tf.files import atomic
+from gpm_tf.core.files import atomic
 from gpm_tf.runner.settings import differences
 
 FORMAT_VERSION = 1

@@ -10,8 +10,8 @@ import pytest
 
 import gpm_tf
 from examples import two_styles
-from gpm_tf.anchored import writing
-from gpm_tf.backend import internals
+from gpm_tf.core.anchored import writing
+from gpm_tf.core.backend import internals
 from tests.adapters.hub_families import HEADS, SIZES, TINY, M, hub
 
 

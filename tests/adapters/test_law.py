@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from keras import layers as L
 
 from gpm_tf import Call
-from gpm_tf.adapters.base import adapter_for
-from gpm_tf.adapters.convolution import Sampler, patches
+from gpm_tf.core.adapters.base import adapter_for
+from gpm_tf.core.adapters.convolution import Sampler, patches
 from tests.helpers import normal, skip_without_channels_first
 
 

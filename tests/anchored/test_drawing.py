@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpm_tf.anchored import gaussians, stand_ins
-from gpm_tf.anchored.encoding import Encoding
-from gpm_tf.anchored.reservoir import Reservoir
-from gpm_tf.anchored.stand_ins import Leaf, Place
-from gpm_tf.privacy.ids import Ids
-from gpm_tf.privacy.limits import MIN_EXAMPLES
-from gpm_tf.privacy.screening import screened
+from gpm_tf.core.anchored import gaussians, stand_ins
+from gpm_tf.core.anchored.encoding import Encoding
+from gpm_tf.core.anchored.reservoir import Reservoir
+from gpm_tf.core.anchored.stand_ins import Leaf, Place
+from gpm_tf.core.privacy.ids import Ids
+from gpm_tf.core.privacy.limits import MIN_EXAMPLES
+from gpm_tf.core.privacy.screening import screened
 from tests.helpers import ROOT
 
 

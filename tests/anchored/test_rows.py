@@ -7,9 +7,9 @@ import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpm_tf.anchored import objective
-from gpm_tf.anchored.at_head import recent, refitting, rows
-from gpm_tf.anchored.at_head.classifier import Classifier
+from gpm_tf.core.anchored import objective
+from gpm_tf.core.anchored.at_head import recent, refitting, rows
+from gpm_tf.core.anchored.at_head.classifier import Classifier
 from tests.helpers import normal
 
 

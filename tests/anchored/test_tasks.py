@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpm_tf import AnchoredRule, ProjectionMemory
-from gpm_tf.anchored import objective, tasks
-from gpm_tf.anchored.stand_ins import Leaf, Place, StandIns
-from gpm_tf.anchored.tasks import Task
+from gpm_tf.core.anchored import objective, tasks
+from gpm_tf.core.anchored.stand_ins import Leaf, Place, StandIns
+from gpm_tf.core.anchored.tasks import Task
 from tests.helpers import normal
 
 

@@ -179,7 +179,7 @@ def test_bad_data_is_named_and_leaves_the_head_as_it_was(data, message):
 
 
 def test_a_stream_that_may_never_end_needs_steps(monkeypatch):
-    monkeypatch.setattr("gpm_tf.recording.batches.MAX_UNKNOWN_BATCHES", 2)
+    monkeypatch.setattr("gpm_tf.core.recording.batches.MAX_UNKNOWN_BATCHES", 2)
     head = gpm_tf.IncrementalHead(8)
     with pytest.raises(ValueError, match="`steps`"):
         gpm_tf.learn_classes(head, iter(batches(Y)))

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 import gpm_tf
-from gpm_tf.classes.novelty import Novelty
+from gpm_tf.core.classes.novelty import Novelty
 from tests.classes.blobs import blobs, learned
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only one distinct")

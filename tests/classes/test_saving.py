@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import gpm_tf
-from gpm_tf.classes import state
+from gpm_tf.core.classes import state
 from tests.classes.blobs import accuracy, blobs, classifier, learned
 
 X, Y = blobs()

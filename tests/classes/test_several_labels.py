@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import gpm_tf
-from gpm_tf.classes import solve
+from gpm_tf.core.classes import solve
 from tests.classes.blobs import learned
 
 TAGS = np.array(["blue", "new", "sale", "wool"])

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpm_tf
-from gpm_tf.classes import copies, solve
-from gpm_tf.classes.drift import correct
-from gpm_tf.classes.lift import Lift
-from gpm_tf.classes.sums import RunningSums
-from gpm_tf.subspace import drift
+from gpm_tf.core.classes import copies, solve
+from gpm_tf.core.classes.drift import correct
+from gpm_tf.core.classes.lift import Lift
+from gpm_tf.core.classes.sums import RunningSums
+from gpm_tf.core.subspace import drift
 from tests.classes.blobs import accuracy, blobs, learned
 
 

@@ -9,7 +9,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
-from gpm_tf.anchored.at_head import choosing
+from gpm_tf.core.anchored.at_head import choosing
 from tests.helpers import normal, outputs, spikes
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")

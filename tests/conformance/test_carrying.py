@@ -12,8 +12,8 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, ProtectionWarning, UpdateMemory
-from gpm_tf.backend import internals
-from gpm_tf.memory import storage
+from gpm_tf.core.backend import internals
+from gpm_tf.core.memory import storage
 from tests.helpers import BACKEND, compiled, mlp, normal, outputs, pull_alone, python, train
 
 pytestmark = pytest.mark.filterwarnings(

@@ -9,9 +9,9 @@ import scipy.special
 from keras import layers as L
 
 import gpm_tf
-from gpm_tf.anchored import inverting
-from gpm_tf.anchored.at_head import refitting
-from gpm_tf.anchored.at_head.rows import Labelled
+from gpm_tf.core.anchored import inverting
+from gpm_tf.core.anchored.at_head import refitting
+from gpm_tf.core.anchored.at_head.rows import Labelled
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")

@@ -10,7 +10,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, ProtectionWarning
-from gpm_tf.outputs import describe
+from gpm_tf.core.outputs import describe
 from tests.helpers import BACKEND, normal, outputs, train
 
 pytestmark = pytest.mark.filterwarnings(

@@ -107,7 +107,9 @@ def test_the_matrices_move_to_an_emulated_device_once(monkeypatch):
 
     model = classifier()[0]
     gpm_tf.learn_classes(model, X, Y)
-    monkeypatch.setattr("gpm_tf.backend.base.ops", types.SimpleNamespace(convert_to_tensor=move))
+    monkeypatch.setattr(
+        "gpm_tf.core.backend.base.ops", types.SimpleNamespace(convert_to_tensor=move)
+    )
     with torch.inference_mode():
         model(X)
     model(X).sum().backward()

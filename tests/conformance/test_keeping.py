@@ -11,8 +11,8 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
-from gpm_tf.memory import freezing
-from gpm_tf.outputs import of_graph
+from gpm_tf.core.memory import freezing
+from gpm_tf.core.outputs import of_graph
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")

@@ -11,7 +11,7 @@ from keras import layers as L
 from keras import ops
 
 from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
-from gpm_tf.anchored import objective
+from gpm_tf.core.anchored import objective
 from tests.helpers import BACKEND, normal, outputs, skip_without_channels_first, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_tf.ProtectionWarning")

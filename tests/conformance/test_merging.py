@@ -9,7 +9,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer
-from gpm_tf.anchored import objective
+from gpm_tf.core.anchored import objective
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning", "ignore:Skipping")

@@ -10,7 +10,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import GPMOptimizer
-from gpm_tf.backend import internals
+from gpm_tf.core.backend import internals
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings(

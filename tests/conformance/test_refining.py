@@ -11,8 +11,8 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import GPMOptimizer, ProjectionMemory
-from gpm_tf.anchored import features, refining, stand_ins
-from gpm_tf.anchored.at_head import choosing
+from gpm_tf.core.anchored import features, refining, stand_ins
+from gpm_tf.core.anchored.at_head import choosing
 from tests.helpers import normal, outputs, spikes
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")

@@ -12,11 +12,11 @@ from keras import ops
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
-from gpm_tf.anchored import objective, writing
-from gpm_tf.anchored.scale import LossScale
-from gpm_tf.backend import backend
-from gpm_tf.optimizer import pull as anchored_matrices
-from gpm_tf.outputs import describe
+from gpm_tf.core.anchored import objective, writing
+from gpm_tf.core.anchored.scale import LossScale
+from gpm_tf.core.backend import backend
+from gpm_tf.core.optimizer import pull as anchored_matrices
+from gpm_tf.core.outputs import describe
 from tests.helpers import BACKEND, normal, outputs, train
 
 pytestmark = pytest.mark.filterwarnings(

@@ -13,8 +13,8 @@ from keras import layers as L
 from packaging.version import Version
 
 from gpm_tf import GPMOptimizer, ProjectionMemory
-from gpm_tf.backend import NAMES
-from gpm_tf.memory.storage import FORMAT_VERSION
+from gpm_tf.core.backend import NAMES
+from gpm_tf.core.memory.storage import FORMAT_VERSION
 from tests.helpers import BACKEND, ROOT, compiled, normal, outputs, train
 
 pytestmark = pytest.mark.filterwarnings(

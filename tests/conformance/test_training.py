@@ -6,7 +6,7 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, UpdateMemory
-from gpm_tf.backend import backend
+from gpm_tf.core.backend import backend
 from tests.helpers import (
     BACKEND,
     compiled,

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from gpm_tf import AnchoredRule, ProjectionMemory
-from gpm_tf.backend import backend
+from gpm_tf.core.backend import backend
 from tests.helpers import compiled, leak, low_rank, matrix, mlp, normal
 
 

@@ -11,7 +11,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
-from gpm_tf.recording import batches
+from gpm_tf.core.recording import batches
 from tests.helpers import compiled, low_rank, mlp, normal, pull_alone, train
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")

@@ -13,7 +13,7 @@ from packaging.version import Version
 
 import gpm_tf
 from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
-from gpm_tf.memory import storage, stores
+from gpm_tf.core.memory import storage, stores
 from tests.conformance.test_stored import STORED, assert_opened_whole, build, load_stored
 from tests.helpers import compiled, mlp, normal, python, train
 

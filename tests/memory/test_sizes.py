@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers as L
 
 from gpm_tf import ProjectionMemory, ProtectionWarning
-from gpm_tf.recording import budget
+from gpm_tf.core.recording import budget
 from tests.helpers import compiled, mlp, normal, projector, train
 
 

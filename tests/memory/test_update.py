@@ -10,7 +10,7 @@ from keras import layers as L
 
 import gpm_tf
 from gpm_tf import GPMOptimizer, ProjectionMemory, ProtectionWarning
-from gpm_tf.recording import record
+from gpm_tf.core.recording import record
 from tests.helpers import (
     compiled,
     leak,

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from gpm_tf import architectures
+from gpm_tf.core.subspace import Moment, Subspace
 from gpm_tf.methods.trgp import _SharingRule
-from gpm_tf.subspace import Moment, Subspace
 from gpm_tf.training.step import cross_entropy
 from tests.methods import small
 from tests.methods.test_fixed_size import Images

@@ -9,7 +9,7 @@ from keras import optimizers as O
 
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ProjectionMemory, ProtectionWarning
-from gpm_tf.subspace import curvature
+from gpm_tf.core.subspace import curvature
 from tests.helpers import matrix, mlp, normal, train
 from tests.memory import test_saving as saving
 

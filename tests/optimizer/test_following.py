@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import pytest
 
-from gpm_tf.backend import backend
-from gpm_tf.optimizer.projection import Projector
-from gpm_tf.subspace import Subspace
+from gpm_tf.core.backend import backend
+from gpm_tf.core.optimizer.projection import Projector
+from gpm_tf.core.subspace import Subspace
 
 
 def axes(dim, rank):

@@ -8,10 +8,10 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 import gpm_tf
-from gpm_tf.privacy import concealing
-from gpm_tf.privacy.copies import Distinct, marked_examples
-from gpm_tf.privacy.screening import Screen
-from gpm_tf.subspace import Moment
+from gpm_tf.core.privacy import concealing
+from gpm_tf.core.privacy.copies import Distinct, marked_examples
+from gpm_tf.core.privacy.screening import Screen
+from gpm_tf.core.subspace import Moment
 from tests.helpers import low_rank, normal
 
 

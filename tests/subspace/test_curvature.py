@@ -6,10 +6,11 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpm_tf import AnchoredRule, outputs
-from gpm_tf.optimizer.spring import Spring
-from gpm_tf.subspace import Moment, RoughAccumulator, accumulators, curvature
-from gpm_tf.subspace.curvature import Curvature, Factor
+from gpm_tf import AnchoredRule
+from gpm_tf.core import outputs
+from gpm_tf.core.optimizer.spring import Spring
+from gpm_tf.core.subspace import Moment, RoughAccumulator, accumulators, curvature
+from gpm_tf.core.subspace.curvature import Curvature, Factor
 
 seeds = st.integers(0, 2**32 - 1)
 ONE = np.ones(1)

@@ -4,10 +4,10 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpm_tf.backend import backend
-from gpm_tf.optimizer.projection import Projector
-from gpm_tf.subspace import Accumulator, History, Moment, Subspace, TooLargeError
-from gpm_tf.subspace.spectra import spectrum
+from gpm_tf.core.backend import backend
+from gpm_tf.core.optimizer.projection import Projector
+from gpm_tf.core.subspace import Accumulator, History, Moment, Subspace, TooLargeError
+from gpm_tf.core.subspace.spectra import spectrum
 from tests.helpers import low_rank, normal, paper_rule, projector
 
 seeds = st.integers(0, 2**16)

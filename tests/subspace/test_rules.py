@@ -6,9 +6,9 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpm_tf.core.optimizer.projection import Projector
+from gpm_tf.core.subspace import Moment, Rule, ScaledRule, Subspace, rules
 from gpm_tf.methods.covariance import CovarianceRule
-from gpm_tf.optimizer.projection import Projector
-from gpm_tf.subspace import Moment, Rule, ScaledRule, Subspace, rules
 from tests.helpers import normal, paper_rule
 
 seeds = st.integers(0, 2**31)

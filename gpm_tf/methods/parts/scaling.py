@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gpm_tf.backend.tensorflow import outer_factors
+from gpm_tf.core.backend.tensorflow import outer_factors
 from gpm_tf.methods.parts import kernels
 from gpm_tf.training import Batch, Step
 from gpm_tf.training.step import Gradients

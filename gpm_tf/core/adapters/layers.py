@@ -1,0 +1,100 @@
+"""A model's layers: their order and paths, and which of them rewrite their own weights."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from gpm_tf.core.backend import backend, internals
+
+# Why a weight is free, if `include="trainable"` passed it over. Training it later is a mistake.
+SKIPPED = "not trainable when it was recorded"
+# An axis of any length gets this one in a made-up batch.
+ANY_LENGTH = 32
+# A small model has at most this many weights.
+SMALL_WEIGHTS = 2**20
+
+
+def takes_training(layer: keras.Layer) -> bool:
+    return "training" in inspect.signature(type(layer).call).parameters
+
+
+def rewrites_itself(layer: keras.Layer) -> bool:
+    """Whether the layer has state that it may update while training."""
+    return takes_training(layer) and bool(internals.state_weights(layer))
+
+
+def takes_any_batch(model: keras.Layer) -> bool:
+    """Whether examples may be left out of a batch: its size is free, and no layer keeps a state."""
+    is_fixed = any(symbolic.shape[0] for symbolic in getattr(model, "inputs", None) or [])
+    return not is_fixed and not is_stateful(model)
+
+
+def is_small(model: keras.Layer) -> bool:
+    """Whether thousands of examples go through the model quickly. A table costs nothing."""
+    layers = (x for x in weighted_layers(model) if not isinstance(x, keras.layers.Embedding))
+    weights = (weight for layer in layers for weight in internals.own_weights(layer).values())
+    return sum(math.prod(weight.shape) for weight in weights) <= SMALL_WEIGHTS
+
+
+def is_stateful(model: keras.Layer) -> bool:
+    """Whether each row of a batch goes on from the same row of the batch before."""
+    return any(getattr(layer, "stateful", False) for layer in internals.all_layers(model))
+
+
+def weighted_layers(*roots: keras.Layer) -> list[keras.Layer]:
+    return [layer for layer in internals.all_layers(*roots) if internals.own_weights(layer)]
+
+
+def layer_paths(model: keras.Layer) -> dict[int, str]:
+    """Names each layer by its path below `model`."""
+    paths = {id(model): model.name}
+    for parent in internals.all_layers(model):
+        prefix = "" if parent is model else f"{paths[id(parent)]}/"
+        for child in internals.children(parent):
+            paths.setdefault(id(child), prefix + child.name)
+    return paths
+
+
+def made_up_batch(model: keras.Model) -> list[Any]:
+    """Returns a tensor for each input of a graph: numbers below 1, the ids 0 and 1, or a text."""
+    rng = np.random.RandomState(0)  # Stored signatures rely on its stream, which never changes.
+    batch = []
+    for symbolic in model.inputs:
+        shape = [symbolic.shape[0] or 2, *(length or ANY_LENGTH for length in symbolic.shape[1:])]
+        if symbolic.dtype == "string":
+            array = np.full(shape, "It is 1 of The, and NOT a.", object)
+        elif "float" in symbolic.dtype:
+            array = rng.random(shape).astype(symbolic.dtype)
+        else:
+            array = rng.randint(2, size=shape).astype(symbolic.dtype)
+        batch.append(backend.to_tensor(array))
+    return batch
+
+
+def old_entries(
+    old: Sequence[int], new: Sequence[int], places: np.ndarray | None = None
+) -> np.ndarray:
+    """Marks the entries that a weight had before it grew from the shape `old` to `new`.
+
+    They come first, but along an axis that `places` fits, they are where that is True.
+    """
+    mask = np.ones((), bool)
+    for before, after in zip(old, new, strict=True):
+        fits = places is not None and (places.sum(), len(places)) == (before, after)
+        mask = mask[..., None] & (places if fits else np.arange(after) < before)
+    return mask
+
+
+def start_with(
+    weight: keras.Variable, values: np.ndarray, places: np.ndarray | None = None
+) -> None:
+    """Assigns the `old_entries` of a weight, which may be larger than `values`."""
+    whole = backend.to_numpy(weight).copy()
+    whole[old_entries(values.shape, whole.shape, places)] = values.ravel()
+    weight.assign(whole)

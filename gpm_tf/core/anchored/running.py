@@ -1,0 +1,65 @@
+"""Runs a model on stand-ins between steps, compiled where that pays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import keras
+
+from gpm_tf.core.backend import backend, internals
+from gpm_tf.core.backend.base import Tensor
+
+# A larger model repeats its operations, which are then compiled only once. This was not tuned.
+FEW_LAYERS = 32
+
+Function = Callable[[Any], Any]
+
+
+def compiled_if_possible(function: Function, compiler: Callable[[Function], Function]) -> Function:
+    """Returns `function` compiled. If that fails, it runs eagerly from then on.
+
+    The user's layers need not be traceable. A true fault shows again in the eager call.
+    """
+    compiled: Function | None = compiler(function)
+
+    def run(argument: Any) -> Any:
+        nonlocal compiled
+        if compiled is not None:
+            with contextlib.suppress(Exception):
+                return compiled(argument)
+            compiled = None
+        return function(argument)
+
+    return run
+
+
+class Inference:
+    """A function of a batch that runs `models`, and changes nothing in them.
+
+    Most layers cost little more eagerly than compiled. A recurrent one takes milliseconds for each
+    step of a sequence, so a model that has one is compiled, if it can be. So is a small model,
+    where the backend would otherwise compile each of its operations alone.
+    """
+
+    def __init__(self, models: Iterable[keras.Layer], function: Function) -> None:
+        self._models, self._function = list(models), function
+        layers = internals.all_layers(*self._models)
+        loops = any(isinstance(layer, keras.layers.RNN) for layer in layers)
+        self._compiled: Function | None = None
+        if loops or (backend.compiles_operations and len(layers) <= FEW_LAYERS):
+            self._compiled = compiled_if_possible(self._run, backend.compiled_pure)
+
+    def __call__(self, batch: Tensor, weights: Mapping[int, Tensor] | None = None) -> Any:
+        """Returns the function's value, with other `weights` by the variables' ids."""
+        with backend.in_step():
+            if self._compiled is None:
+                return self._run((weights or {}, batch))
+            own = {id(one): backend.read(one) for model in self._models for one in model.weights}
+            return self._compiled((own | dict(weights or {}), batch))
+
+    def _run(self, arguments: tuple[Mapping[int, Tensor], Tensor]) -> Any:
+        values, batch = arguments
+        with internals.stateless_scope(dict(values)), internals.keeping_losses(self._models[0]):
+            return self._function(batch)

@@ -1,0 +1,160 @@
+"""JAX, where a step is a pure function of the variables that it is given."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
+
+import jax
+import keras
+import numpy as np
+from jax import numpy as jnp
+
+from gpm_tf.core.backend import base, internals
+from gpm_tf.core.backend.base import Context, F, Tensor
+
+
+def _is_abstract(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and value.to_concrete_value() is None
+
+
+def _tracing() -> bool:
+    return _is_abstract(jax.lax.iota(np.int32, 1))
+
+
+def _outer_factors(gradient: Tensor) -> tuple[Tensor, Tensor] | None:
+    """JAX traces a dense layer's gradient as (Δᵀ X)ᵀ, and prunes that if it is not used."""
+    turn = getattr(gradient, "parent", None)
+    if turn is None or turn.primitive is not jax.lax.transpose_p:
+        return None
+    product = getattr(turn.in_tracers[0], "parent", None)
+    if product is None or product.primitive is not jax.lax.dot_general_p:
+        return None
+    plain = product.params["dimension_numbers"] == (((0,), (0,)), ((), ()))
+    errors, inputs = product.in_tracers
+    return (inputs, errors) if plain and inputs.ndim == 2 == errors.ndim else None
+
+
+class Traces(base.Traces):
+    """JAX does not say which functions hold a trace, so all of them are traced again."""
+
+    _stamped = False
+
+    def stamp(self) -> None:
+        self._stamped = self._stamped or _tracing()
+
+    def retire(self, variables: Iterable[keras.Variable] = ()) -> None:
+        if self._stamped:
+            jax.clear_caches()
+        self._stamped = False
+
+
+class Growing(base.Growing):
+    """A trace holds the array as a constant."""
+
+    def __init__(self, array: np.ndarray, fixed: bool = False) -> None:
+        self._traces = Traces()
+        super().__init__(array)
+
+    def assign(self, array: np.ndarray) -> None:
+        self._traces.retire()
+        with jax.ensure_compile_time_eval():
+            self._value = jnp.asarray(array)
+
+    def read(self, if_empty: str | None = None) -> Tensor:
+        self._traces.stamp()
+        if if_empty and not self._value.size and _tracing() and not internals.is_symbolic():
+            raise ValueError(if_empty)
+        return self._value
+
+
+class Jax(base.Backend):
+    stateless = compiles_operations = True
+    Traces, Growing = Traces, Growing
+
+    def read(self, variable: Any) -> Tensor:
+        value = keras.ops.convert_to_tensor(variable, sparse=False)
+        return value[:, : variable.unpadded_rows] if hasattr(variable, "unpadded_rows") else value
+
+    def concrete(self, value: Any) -> Any:
+        return value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
+
+    def constant(self, value: np.ndarray, beside: keras.Variable) -> Any:
+        """Under model parallelism, a stack of matrices is split by rows, padded to equal parts."""
+        spread = keras.distribution.distribution()
+        if not isinstance(spread, keras.distribution.ModelParallel) or value.ndim < 3:
+            return self.variable(value, beside)
+        mesh = spread.device_mesh
+        axes = dict(zip(mesh.axis_names, mesh.shape, strict=True)) | {spread.batch_dim_name: 0}
+        axis = max(axes, key=axes.__getitem__)
+        if axes[axis] < 2 or value.shape[1] < axes[axis] or not value.size:
+            return self.variable(value, beside)
+        padding = [(0, 0), (0, -value.shape[1] % axes[axis]), (0, 0)]
+        variable = self.variable(np.pad(value, padding), beside)
+        variable.unpadded_rows = value.shape[1]
+        with self.outside_trace():
+            internals.lay_out(variable, keras.distribution.TensorLayout([None, axis, None], mesh))
+        return variable
+
+    def replace(self, constant: Any, value: np.ndarray) -> None:
+        padding = [(0, n - m) for n, m in zip(constant.shape, value.shape, strict=True)]
+        constant.assign(np.pad(value, padding))
+
+    def matmul(
+        self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
+    ) -> Tensor:
+        return jnp.matmul(a.mT if ta else a, b.mT if tb else b, precision="highest")
+
+    def exact(self) -> Context:
+        return jax.default_matmul_precision("highest")
+
+    def factors(self, layer: keras.Layer, kernel: keras.Variable) -> base.Factors:
+        return _outer_factors
+
+    def differentiate(
+        self, function: Callable[[list[Tensor]], list[Tensor]], weights: Sequence[keras.Variable]
+    ) -> base.Pullback:
+        _, pullback = jax.vjp(function, list(map(self.read, weights)))
+        # JAX gives zeros for a weight that the outputs do not depend on.
+        return lambda errors: [
+            gradient if _is_abstract(gradient) or np.asarray(gradient).any() else None
+            for gradient in pullback(errors)[0]
+        ]
+
+    def eagerly(self, on: bool = True) -> Context:
+        return jax.disable_jit(on)
+
+    def is_eager(self, *values: Any) -> bool:
+        return not any(map(_is_abstract, keras.tree.flatten(values))) if values else not _tracing()
+
+    def compiled_pure(self, function: F) -> F:
+        return cast(F, jax.jit(function))
+
+    @contextlib.contextmanager
+    def outside_trace(self) -> Iterator[None]:
+        with jax.ensure_compile_time_eval(), internals.stateless_scope(None):
+            yield
+
+    def when(self, condition: Tensor, action: Callable[[], None], changes: Sequence[Any]) -> None:
+        if not _is_abstract(condition):
+            return super().when(condition, action, changes)
+
+        def run() -> list[Tensor]:
+            with internals.stateless_scope(internals.scope_values()):
+                action()
+                return [variable.value for variable in changes]
+
+        values = jax.lax.cond(condition, run, lambda: [variable.value for variable in changes])
+        for variable, value in zip(changes, values, strict=True):
+            variable.assign(value)
+
+    def renew_step(self, model: keras.Model) -> None:
+        if keras.distribution.distribution() is not None:  # Keras has fixed each one's sharding.
+            model.make_train_function(force=True)
+
+    def workers(self, weight: keras.Variable) -> base.Workers:
+        return base.one_process(jax.process_count())
+
+
+BACKEND = Jax()

@@ -1,0 +1,165 @@
+"""PyTorch, where a variable's tensor is changed in place."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import torch
+
+from gpm_tf.core.backend import base, internals
+from gpm_tf.core.backend.base import Context, F, Tensor
+
+# A gradient counts as Xᵀ Δ if the two agree to this share along a random direction.
+ROUNDING = 1e-5
+# What sets the precision of float32 products, and of all operations, the widest first. Older
+# settings, such as `allow_tf32`, change these too.
+_BACKENDS: Any = torch.backends
+_PRODUCTS = _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul
+_CUDNN = _BACKENDS.cudnn, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn
+_PRECISIONS = _BACKENDS, *_CUDNN, _BACKENDS.mkldnn.conv, *_PRODUCTS
+
+
+def _rounds(setting: Any) -> bool:
+    return setting.fp32_precision not in ("ieee", "none")
+
+
+class _Factors:
+    """Keeps a dense layer's inputs X and errors Δ from the last backward pass."""
+
+    def __init__(self, layer: keras.Layer, kernel: keras.Variable) -> None:
+        seen: list[tuple[Tensor, Tensor]] = []
+
+        def watch(module: Any, arguments: Any, outputs: Any) -> None:
+            inputs: Tensor = arguments[0] if arguments else None
+            held = internals.held_value(kernel)  # A recording would take a read for a tie.
+            if getattr(inputs, "ndim", None) == 2 and (node := _product(outputs, held)):
+                inputs = inputs.detach()
+                node.register_prehook(
+                    lambda errors: seen.__setitem__(slice(None), [(inputs, *errors)])
+                )
+
+        self._seen, generator = seen, torch.Generator().manual_seed(0)
+        self._direction = torch.randn(kernel.shape[1], generator=generator).to(kernel.value)
+        weakref.finalize(self, layer.register_forward_hook(torch.compiler.disable(watch)).remove)
+
+    def __call__(self, gradient: Tensor) -> tuple[Tensor, Tensor] | None:
+        inputs, errors = self._seen.pop() if self._seen else (None, None)
+        if inputs is None or errors is None or not inputs.dtype == errors.dtype == gradient.dtype:
+            return None
+        along = gradient @ self._direction
+        missed = along - inputs.mT @ (errors @ self._direction)
+        return (inputs, errors) if missed.norm() <= ROUNDING * along.norm() else None
+
+
+def _product(outputs: Any, kernel: Tensor) -> Any:
+    """Returns the node, shortly before `outputs`, that multiplies by `kernel`."""
+    nodes = [getattr(outputs, "grad_fn", None)]
+    for _ in range(6):
+        pairs = [(node, one) for node in filter(None, nodes) for one, _ in node.next_functions]
+        for node, source in pairs:
+            if getattr(source, "variable", None) is kernel:
+                return node if node.name() in ("MmBackward0", "AddmmBackward0") else None
+        nodes = [source for _, source in pairs]
+    return None
+
+
+class Growing(base.Growing):
+    """The array moves to the device that reads it, and stays there for the next call."""
+
+    def read(self, if_empty: str | None = None) -> Tensor:
+        if torch.compiler.is_compiling():
+            return super().read()
+        with torch.inference_mode(False):  # A copy made in that mode could not be trained through.
+            value = super().read()
+        if not value.is_meta:
+            self._value = value
+        return value
+
+    def is_being_exported(self) -> bool:
+        return bool(torch.compiler.is_exporting())
+
+
+class Torch(base.Backend):
+    Growing = Growing
+
+    def snapshot(self, variable: Any) -> Tensor:
+        return self.read(variable).detach().clone()
+
+    def concrete(self, value: Any) -> Any:
+        return value.detach() if isinstance(value, torch.Tensor) else value
+
+    def matmul(
+        self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
+    ) -> Tensor:
+        with self.exact() if exact and self.rounds() else contextlib.nullcontext():
+            return (a.mT if ta else a).to(b.dtype) @ (b.mT if tb else b)
+
+    def rounds(self) -> bool:
+        return any(map(_rounds, _PRODUCTS))
+
+    @contextlib.contextmanager
+    def exact(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for setting in filter(_rounds, _PRECISIONS):  # Some follow a wider one already.
+                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = "ieee"
+            yield
+
+    def factors(self, layer: keras.Layer, kernel: keras.Variable) -> base.Factors:
+        return _Factors(layer, kernel)
+
+    def differentiate(
+        self, function: Callable[[list[Tensor]], list[Tensor]], weights: Sequence[keras.Variable]
+    ) -> base.Pullback:
+        values = [self.read(weight).detach().requires_grad_() for weight in weights]
+        with torch.set_grad_enabled(bool(values)):
+            found = function(values)
+
+        def pullback(errors: list[Tensor]) -> list[Tensor]:
+            pairs = [pair for pair in zip(found, errors, strict=True) if pair[0].requires_grad]
+            if not pairs:
+                return [None] * len(values)
+            ends, errors = map(list, zip(*pairs, strict=True))
+            return list(torch.autograd.grad(ends, values, errors, True, allow_unused=True))
+
+        return pullback
+
+    def compiled(self, function: F) -> F:
+        return torch.no_grad()(function)
+
+    def untraced(self, function: F) -> F:
+        return torch.compiler.disable(function)
+
+    def scatter(self, variable: Any, places: Tensor, rows: Tensor) -> None:
+        variable.value.data[places.long()] = rows
+
+    def in_step(self) -> Context:
+        return torch.no_grad()
+
+    @contextlib.contextmanager
+    def same_draws(self) -> Iterator[Callable[[], None]]:
+        generators = [torch.default_generator, *torch.cuda.default_generators]
+        states = [generator.get_state() for generator in generators]
+
+        def rewind() -> None:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+        yield rewind
+
+    def over_processes(self, tensor: Tensor, model: keras.Model) -> Tensor:
+        if getattr(model, "ddp_model", None) is not None:
+            tensor = tensor.clone()
+            torch.distributed.all_reduce(tensor, group=model.ddp_model.process_group)
+        return tensor
+
+    def workers(self, weight: keras.Variable) -> base.Workers:
+        started = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return base.one_process(torch.distributed.get_world_size() if started else 1)
+
+
+BACKEND = Torch()

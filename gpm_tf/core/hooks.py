@@ -1,0 +1,226 @@
+"""The ten functions of Keras and TensorFlow that importing gpm_tf wraps, for all models.
+
+Each wrap passes on its arguments as they came, and does nothing to a model that has neither a
+memory nor an `IncrementalHead`. Any other method is extended on the one object that needs it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from gpm_tf.core.backend import internals
+from gpm_tf.core.backend.internals import saving_lib
+from gpm_tf.core.classes import keras_methods
+from gpm_tf.core.memory import carrying, hub_files
+from gpm_tf.core.memory.live import Slot, memories_in
+from gpm_tf.core.messages import warn
+from gpm_tf.core.optimizer import checks, fitting
+from gpm_tf.core.optimizer.optimizer import optimizer_of
+from gpm_tf.core.projection_memory import ProjectionMemory
+from gpm_tf.core.recording import threads
+
+# Calls the wrapped function with the arguments that it was given.
+Run = Callable[[], Any]
+# What does not work, because Keras has moved a function. A user of the memory is warned of each.
+DISABLED: list[str] = []
+# Every model that is built, so that those around a layer can be found.
+_MODELS: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+# The models that `load_model` has made from a config, and is about to load.
+_FROM_CONFIG: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+
+
+def wrap(owner: Any, name: str, otherwise: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function by the decorated one, which takes `run` and then the same arguments.
+
+    If the function is gone, or begins with other arguments, it stays as it is. `otherwise` says
+    what a user must then know.
+    """
+
+    def install(hook: Callable[..., Any]) -> None:
+        original = getattr(owner, name, None)
+        ours, theirs = _positional(hook)[1:], _positional(original) if original else []
+        pairs = zip(ours, theirs, strict=False)
+        if original is None or any(a != b for a, b in pairs if b not in ("self", "cls")):
+            DISABLED.append(
+                f"`{name}` has moved in this version of Keras or TensorFlow. {otherwise}"
+            )
+            return
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return hook(lambda: original(*args, **kwargs), *args, **kwargs)
+
+        vars(call)["autograph_info__"] = None  # TensorFlow does not try to convert the function.
+        # Keras tells an overridden `compile` by comparing it to that of the class that defines it.
+        setattr(next(c for c in getattr(owner, "__mro__", [owner]) if name in vars(c)), name, call)
+
+    return install
+
+
+def _positional(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+
+
+def _extend(layer: keras.Layer) -> None:
+    """Adds to the methods of a layer with a memory, or of a model around one."""
+    carrying.extend(layer)
+    if isinstance(layer, keras.Model):
+        fitting.extend(layer)
+        hub_files.extend(layer)
+        threads.extend(layer)
+
+
+def _on_new_slots(layers: list[keras.Layer]) -> None:
+    while DISABLED:
+        warn(f"{DISABLED.pop()} Upgrade gpm_tf, or install the versions that its BUILD.md names.")
+    new = set(map(id, layers))
+    around = [one for one in _MODELS if not new.isdisjoint(map(id, internals.all_layers(one)))]
+    for layer in *layers, *around:
+        _extend(layer)
+
+
+Slot.on_new = _on_new_slots
+
+
+def _meet(model: keras.Model) -> None:
+    _MODELS.add(model)
+    keras_methods.extend(model)
+    if Slot.within(model):
+        _extend(model)
+
+
+@wrap(keras.Model, "_post_build", "Models around a recorded one are checked only once compiled.")
+def _post_build(run: Run, layer: keras.Layer, *_: Any, **__: Any) -> Any:
+    result = run()
+    if isinstance(layer, keras.Model):
+        _meet(layer)
+    return result
+
+
+@wrap(keras.Model, "compile", "So `fit` does not rehearse before the first update.")
+def _compile(run: Run, model: keras.Model, *_: Any, **__: Any) -> Any:
+    result = run()
+    _meet(model)
+    if (optimizer := optimizer_of(model)) is not None:
+        _extend(model)
+        optimizer.guard.compiled(model)
+    return result
+
+
+@wrap(keras.Optimizer, "apply", "A plain optimizer that trains protected weights is not noticed.")
+def _apply(
+    run: Run, optimizer: Any, grads: Any, trainable_variables: Any = None, *_: Any, **__: Any
+) -> Any:
+    if Slot.changes:
+        given = isinstance(trainable_variables, list | tuple)
+        checks.check_plain(
+            optimizer, trainable_variables if given else internals.built_variables(optimizer)
+        )
+    return run()
+
+
+@wrap(keras.Layer, "set_weights", "Copies of protected weights are not noticed.")
+def _set_weights(run: Run, layer: keras.Layer, weights: Any, *_: Any, **__: Any) -> Any:
+    result = run()
+    carrying.weights_were_set(layer, weights)
+    return result
+
+
+@wrap(saving_lib, "_save_state", "So Keras' files lack the memory: save it with `memory.save`.")
+def _save_state(
+    run: Run,
+    saveable: Any,
+    weights_store: Any,
+    assets_store: Any,
+    inner_path: str,
+    visited_saveables: set[int],
+    *_: Any,
+    **__: Any,
+) -> Any:
+    """Keras calls this for the model, and from there for each object within it."""
+    if weights_store is None or not isinstance(saveable, keras.Layer):
+        return run()
+    if id(saveable) not in visited_saveables:
+        carrying.passed(weights_store)[inner_path] = saveable
+    if inner_path:
+        return run()
+    with keras_methods.saving(saveable), carrying.saving(saveable, weights_store):
+        return run()
+
+
+@wrap(saving_lib, "_model_from_config", "Call `enable_lora` again on a loaded KerasHub model.")
+def _model_from_config(run: Run, *_: Any, **__: Any) -> Any:
+    if isinstance(model := run(), keras.Layer):
+        _FROM_CONFIG.add(model)
+    return model
+
+
+@wrap(saving_lib, "_load_state", "So loading brings no memory: use `ProjectionMemory.load`.")
+def _load_state(
+    run: Run,
+    saveable: Any,
+    weights_store: Any,
+    assets_store: Any,
+    inner_path: str,
+    *_: Any,
+    **options: Any,
+) -> Any:
+    """Like `_save_state`, this is called for each object, and the model's call ends last."""
+    skipped = id(saveable) in (options.get("visited_saveables") or ())
+    if not inner_path and weights_store is not None and saveable in _FROM_CONFIG:
+        carrying.before_loading(saveable, weights_store)
+    result, failed = run(), options.get("failed_saveables") or ()
+    if weights_store is None or skipped or not isinstance(saveable, keras.Layer):
+        return result
+    if id(saveable) not in failed:
+        carrying.passed(weights_store)[inner_path] = saveable
+    if not inner_path and (not failed or options.get("skip_mismatch")):
+        carrying.loaded(saveable, weights_store, from_config=saveable in _FROM_CONFIG)
+        _FROM_CONFIG.discard(saveable)
+        keras_methods.loaded(saveable)
+    return result
+
+
+if keras.config.backend() == "tensorflow":
+    import tensorflow as tf
+
+    from gpm_tf.core.backend.tensorflow import TRACED, Function
+
+    @wrap(Function, "_initialize", "Compile the model again after each update of the memory.")
+    def _first_trace(run: Run, function: Function, *_: Any, **__: Any) -> Any:
+        TRACED[id(function)] = function
+        return run()
+
+    def _parts(checkpoint: Any) -> tuple[list[keras.Layer], list[ProjectionMemory]]:
+        try:
+            parts = tf.train.TrackableView(checkpoint).descendants()
+        except ValueError:  # TensorFlow reads more than it can list.
+            return [], []
+        layers = [part for part in parts if isinstance(part, keras.Layer)]
+        return layers, [part for part in parts if isinstance(part, ProjectionMemory)]
+
+    @wrap(tf.train.Checkpoint, "read", "Call `memory.attach(model)` after reading a checkpoint.")
+    def _read_checkpoint(run: Run, checkpoint: Any, *_: Any, **__: Any) -> Any:
+        status, (layers, memories) = run(), _parts(checkpoint)
+        for memory in memories if layers else ():
+            if memory.live.waiting:
+                memory.live.attach(*layers, restored=True)
+        return status
+
+    @wrap(tf.train.Checkpoint, "_write", "A checkpoint that lacks the memory is not noticed.")
+    def _write_checkpoint(run: Run, checkpoint: Any, *_: Any, **__: Any) -> Any:
+        layers, memories = _parts(checkpoint) if Slot.changes else ([], [])
+        slots = [slot for slot in map(Slot.of, layers) if slot and slot.protects]
+        if set(memories_in(slots)) - {memory.live for memory in memories}:
+            warn(
+                "This checkpoint has protected weights without their memory. Put the GPMOptimizer "
+                "in it too, or save a .keras or .weights.h5 file."
+            )
+        return run()

@@ -1,0 +1,138 @@
+"""The report of an update."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpm_tf.core.messages import listed, warn
+from gpm_tf.core.subspace import Moment, Subspace
+
+# From this share of its directions on, a matrix counts as saturated.
+SATURATED = 0.95
+
+
+@dataclasses.dataclass(frozen=True)
+class SiteReport:
+    """One matrix after an update. A grouped convolution's counts are sums over its groups.
+
+    Attributes:
+        name: The layer's path and the weight.
+        rank: Protected directions.
+        added: Those among them that this update added.
+        dim: Directions in all.
+        protected: The share of the inputs' energy that is inside the memory, weighted by any
+            importances.
+        capped: Whether `max_rank` kept that share below the threshold.
+        filled: The sum of the importances. Under hard protection it is the rank.
+        filled_before: The same before this update.
+        positions: Whether it is a table whose rows are used ever less, as positions are. Every
+            task uses those, so such a table fills up under any setting.
+        anchored: Whether it is pulled, and not projected. Its rank is then only the number of
+            eigenvectors that describe its inputs.
+        room: The share of the inputs' variance that lay outside the memory before this update.
+    """
+
+    name: str
+    rank: int
+    added: int
+    dim: int
+    protected: float
+    capped: bool
+    filled: float
+    filled_before: float
+    positions: bool
+    anchored: bool = False
+    room: float = 1.0
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        old: Subspace,
+        new: Subspace,
+        moment: Moment,
+        threshold: float,
+        cap: int | None,
+    ) -> SiteReport:
+        ranks, share = new.ranks, new.share(moment)
+        capped = cap is not None and bool(ranks.max() >= cap)
+        capped = capped and Subspace(new.basis).share(moment) < threshold - 1e-6
+        rank, filled = int(ranks.sum()), (float(one.importances().sum()) for one in (new, old))
+        added, dim = rank - int(old.ranks.sum()), len(ranks) * new.dim
+        positions = moment.form == "counts" and bool((np.diff(moment.values) <= 0).all())
+        return cls(name, rank, added, dim, share, capped, next(filled), next(filled), positions)
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdateReport:
+    """What `update_memory` returns. Printing it gives a row for each projected matrix.
+
+    Args:
+        examples: The number of examples that were read.
+        matrices: A row for each matrix, with its `name`, `rank`, the directions `added` to it, its
+            number of inputs `dim`, and the share of their energy that is `protected`.
+        rehearsal: Under the anchored rule, what later training will rehearse, or why nothing.
+        left_out: The most inputs that a matrix left out, and so does not protect, because they are
+            so unlike the others that the memory would give them away.
+        name: The task's name.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2, name="out")])
+    >>> gpm_tf.ProjectionMemory().update(model, np.eye(8)[:3], threshold=1.0).ranks
+    {'out/kernel': 3}
+    """
+
+    examples: int
+    matrices: tuple[SiteReport, ...]
+    rehearsal: str = ""
+    left_out: int = 0
+    name: str = ""
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        """The number of protected directions in each matrix, by name."""
+        return {row.name: row.rank for row in self.matrices}
+
+    def __str__(self) -> str:
+        rows = [
+            (row.name, f"{row.rank} of {row.dim}", f"{row.added:+d}", f"{row.protected:.2%}")
+            for row in self.matrices
+            if not row.anchored
+        ]
+        lines = [table(("Matrix", "Rank", "Added", "Energy protected"), rows)] if rows else []
+        if anchored := len(self.matrices) - len(rows):
+            lines.append(
+                f"Task '{self.name}' is anchored, from {self.examples:,} examples. Anchored "
+                f"matrices ({anchored}) do not fill up. To keep more of the old tasks, or to learn "
+                "more of the next, change the rule's `strength`."
+            )
+        if self.left_out:
+            lines.append(f"Inputs that are left out, as no others are like them: {self.left_out}.")
+        return "\n".join(filter(None, [*lines, self.rehearsal]))
+
+
+def warn_of_limits(rows: Sequence[SiteReport]) -> None:
+    full = [
+        f"{row.name} ({row.filled:.0f} of {row.dim})"
+        for row in rows
+        if not row.positions
+        if row.filled >= SATURATED * row.dim > row.filled_before
+        or row.filled == row.dim > row.filled_before
+    ]
+    if full:
+        warn(
+            f"The memory is saturated, and little or no room is left to learn, in: {listed(full)}. "
+            "Use a lower threshold, `max_rank` or a softer `rule`, or call `memory.release(layer)`."
+        )
+    capped = [f"{row.name} ({row.protected:.1%})" for row in rows if row.capped]
+    if capped:
+        warn(f"`max_rank` keeps the protected energy below the threshold in: {listed(capped)}.")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows])

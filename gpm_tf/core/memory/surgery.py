@@ -1,0 +1,207 @@
+"""Changes to a model between tasks that keep its outputs, and its protection."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from gpm_tf.core import outputs
+from gpm_tf.core.adapters import hub, lora
+from gpm_tf.core.adapters.base import known_sites
+from gpm_tf.core.adapters.layers import layer_paths, weighted_layers
+from gpm_tf.core.adapters.sites import split_rows
+from gpm_tf.core.anchored import tasks as records
+from gpm_tf.core.anchored.stages import Chain
+from gpm_tf.core.backend import internals
+from gpm_tf.core.memory import rebuilding, widening
+from gpm_tf.core.memory.live import LiveMemory, Slot, memories_in, slots_for
+from gpm_tf.core.messages import listed
+
+
+def widen(
+    model: keras.Model,
+    layer: keras.Layer | str,
+    size: int | Iterable[Any] | None = None,
+    *,
+    inputs: int | None = None,
+) -> keras.Model:
+    """Gives a layer more outputs or rows, a vocabulary more words, or the model more columns.
+
+    What was there keeps its weights and its protection. New outputs and rows start from the layer's
+    initialiser, but a classifier's new class starts from the mean of the old ones, so that no
+    answer changes. Layers that so get more inputs are widened too, with weights of 0 for those. All
+    that is new learns freely until the next update. LoRA factors are folded into a wider layer,
+    which starts fresh ones.
+
+    Args:
+        model: A Sequential or Functional model. The layer may be in such a model within it. Or
+            a KerasHub task or backbone, with its token embedding or a classifier's last layer.
+        layer: The layer, or its name.
+        size: Its new number of outputs, filters or rows. For a `StringLookup` or `IntegerLookup`
+            it is the values to know from now on, and for a `TextVectorization` words or texts.
+            Known ones are skipped, and the embeddings that the layer feeds grow with it.
+        inputs: The new number of columns of the model's input that feeds `layer`. The new ones come
+            last, and count as 0 in old examples. A `Normalization` passes them on unscaled.
+
+    Returns:
+        The model to use from now on, which shares every other layer with `model`. With more tokens,
+        a KerasHub model has copies of them. If `model` was compiled, so is the result, with a new
+        optimizer and the same memory.
+
+    Raises:
+        ValueError: The layer has no adapter, is quantized or is within a subclassed model; the
+            model would then answer differently; or the new size is smaller than the old.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(3, name="head")])
+    >>> report = gpm_tf.ProjectionMemory().update(model, np.eye(8)[:3], threshold=1.0)
+    >>> wide = gpm_tf.widen(model, "head", 5, inputs=9)
+    >>> wide.input_shape, wide.output_shape
+    ((None, 9), (None, 5))
+    """
+    old = _find(model, layer)
+    if size is None and inputs is None:
+        raise ValueError("Pass the layer's new `size`, or the model's new number of `inputs`.")
+    live = next(iter(memories_in(Slot.within(model))), None)
+    if hub.is_vocabulary(model, old):
+        wide = hub.with_vocabulary(model, rebuilding.checked_size(old, size))
+        if live is not None:
+            live.attach(wide)
+        compile_like(wide, model)
+        return wide
+    is_classifier = _scores_classes(model, old, live)
+    steps, wide = [], model
+    if inputs is not None:
+        steps.append(rebuilding.with_inputs(wide, old, inputs))
+        wide, old = steps[-1].model, steps[-1].twins.get(id(old), old)
+    if size is not None:
+        steps.append(rebuilding.with_size(wide, old, size))
+        wide = steps[-1].model
+        if is_classifier:
+            _start_new_classes(old, steps[-1].twins[id(old)])
+    if live is not None:
+        layers, tasks = live.layers, live.tasks
+        for step in steps:
+            for before, after, places in step.layers:
+                if id(before) in layers:
+                    layers = widening.handed_over(layers, layers[id(before)], after, places)
+            tasks = widening.with_new_columns(tasks, layers, [step.model])
+        live.commit(layers, tasks, [wide])
+        live.take([one for one in internals.all_layers(wide) if Slot.of(one) is None])
+    for before, after in (pair for step in steps for pair in step.models):
+        compile_like(after, before)
+        if after.compiled and after.optimizer is not None:
+            after.optimizer.build(after.trainable_variables)
+    return wide
+
+
+def _find(model: keras.Model, layer: keras.Layer | str) -> keras.Layer:
+    if not isinstance(model, keras.Model) or not model.built:
+        raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
+    layers, paths = internals.all_layers(model), layer_paths(model)
+    found = [one for one in layers if one is layer or layer in (one.name, paths[id(one)])]
+    if len(found) != 1:
+        names = listed([paths[id(one)] for one in weighted_layers(model)], 30)
+        raise ValueError(
+            f"`layer` must be one layer of the model, and '{getattr(layer, 'name', layer)}' "
+            f"matches {len(found)}. Those with weights are: {names}."
+        )
+    return found[0]
+
+
+def _scores_classes(model: keras.Model, layer: keras.Layer, live: LiveMemory | None) -> bool:
+    """Whether a layer makes an output that chooses a class, or one of which nothing is known."""
+    if layer not in (heads := Chain(model).heads()) or not (described := outputs.of_graph(model)):
+        return False
+    kind = described[heads.index(layer)].kind
+    if kind is None and live is not None and (bound := live.layers.get(id(layer))):
+        recorded = records.answers_of(live.tasks).get((bound.memory.name, 0))
+        kind = recorded.kind if recorded else None
+    return kind is None or kind in outputs.SOFTMAX
+
+
+def _start_new_classes(narrow: keras.Layer, wide: keras.Layer) -> None:
+    """Gives each new class the mean of the old classes' scores, which is never the highest.
+
+    Their bias is lowered so that all of them together are as probable as one would be.
+    """
+    before, after = known_sites(narrow)[-1], known_sites(wide)[-1]
+    old_count = before.kernel.out
+    new_count = after.kernel.out - old_count
+    if not new_count or after.lookup or after.kernel.groups > 1:
+        return
+    matrix = after.matrix()
+    matrix[:, :, old_count:] = matrix[:, :, :old_count].mean(axis=2, keepdims=True)
+    matrix[:, after.kernel.dim :, old_count:] -= np.log(new_count)
+    for part, rows in zip(after.parts, split_rows(matrix, after.parts), strict=True):
+        part.variable.assign(part.from_matrix(rows))
+
+
+def merge_lora(model: keras.Layer) -> None:
+    """Folds every LoRA product A B into its layer's weight, and starts fresh factors.
+
+    No output changes, and the memory goes on protecting the merged weights. Call it between
+    tasks, so that each task has the factors' whole rank to itself.
+
+    Args:
+        model: A model with LoRA enabled. Its optimizer's state belongs to the old factors, so
+            compile it anew.
+
+    Raises:
+        ValueError: No layer has LoRA factors, or one is quantized, so that merging would round
+            the learned change away. Nothing is changed then.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4, lora_rank=2)])
+    >>> _ = model.layers[0].lora_kernel_b.assign(np.ones((2, 4)))
+    >>> before = model(np.eye(8))
+    >>> gpm_tf.merge_lora(model)
+    >>> np.allclose(model(np.eye(8)), before, atol=1e-6), np.any(model.layers[0].lora_kernel_b)
+    (True, np.False_)
+    """
+    layers = lora.mergeable_layers(model)
+    if not layers:
+        raise ValueError(f"Model '{model.name}' has no LoRA factors. Call `enable_lora` first.")
+    for layer in layers:
+        lora.fold(layer)
+    for slot in slots_for(internals.all_layers(model)):
+        slot.folded = True
+
+
+def compile_like(new: keras.Model, old: keras.Model) -> None:
+    """Gives `new` the losses of `old`, and an optimizer and metrics that have no state yet."""
+    if not old.compiled:
+        return
+    arguments = internals.compile_arguments(old)
+    classes = {keras.saving.get_registered_name(c): c for c in _classes(arguments["optimizer"])}
+    arguments["optimizer"] = _copy(arguments["optimizer"], classes)
+    for name in "metrics", "weighted_metrics":
+        arguments[name] = keras.tree.map_structure(_fresh_metric, arguments[name])
+    new.compile(**arguments)
+
+
+def _copy(thing: Any, classes: dict[str, type]) -> Any:
+    config = keras.saving.serialize_keras_object(thing)
+    return keras.saving.deserialize_keras_object(config, custom_objects=classes)
+
+
+def _classes(thing: Any) -> Iterator[type]:
+    """Yields the class of an optimizer, and those of the optimizers and schedules within it."""
+    if isinstance(thing, keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule):
+        yield type(thing)
+        for part in keras.tree.flatten(list(vars(thing).values())):
+            yield from _classes(part)
+
+
+def _fresh_metric(metric: Any) -> Any:
+    """A metric's state may have the old number of outputs. One that Keras cannot copy is shared."""
+    try:
+        return _copy(metric, {}) if isinstance(metric, keras.Metric) else metric
+    except (TypeError, ValueError, NotImplementedError):
+        metric.reset_state()
+        return metric

@@ -1,0 +1,51 @@
+"""How the library tells its user that protection falls short."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+
+class ProtectionWarning(UserWarning):
+    """Protection is weaker than asked for, or leaves a layer no room to learn.
+
+    Its message names the cause and the fix. In a job that nobody watches, make it an error.
+
+    Example:
+
+    >>> import warnings
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+    >>> with warnings.catch_warnings():  # Within this block, each such warning is an error.
+    ...     warnings.simplefilter("error", gpm_tf.ProtectionWarning)
+    ...     gpm_tf.ProjectionMemory().update(model, np.eye(2))  # Both directions are in use.
+    Traceback (most recent call last):
+    gpm_tf.core.messages.ProtectionWarning: The memory is saturated, ...
+    """
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ProtectionWarning, stacklevel=3)
+
+
+def listed(names: list[str], limit: int = 8) -> str:
+    """Joins names for a message, shortening a long list."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def named(variables: Iterable[Any]) -> str:
+    """Names a few variables for a message."""
+    return listed([getattr(variable, "path", variable.name) for variable in variables], 3)
+
+
+def progress(
+    batches: Iterable[Any], title: str | None, is_shown: bool, count: int | None = None
+) -> tqdm[Any]:
+    """Shows a bar once the loop has taken three seconds. A log file gets few lines of it."""
+    pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10
+    options = {"delay": 3, "mininterval": pause, "leave": False, "disable": not is_shown}
+    return tqdm(batches, title, count, unit="batch", **options)

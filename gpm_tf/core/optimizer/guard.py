@@ -1,0 +1,318 @@
+"""Keeps an optimizer's memory in force on the weights that it trains, and prepares its steps."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from gpm_tf.core import outputs
+from gpm_tf.core.anchored.rehearsal import Rehearsal
+from gpm_tf.core.backend import backend, internals
+from gpm_tf.core.backend.base import Tensor
+from gpm_tf.core.memory import widening
+from gpm_tf.core.memory.live import LiveMemory, Slot, memories_in
+from gpm_tf.core.memory.reports import UpdateReport
+from gpm_tf.core.messages import listed
+from gpm_tf.core.optimizer import background, checks
+from gpm_tf.core.optimizer.plan import Plan
+from gpm_tf.core.optimizer.pull import Pull
+from gpm_tf.core.optimizer.rehearser import Rehearser
+from gpm_tf.core.optimizer.step import protected_apply, scales_the_gradient
+
+
+@dataclasses.dataclass
+class _Prepared:
+    """What an optimizer has derived from one shape of a memory. A new shape drops it all.
+
+    Attributes:
+        key: The memory, and its `shape_version`.
+        plans: By the keys of the variables that a step trains.
+        state: Under JAX, the variables that a step must be given.
+        copies: Those among them that stand for weights that do not train.
+    """
+
+    key: tuple[LiveMemory, int]
+    rehearser: Rehearser
+    plans: dict[frozenset[int], Plan] = dataclasses.field(default_factory=dict)
+    state: list[Any] | None = None
+    copies: list[_Copy] = dataclasses.field(default_factory=list)
+
+
+class Guard:
+    """What a `GPMOptimizer` knows beyond its memory. Keras neither tracks nor saves it.
+
+    Attributes:
+        inner: The wrapped optimizer.
+        told: The warnings that it gives only once, and has given.
+        step_values: Under JAX, the values of the optimizer's variables while `fit` computes a loss.
+        fit_is_judged: Whether a `fit` since the last update has watched its loss for a blockage.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer: Any = weakref.proxy(optimizer)
+        self.inner, self._variables = optimizer.inner_optimizer, list[Any]()
+        self._model: Callable[[], keras.Layer | None] = lambda: None
+        self._kept: _Prepared | None = None
+        # The state of the slots, and that of the memory, when it last caught up with them.
+        self._slots_seen: int | None = None
+        self._memory_seen: tuple[LiveMemory, int] | None = None
+        self._state_seen: list[Any] | None = None
+        self.told: set[str] = set()
+        self.step_values: dict[int, Any] = {}
+        self.fit_is_judged = False
+        self._steps_at_update = 0
+
+    @property
+    def live(self) -> LiveMemory:
+        return self._optimizer.memory.live
+
+    @property
+    def rehearser(self) -> Rehearser:
+        return self._prepared.rehearser
+
+    @property
+    def _prepared(self) -> _Prepared:
+        if self._kept is None or self._kept.key != (self.live, self.live.shape_version):
+            rehearser = Rehearser(self.live, self.inner, self.told)
+            self._kept = _Prepared((self.live, self.live.shape_version), rehearser)
+            self.live.readers.add(self)
+        return self._kept
+
+    # Keeping the memory in force.
+
+    def compiled(self, model: keras.Layer) -> None:
+        self._model = weakref.ref(model)
+        self.enter(model)
+
+    def built(self, variables: list[Any]) -> None:
+        self._variables, self._slots_seen = variables, None
+        if backend.is_eager():
+            self.enter(self._model())
+
+    def enter(self, model: keras.Layer | None, recording: bool = False) -> list[keras.Layer]:
+        """Takes up the memory that the model carries, or else puts its own in force there.
+
+        Returns the layers that only now stay in inference mode.
+        """
+        slots = Slot.owning(self._variables) if model is None else Slot.within(model)
+        layers = [slot.layer for slot in slots] if model is None else internals.all_layers(model)
+        own, found = self.live, [one for one in memories_in(slots) if one.tasks or one.unrecorded]
+        if own.waiting and model is None:
+            return []
+        if own.waiting:
+            own.attach(model)
+        joins = own.provisional
+        if own.blank and found:
+            if own.chosen_rule is not None:
+                found[0].choose(own.chosen_rule)
+            own = self._optimizer.memory.live = found[0]
+        own.readers.add(self)
+        for other in found if joins else ():
+            own.absorb(other)
+        wider = own.layers if model is None else widening.with_widened(own.layers, model)
+        if wider is not own.layers:
+            own.commit(wider, own.tasks, [model])
+        if own.layers and own.layers.keys().isdisjoint(map(id, layers)) and not recording:
+            layers = []  # It is another model's, which `check_coverage` will say.
+        elif model is not None:
+            own.roots = [model]
+        for slot in slots if not own.provisional and not own.tasks else ():
+            slot.copied = False  # The user has asked to start afresh.
+        return own.take(layers)
+
+    def follow(self, handle: Any, model: keras.Layer) -> None:
+        """Goes on with the memory that the user has attached to `model`, if it trains only that."""
+        own = self._model()
+        weights = self._variables if own is None else own.weights
+        weights = weights or [weight for root in self.live.roots for weight in root.weights]
+        if set(map(backend.key, weights)) <= set(map(backend.key, model.weights)):
+            old, self._optimizer.memory = self.live, handle
+            old.readers.discard(self)
+            old.traces.retire()
+            self.live.readers.add(self)
+
+    def catch_up(self) -> list[keras.Layer]:
+        """Takes in any change of the slots or the memory, and checks what will train."""
+        late: list[keras.Layer] = []
+        if self._slots_seen != Slot.changes or self._memory_seen != (self.live, self.live.version):
+            with backend.outside_trace():
+                late = self.enter(self._model())
+                checks.check_copies(Slot.owning(self._variables))
+                if self._memory_seen != (now := (self.live, self.live.version)):
+                    checks.check_coverage(self.live, self._variables, self._model())
+            self._slots_seen, self._memory_seen = Slot.changes, now
+        return late
+
+    def update(self, model: keras.Layer, record: Callable[[], UpdateReport]) -> UpdateReport:
+        """Records a task, and warns once if the steps since the last one had no room to learn."""
+        steps = int(backend.to_numpy(internals.step_counter(self.inner)))
+        unjudged = steps != self._steps_at_update and not self.fit_is_judged
+        judges = unjudged and "blocked" not in self.told
+        judges = judges and checks.is_all_projected(model, self.live.layers)
+        report = record()
+        self._steps_at_update = steps
+        self.fit_is_judged = False
+        if judges and checks.warn_if_there_was_no_room(report):
+            self.told.add("blocked")
+        return report
+
+    # Preparing steps.
+
+    def plan(self, variables: Sequence[Any]) -> Plan:
+        """Returns what a step on `variables` must do, and ties the current trace to it."""
+        live, plans, keys = self.live, self._prepared.plans, frozenset(map(backend.key, variables))
+        if not (backend.stateless and live.learning):  # `fit` reads `state` anew by itself.
+            live.traces.stamp()
+        if keys not in plans:
+            with backend.outside_trace():
+                plan = Plan(live, set(keys))
+                if not (plan.gradients_suffice and scales_the_gradient(self.inner, variables)):
+                    plan.prepare_roots()
+            plans[keys] = plan
+        return plans[keys]
+
+    def _pull(self, model: keras.Layer) -> Pull | None:
+        """Returns the pull on a model's weights, if the memory has anchored any."""
+        matrices = (m for one in self.live.layers.values() for m in one.memory.matrices.values())
+        anchored = any(matrix.curvature for matrix in matrices)
+        return self.plan(model.trainable_variables).pull if anchored else None
+
+    def rehearsal(self, model: keras.Layer) -> Rehearsal | None:
+        """Returns what a model rehearses, if anything."""
+        pull = self._pull(model)
+        return self.rehearser.of(model, pull) if pull else None
+
+    def refresh(self) -> None:
+        """Takes in a new task that has left the shape of its steps as it was."""
+        for plan in self._prepared.plans.values():
+            if plan.pull:
+                plan.pull.weigh(self.live.pull_weights())
+        self.rehearser.fill()
+
+    def state(self) -> list[Any]:
+        """Returns the variables that a stateless step needs beside those of the inner optimizer.
+
+        One is empty, and has the memory's `shape_version` in its shape. So JAX traces again after
+        such a change, and values that were read before one are known for what they are.
+        """
+        self.catch_up()
+        prepared, beside = self._prepared, self._variables[0]
+        if prepared.state is None:
+            plan = self.plan(self._variables)
+            model = self._model() or next(iter(self.live.roots), None)
+            rehearsal = None if model is None else self.rehearsal(model)
+            prepared.copies = list(map(_Copy, plan.fixed))
+            prepared.state = [
+                backend.variable(np.zeros((0, self.live.shape_version), np.float32), beside),
+                *self.live.variables,
+                *([self.rehearser.loss_scale(beside).state, *plan.pull.state] if plan.pull else []),
+                *(rehearsal.variables if rehearsal else []),
+                *(copy.variable for copy in prepared.copies),
+            ]
+        for copy in prepared.copies:
+            copy.refresh()
+        return prepared.state
+
+    def has_new_state(self) -> bool:
+        """Whether `state` has other variables than at the last call of this method."""
+        state = self.state()
+        changed, self._state_seen = state is not self._state_seen, state
+        return changed
+
+    # The loss.
+
+    def _before_loss(self, model: keras.Layer) -> None:
+        with backend.outside_trace():
+            _check_in_time(self.catch_up() if self._variables else self.enter(model))
+
+    def with_old_classes(self, model: keras.Model, x: Any, y: Any) -> Any:
+        """Returns a batch's labels, with old classes where they have the rule's `background`."""
+        label = self.live.anchoring.background
+        if label is None or (backend.stateless and not self.step_values):
+            return y
+        self._before_loss(model)
+        if (rehearsal := self.rehearsal(model)) is None:
+            return y
+        with internals.stateless_scope(internals.scope_values() | self.step_values):
+            return background.with_old_classes(rehearsal, label, x, y)
+
+    def with_rehearsal(
+        self, loss: Tensor, model: keras.Model, x: Any, batch: tuple[Any, ...]
+    ) -> Tensor:
+        """Adds rehearsal to Keras' `loss` of a `batch` of labels, outputs and sample weights."""
+        unseen = backend.stateless and not self.step_values
+        if unseen or not any(map(outputs.is_scored, tree.flatten(batch[1]))):
+            return loss
+        self._before_loss(model)
+        pull = self._pull(model)
+        return self.rehearser.added(loss, model, pull, x, batch, self.step_values) if pull else loss
+
+    def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float) -> Tensor:
+        """See `GPMOptimizer.rehearsal_loss`."""
+        if not isinstance(scale, int | float) or not 0 < scale < float("inf"):
+            raise ValueError(f"`scale` must be a number above 0. Received: {scale!r}")
+        self._before_loss(model)
+        return self.rehearser.for_loop(model, self.rehearsal(model), x, float(scale))
+
+    # The step.
+
+    def apply(self, grads: list[Any], variables: list[Any], build: Callable[[], None]) -> None:
+        """Makes one protected step, whose forward pass has run already."""
+        late: list[keras.Layer] = []
+        if not self._variables:
+            with backend.outside_trace():
+                late = self.live.take()
+            build()
+        _check_in_time(late + self.catch_up())
+        checks.check_known(self.inner, variables)
+        self.live.copied_out |= backend.stateless and not self.live.learning
+        for copy in self._prepared.copies:
+            copy.stand_in()
+        token = checks.GUARDED.set(True)
+        try:
+            with backend.in_step():
+                protected_apply(self.inner, grads, variables, self.plan, self.rehearser.balance)
+        finally:
+            checks.GUARDED.reset(token)
+
+    def settle(self, variables: Sequence[Any]) -> Plan:
+        """Makes any pull that is due. Returns the plan of steps on `variables`."""
+        self.catch_up()
+        result = self.plan(variables)
+        for plan in self._prepared.plans.values():
+            if plan.pull:
+                plan.guard(plan.pull.settle, list(plan.variables.values()))
+        return result
+
+
+def _check_in_time(late: list[keras.Layer]) -> None:
+    if late:
+        raise RuntimeError(
+            f"This step ran before the memory could freeze {listed([x.name for x in late])}. "
+            "Load the weights again, and call `optimizer.memory.attach(model)` first."
+        )
+
+
+class _Copy:
+    """A weight that does not train, for a stateless step, which is not given such weights."""
+
+    def __init__(self, weight: keras.Variable) -> None:
+        self._weight, self._source = weight, internals.held_value(weight)
+        self.variable = backend.variable(np.array(weight), weight)
+
+    def refresh(self) -> None:
+        source = internals.held_value(self._weight)
+        if source is not None and source is not self._source:
+            with backend.outside_trace():
+                self.variable.assign(ops.copy(source))
+            self._source = source
+
+    def stand_in(self) -> None:
+        if internals.scope_values():
+            self._weight.assign(self.variable)

@@ -1,0 +1,268 @@
+"""The optimizer wrapper that keeps updates out of the memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from gpm_tf.core.backend import backend, internals
+from gpm_tf.core.memory.live import Slot
+from gpm_tf.core.memory.reports import UpdateReport
+from gpm_tf.core.messages import warn
+from gpm_tf.core.optimizer import checks
+from gpm_tf.core.optimizer.guard import Guard
+from gpm_tf.core.projection_memory import ProjectionMemory
+from gpm_tf.core.recording.batches import Data
+from gpm_tf.core.subspace.rules import RuleLike
+
+
+def _forwarded(name: str) -> Any:
+    """An attribute of the inner optimizer. The base class's own would act on the wrapper alone."""
+
+    def read(self: GPMOptimizer) -> Any:
+        return getattr(self.inner_optimizer, name)
+
+    def write(self: GPMOptimizer, value: Any) -> None:
+        if "inner_optimizer" in vars(self):  # The base class's defaults come before it.
+            setattr(self.inner_optimizer, name, value)
+
+    return property(read, write)
+
+
+@keras.saving.register_keras_serializable(package="gpm_tf")
+class GPMOptimizer(keras.optimizers.Optimizer):
+    """Wraps a Keras optimizer, so that new tasks leave the responses to old inputs alone.
+
+    After a task, `update_memory` records what each layer relies on. Under the paper's rule that is
+    an orthonormal basis M of the layer's inputs, and every later change ΔW of its weights satisfies
+    Mᵀ ΔW = 0. While the memory is empty, the wrapper trains exactly as the inner optimizer does.
+
+    Args:
+        inner_optimizer: A Keras optimizer, or its name. Settings such as the learning rate,
+            clipping and weight decay belong to it.
+        memory: By default the one that the model carries, or else a new one. A memory that is
+            given replaces the model's, so `ProjectionMemory()` starts afresh.
+        name: The optimizer's name.
+        rule: `"anchored"`, or `AnchoredRule(strength)`, is the most accurate: it rehearses the old
+            tasks without their examples, and pulls the weights back. `"gpm"` is the paper's rule,
+            and forbids every change that would move a layer's response to the old inputs. `"sgp"`,
+            or `ScaledRule`, forbids a share of it. The rule is kept in the memory, and by default
+            stays what it is there: `"gpm"` in a new one. A name keeps the settings, such as the
+            strength, that the memory has for that rule.
+
+    Attributes:
+        memory: The `ProjectionMemory`.
+        inner_optimizer: The wrapped optimizer.
+
+    Raises:
+        TypeError: `inner_optimizer` or `memory` is of another type.
+        ValueError: `rule` is unknown, or `inner_optimizer` is a `LossScaleOptimizer` or a
+            `GPMOptimizer`.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
+    >>> optimizer = gpm_tf.GPMOptimizer(keras.optimizers.Adam(0.1))
+    >>> model.compile(optimizer=optimizer, loss="mse")
+    >>> old, new = np.eye(8)[:3], np.ones((3, 8))
+    >>> report = optimizer.update_memory(model, old, threshold=1.0)
+    >>> before = model(old)
+    >>> history = model.fit(new, np.ones((3, 2)), epochs=5, verbose=0)
+    >>> np.allclose(model(old), before, atol=1e-5)
+    True
+
+    Reference:
+        Saha, Garg and Roy, "Gradient Projection Memory for Continual Learning", ICLR 2021.
+    """
+
+    built: bool
+    learning_rate = _forwarded("learning_rate")
+    iterations = _forwarded("iterations")
+    optimizers = _forwarded("optimizers")  # By which callbacks know a MultiOptimizer.
+    weight_decay = _forwarded("weight_decay")
+    clipnorm = _forwarded("clipnorm")
+    clipvalue = _forwarded("clipvalue")
+    global_clipnorm = _forwarded("global_clipnorm")
+    use_ema = _forwarded("use_ema")
+    ema_momentum = _forwarded("ema_momentum")
+    ema_overwrite_frequency = _forwarded("ema_overwrite_frequency")
+    loss_scale_factor = _forwarded("loss_scale_factor")
+    gradient_accumulation_steps = _forwarded("gradient_accumulation_steps")
+    momentum = _forwarded("momentum")
+    _model_variables_moving_average = _forwarded("_model_variables_moving_average")
+
+    def __init__(
+        self,
+        inner_optimizer: keras.optimizers.Optimizer | str,
+        memory: ProjectionMemory | None = None,
+        name: str | None = None,
+        *,
+        rule: RuleLike | None = None,
+    ) -> None:
+        inner_optimizer = checks.checked_inner(inner_optimizer)
+        if memory is not None and not isinstance(memory, ProjectionMemory):
+            raise TypeError(
+                "`memory` must be a ProjectionMemory, such as `old_optimizer.memory` or the result "
+                f"of `ProjectionMemory.load(path, model)`. Received: {memory!r}"
+            )
+        super().__init__(learning_rate=0.0, name=name or "gpm_optimizer")
+        self.inner_optimizer = inner_optimizer
+        self.memory = ProjectionMemory() if memory is None else memory
+        self.memory.live.provisional |= memory is None
+        if rule is not None:
+            self.memory.rule = rule
+        self.guard = Guard(self)  # For gpm_tf itself. It is no part of the API.
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The inner optimizer's variables; under JAX, also all that a protected step reads."""
+        own = self.guard.state() if backend.stateless and self.built else []
+        return [*self.inner_optimizer.variables, *own]
+
+    def update_memory(
+        self, model: keras.Layer, data: Data = None, threshold: Any = None, **options: Any
+    ) -> UpdateReport:
+        """Protects what `model` does on `data`: see `ProjectionMemory.update`.
+
+        Args:
+            model: The model that this optimizer trains, just after it has learned a task.
+            data: That task's inputs. A language model needs none.
+            threshold: The share of each layer's input energy to protect.
+            **options: The other arguments of `ProjectionMemory.update`.
+
+        Returns:
+            The rank of each matrix, and the share of energy that it protects.
+
+        Raises:
+            ValueError: This optimizer does not train `model`, or the update fails.
+        """
+        record = functools.partial(self.memory.update, model, data, threshold, **options)
+        if isinstance(model, keras.Layer) and backend.is_eager():
+            compiled = optimizer_of(model)
+            theirs = None if compiled is None else compiled.memory.live
+            if not self.memory.live.blank or self.built:
+                checks.check_model(self.memory.live, self._trainable_variables, model, theirs)
+            self.guard.enter(model, recording=True)
+            checks.check_copies(Slot.within(model))
+            if theirs is not None and theirs is not self.memory.live and not theirs.blank:
+                warn(
+                    f"Model '{model.name}' is compiled with another memory. Compile it with this "
+                    "optimizer before the next `fit`, or this task is not protected."
+                )
+            return self.guard.update(model, record)
+        return record()  # It raises the error that says what is wrong.
+
+    @backend.untraced
+    def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float = 1.0) -> Any:
+        """Returns what a custom loop must add to its loss under the anchored rule. `fit` adds it.
+
+        It is the divergence of the model's answers from the recorded model's, on inputs like the
+        old ones. With nothing to rehearse it is 0.
+
+        Args:
+            model: The model that is being trained.
+            x: The batch's inputs.
+            scale: The size of your loss against a mean cross-entropy or a mean squared error. For a
+                sum over the batch, that is the batch size.
+        """
+        return self.guard.rehearsal_loss(model, x, scale)
+
+    @backend.untraced
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        if not self.inner_optimizer.built:
+            self.inner_optimizer.build(variables)
+            self.inner_optimizer.built = True
+        self._trainable_variables, self.built = variables, True
+        self.guard.built(variables)
+
+    @backend.untraced
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> Any:
+        """Projects the gradients, runs the inner optimizer, and projects its change."""
+        if trainable_variables is None and not self.built:
+            raise ValueError("Call `optimizer.build(variables)` before `apply` without variables.")
+        given = self._trainable_variables if trainable_variables is None else trainable_variables
+        grads, variables = list(grads), list(given)
+        if len(grads) != len(variables):
+            raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
+        if grads:
+            self.guard.apply(grads, variables, lambda: self.build(variables))
+
+    @backend.untraced
+    def apply_gradients(self, grads_and_vars: Any) -> Any:
+        """As `apply`, for pairs of a gradient and its variable. Returns the step count."""
+        pairs = list(grads_and_vars)
+        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+        return internals.step_counter(self.inner_optimizer)
+
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        """As in Keras. Read `variables` anew after each change of the memory."""
+        shapes = [tuple(value.shape) for value in optimizer_variables]
+        if backend.stateless and shapes != [variable.shape for variable in self.variables]:
+            raise ValueError(
+                "The memory has changed since these `optimizer_variables` were read. Assign them "
+                "to `optimizer.variables` before `update_memory`, and read those again after it."
+            )
+        return super().stateless_apply(optimizer_variables, grads, trainable_variables)
+
+    @backend.untraced
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        """Ends a run of steps: makes the last anchored pull, and writes any moving averages.
+
+        `fit` calls it. In a custom loop, call it with the trainable variables after each epoch.
+        """
+        variables, inner = list(var_list), self.inner_optimizer
+        if backend.stateless and any(internals.held_value(v) is None for v in variables):
+            return  # The first step of a `fit` has failed. Its error must be the one to show.
+        with backend.in_step():
+            plan = self.guard.settle(variables)
+            self.guard.rehearser.finish()
+            stock = type(inner).finalize_variable_values is keras.Optimizer.finalize_variable_values
+            if self.use_ema or not stock:  # Keras' own method only writes the averages.
+                plan.guard(lambda: inner.finalize_variable_values(variables), variables)
+        for variable in variables if backend.stateless and self.use_ema else ():
+            variable.assign(keras.ops.copy(variable.value))  # JAX refuses a buffer that two hold.
+
+    def scale_loss(self, loss: Any) -> Any:
+        return self.inner_optimizer.scale_loss(loss)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        self.inner_optimizer.set_weights(weights)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def save_own_variables(self, store: Any) -> None:
+        """Keras stores the inner optimizer by itself, and the memory with the model."""
+
+    def load_own_variables(self, store: Any) -> None:
+        """See `save_own_variables`."""
+
+    def get_config(self) -> dict[str, Any]:
+        inner = keras.optimizers.serialize(self.inner_optimizer)
+        return {"name": self.name, "inner_optimizer": inner, "memory": self.memory.get_config()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> GPMOptimizer:
+        inner = config["inner_optimizer"]
+        if str(inner.get("module")).startswith("keras.src.backend.torch"):  # Keras' stand-in there.
+            inner = inner | {"module": "keras.optimizers", "registered_name": None}
+        inner = keras.optimizers.deserialize(inner, custom_objects)
+        optimizer = cls(inner, name=config["name"])
+        optimizer.memory.live.configure(**config["memory"])
+        return optimizer
+
+
+def optimizer_of(model: keras.Layer | None) -> GPMOptimizer | None:
+    """Returns the model's `GPMOptimizer`, or `None`. Under mixed precision it is inside another."""
+    optimizer = getattr(model, "optimizer", None)
+    while optimizer is not None and not isinstance(optimizer, GPMOptimizer):
+        optimizer = getattr(optimizer, "inner_optimizer", None)
+    return optimizer

@@ -1,0 +1,112 @@
+"""Gives a classifier the head that serves all of its classes, whenever `fit` shows it to anyone."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from gpm_tf.core.adapters.sites import is_pruned
+from gpm_tf.core.anchored.at_head.holding import Holding
+from gpm_tf.core.anchored.at_head.old_classes import OldClasses
+from gpm_tf.core.anchored.at_head.rows import Drift
+from gpm_tf.core.backend import backend
+from gpm_tf.core.optimizer.guard import Guard
+from gpm_tf.core.optimizer.step import averages_of
+from gpm_tf.core.recording.batches import Data, is_stream
+
+# Keras' default.
+USUAL_BATCH_SIZE = 32
+
+
+class Refit(keras.callbacks.Callback):
+    """Comes before the user's callbacks. `begin_epoch` must be called after theirs.
+
+    The steps go on with the head that they left, so validating changes nothing in what is learned.
+
+    Args:
+        guard: The optimizer's.
+        is_watched: Whether some callback may look at the model after each epoch.
+        x: As `fit` takes it.
+    """
+
+    def __init__(self, guard: Guard, is_watched: bool, x: Data) -> None:
+        super().__init__()
+        self._x = x
+        self._guard = guard
+        self._is_watched = is_watched
+        self._old_classes: OldClasses | None = None
+        self._is_due = False
+        # Each variable of the head, with its value before the refit and after it.
+        self._swapped: list[tuple[Any, np.ndarray, np.ndarray]] = []
+
+    def begin_epoch(self, holding: Holding | None) -> None:
+        if holding is not None:
+            holding.expect(self._examples())
+        old_classes = holding.old_classes if holding else None
+        if all(np.array_equal(_value(variable), served) for variable, _, served in self._swapped):
+            for variable, trained, _ in self._swapped:
+                variable.assign(trained)
+        self._swapped = []
+        if old_classes is not None:
+            if old_classes is not self._old_classes:
+                old_classes.recent.restart()
+            old_classes.recent.begin_epoch()
+        self._old_classes = old_classes
+        self._is_due = True
+
+    def _examples(self) -> float:
+        """Of a stream only the number of batches is known, if that."""
+        if not is_stream(self._x) and (shape := getattr(tree.flatten(self._x)[0], "shape", ())):
+            return shape[0]
+        return USUAL_BATCH_SIZE * ((self.params or {}).get("steps") or math.inf)
+
+    def drift(self) -> Drift | None:
+        """Returns how the features have moved in this `fit`, if its steps have noted that."""
+        return self._old_classes.drift() if self._old_classes else None
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._serve()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._is_watched:
+            self._serve()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._serve()
+
+    def _serve(self) -> None:
+        if self._old_classes is None or not self._is_due:
+            return
+        self._is_due = False
+        model = self.model  # Under JAX, reading it brings the variables back from the step.
+        head = self._old_classes.classifier.layer
+        if not head.trainable or is_pruned(_value(head.kernel)):
+            return
+        if (values := self._old_classes.refitted()) is None:
+            return
+        with backend.in_step():  # A pull that is still due would move the new head.
+            plan = self._guard.settle(model.trainable_variables)
+        weights = [head.kernel, head.bias]
+        workers = backend.workers(head.kernel)
+
+        def assign() -> None:
+            for weight, value in zip(weights, values, strict=True):
+                weight.assign(workers.from_chief(value).astype(weight.dtype))
+
+        # A moving average would bring the steps' head back.
+        copies = [(one, w) for w in weights for one in averages_of(self._guard.inner, w)]
+        variables = [*weights, *(average for average, _ in copies)]
+        trained = list(map(_value, variables))
+        with backend.in_step():
+            plan.guard(assign, weights)
+        for average, weight in copies:
+            average.assign(_value(weight))
+        self._swapped = list(zip(variables, trained, map(_value, variables), strict=True))
+
+
+def _value(variable: Any) -> np.ndarray:
+    return backend.to_numpy(variable).copy()

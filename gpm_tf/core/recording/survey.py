@@ -1,0 +1,345 @@
+"""Checks the arguments of an update, and sorts a model's weights before any data is read."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import keras
+import numpy as np
+
+from gpm_tf.core.adapters.base import Unprojectable, loose_sites, sites_of
+from gpm_tf.core.adapters.layers import SKIPPED, layer_paths, rewrites_itself, weighted_layers
+from gpm_tf.core.adapters.sites import Site, is_coarse
+from gpm_tf.core.backend import internals
+from gpm_tf.core.messages import listed
+from gpm_tf.core.outputs import Kinds, check_kinds
+from gpm_tf.core.subspace.rules import Rule, ScaledRule, check_alpha
+
+T = TypeVar("T")
+# One value for all layers, one for each projected layer in the model's order, or a dict by layer
+# or name.
+PerLayer: TypeAlias = T | Sequence[T] | Mapping[Any, T]
+# Layers, their names or paths, and weights. A layer stands for all layers within it.
+Selection: TypeAlias = Any
+
+
+def check_threshold(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
+        raise ValueError(
+            "`threshold` is the share of the inputs' energy to protect, so it must be in (0, 1], "
+            f"such as 0.97. Received: {value!r}"
+        )
+    return float(value)
+
+
+def check_max_rank(value: Any) -> int | float | None:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+    if value is None or whole:
+        return None if value is None else int(value)
+    if isinstance(value, float) and 0 < value <= 1:
+        return value
+    raise ValueError(
+        "`max_rank` must be a positive integer, or a share of the layer's inputs in (0, 1]. "
+        f"Received: {value!r}"
+    )
+
+
+def check_count(value: Any, argument: str = "first_examples") -> int | None:
+    if value is not None and (not isinstance(value, numbers.Integral) or int(value) < 1):
+        raise ValueError(f"`{argument}` must be a positive integer. Received: {value!r}")
+    return None if value is None else int(value)
+
+
+def rank_cap(max_rank: int | float | None, dim: int) -> int | None:
+    return max(1, int(max_rank * dim)) if isinstance(max_rank, float) else max_rank
+
+
+def select(roots: list[keras.Layer], item: Any, argument: str) -> list[keras.Layer]:
+    """Returns the layers that a layer, a name or a path stands for, with all layers within."""
+    layers = internals.all_layers(*roots)
+    if isinstance(item, str):
+        paths = {key: path for root in roots for key, path in layer_paths(root).items()}
+        found = [layer for layer in layers if item in (layer.name, paths[id(layer)])]
+    elif isinstance(item, keras.Layer):
+        found = [item]
+    else:
+        raise TypeError(f"`{argument}` takes layers or their names. Received: {item!r}")
+    known = {id(layer) for layer in layers}
+    found = [layer for layer in internals.all_layers(*found) if id(layer) in known]
+    if not found:
+        names = listed([layer.name for layer in layers], 30)
+        raise ValueError(
+            f"`{argument}` names '{getattr(item, 'name', item)}', which is not in the model. "
+            f"Its layers are: {names}."
+        )
+    return found
+
+
+def weights_of(model: keras.Layer, chosen: Selection, argument: str) -> set[int]:
+    """Returns the ids of the weights that a selection covers."""
+    single = isinstance(chosen, str | keras.Layer | keras.Variable)
+    weights: list[keras.Variable] = []
+    for item in [chosen] if single else chosen or ():
+        if isinstance(item, keras.Variable):
+            weights.append(item)
+        else:
+            for layer in select([model], item, argument):
+                weights.extend(internals.own_weights(layer).values())
+    return {id(weight) for weight in weights}
+
+
+def per_layer(
+    value: Any,
+    layers: list[keras.Layer],
+    roots: list[keras.Layer],
+    argument: str,
+    check: Callable[[Any], T],
+) -> dict[int, T]:
+    """Spreads one value, a list in the model's order, or a dict by layer or name, over `layers`."""
+    names = listed([layer.name for layer in layers], 30)
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        given = {
+            id(layer): check(item)
+            for key, item in value.items()
+            for layer in select(roots, key, argument)
+        }
+        missing = [layer.name for layer in layers if id(layer) not in given]
+        if missing and argument in ("threshold", "alpha"):
+            raise ValueError(
+                f"`{argument}` has no value for: {listed(missing)}. Add or exclude them."
+            )
+        return {
+            id(layer): given[id(layer)] if id(layer) in given else check(None) for layer in layers
+        }
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        values = [check(item) for item in value]
+        if len(values) != len(layers):
+            raise ValueError(
+                f"`{argument}` has {len(values)} values, but there are {len(layers)} layers to "
+                f"project: {names}. Give one value, or one for each."
+            )
+        return {id(layer): item for layer, item in zip(layers, values, strict=True)}
+    return dict.fromkeys(map(id, layers), check(value))
+
+
+def rule_per_layer(
+    rule: Rule, layers: list[keras.Layer], roots: list[keras.Layer]
+) -> dict[int, Rule]:
+    """Gives each layer the rule with its own `alpha`."""
+    if not isinstance(rule, ScaledRule):
+        return dict.fromkeys(map(id, layers), rule)
+    alphas = per_layer(rule.alpha, layers, roots, "alpha", check_alpha)
+    return {key: dataclasses.replace(rule, alpha=alpha) for key, alpha in alphas.items()}
+
+
+NORMALISATION = "normalisation"
+NOT_TRAINED = "not trainable"
+LEARNED_INPUT = "a learned token"
+TIED = "tied: also used outside its layer"
+# Under the anchored rule, eigenvectors may take this share of the recorded weights' size, or this
+# many numbers if that is more. No matrix keeps fewer than `MIN_RANK` on either side.
+VECTORS_SHARE, VECTORS_FLOOR, MIN_RANK = 0.75, 2**20, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments of `ProjectionMemory.update`."""
+
+    threshold: PerLayer[float] | None = None
+    exclude: Selection = ()
+    max_rank: PerLayer[float] | None = None
+    batch_size: int | None = None
+    first_examples: PerLayer[int] | None = None
+    patches_per_image: int | None = 32
+    seed: int = 0
+    include: Selection | None = None
+    outputs: Kinds = None
+    steps: int | None = None
+    verbose: bool = True
+    keep: int | None = None
+    name: str | None = None
+    validation: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    """A matrix to record, with its settings.
+
+    Attributes:
+        loose: Whether no adapter knows its inputs, so that only its gradients are seen.
+        centred: Whether the threshold is counted about the mean input, as when none is given.
+        cap: The most directions to keep.
+        first_examples: How many examples it may see.
+    """
+
+    layer: keras.Layer
+    site: Site
+    path: str
+    loose: bool
+    rule: Rule
+    threshold: float
+    cap: int | None
+    first_examples: int | None
+    centred: bool
+
+
+class Survey:
+    """What an update will record. Making one raises on any wrong argument.
+
+    Attributes:
+        layers: Those with weights, in the model's order.
+        paths: Their names, by id.
+        targets: The matrices to record.
+        left_out: Why a weight is not recorded at the user's wish, by its id.
+        obstacles: Why a weight cannot be projected, by its id.
+        shared: Ids of the weights that several layers own.
+        rehearses: Whether the rule wants inputs to rehearse on.
+        conceals: Whether single examples are kept out of the memory. A threshold that is given
+            promises to protect every one of them, and so needs them as they are. The anchored rule
+            heeds only a threshold of 1.
+    """
+
+    def __init__(self, model: keras.Layer, request: Request, rule: Rule) -> None:
+        if not isinstance(model, keras.Layer):
+            raise TypeError(
+                "Pass a Keras model first, and then its data. Received: " + type(model).__name__
+            )
+        self.model, self.request, self.rule = model, request, rule
+        self.layers, self.paths = weighted_layers(model), layer_paths(model)
+        if not self.layers:
+            raise ValueError(
+                f"Model '{model.name}' has no weights yet. Build and train it before its memory."
+            )
+        if type(model).call is keras.Model.call:
+            networks = listed([child.name for child in internals.children(model) if child.weights])
+            raise ValueError(
+                f"Model '{model.name}' has no `call`, so it only trains the layers within it: "
+                f"{networks}. Pass that network instead, with the inputs that the network gets."
+            )
+        for argument in "patches_per_image", "steps", "keep":
+            check_count(getattr(request, argument), argument)
+        self.rehearses = bool(getattr(rule, "rehearse", False))
+        everything = isinstance(request.threshold, numbers.Real) and request.threshold == 1
+        self.conceals = request.threshold is None or (rule.needs_errors and not everything)
+        if request.keep and not self.rehearses:
+            raise ValueError('Only a rule that rehearses can use `keep`. Pass rule="anchored".')
+        check_kinds(request.outputs)
+        owners = collections.Counter(
+            id(weight) for layer in self.layers for weight in internals.own_weights(layer).values()
+        )
+        self.shared = {key for key, count in owners.items() if count > 1}
+        self.left_out = self._left_out()
+        self.obstacles: dict[int, str] = {}
+        self.targets = self._targets({id(layer): self._inspect(layer) for layer in self.layers})
+
+    def limit_rank(self, rank: int) -> None:
+        """Lowers the default number of eigenvectors."""
+        if self.request.max_rank is None:
+            self.targets = [dataclasses.replace(target, cap=rank) for target in self.targets]
+
+    def _left_out(self) -> dict[int, str]:
+        include, left_out = self.request.include, {}
+        by_trainable = isinstance(include, str) and include == "trainable"
+        chosen = None
+        if include is not None and not by_trainable:
+            chosen = weights_of(self.model, include, "include")
+        training = set(map(id, self.model.trainable_weights))
+        for layer in self.layers:
+            weights = list(map(id, internals.own_weights(layer).values()))
+            if chosen is not None and chosen.isdisjoint(weights):
+                left_out.update(dict.fromkeys(weights, "not included"))
+            # Batch norm with neither scale nor offset still trains its statistics.
+            moving = layer.trainable and not layer.trainable_weights and rewrites_itself(layer)
+            if by_trainable and training.isdisjoint(weights) and not moving:
+                left_out.update(dict.fromkeys(weights, SKIPPED))
+        excluded = weights_of(self.model, self.request.exclude, "exclude")
+        return left_out | dict.fromkeys(excluded, "excluded")
+
+    def _inspect(self, layer: keras.Layer) -> tuple[list[Site], list[Site]]:
+        """Notes the layer's obstacles. Returns its sites to record, and those that are loose."""
+        try:
+            sites, reason = sites_of(layer), "not a matrix"
+        except Unprojectable as error:
+            sites, reason = [], str(error)
+        wraps = isinstance(layer, keras.layers.Wrapper)  # Spectral normalisation holds a kernel.
+        if type(layer).__name__.endswith(("Normalization", "Norm")) and not wraps:
+            reason = NORMALISATION
+        for site in sites:
+            if why := self.left_out.get(id(site.kernel.variable)):
+                self.left_out.update(dict.fromkeys(map(id, site.variables), why))
+        in_sites = {id(variable) for site in sites for variable in site.variables}
+        under_lora = {id(site.kernel.variable) for site in sites if site.lora}
+        state = set(map(id, internals.state_weights(layer)))
+        inert = bool(getattr(layer, "quantization_mode", None)) or not rewrites_itself(layer)
+        for key, weight in internals.own_weights(layer).items():
+            if id(weight) in state and (inert or id(weight) in in_sites):
+                if id(weight) not in in_sites or "float" not in weight.dtype:
+                    self.obstacles[id(weight)] = NOT_TRAINED
+            elif "float" not in weight.dtype:
+                self.obstacles[id(weight)] = NOT_TRAINED
+            elif id(weight) not in in_sites:
+                is_token = key.endswith("_token") and math.prod(weight.shape[:-1]) == 1
+                self.obstacles.setdefault(id(weight), LEARNED_INPUT if is_token else reason)
+            elif why := self._overwritten(weight):
+                self.obstacles[id(weight)] = NOT_TRAINED if id(weight) in under_lora else why
+        loose = loose_sites(layer, sites) if self.rule.needs_errors else []
+        loose = [site for site in loose if not self._overwritten(site.kernel.variable)]
+        return (
+            [site for site in sites if id(site.kernel.variable) not in self.left_out],
+            [site for site in loose if id(site.kernel.variable) not in self.left_out],
+        )
+
+    def _targets(self, found: dict[int, tuple[list[Site], list[Site]]]) -> list[Target]:
+        request, roots = self.request, [self.model]
+        projected = [layer for layer in self.layers if found[id(layer)][0]]
+        threshold = self.rule.threshold if request.threshold is None else request.threshold
+        thresholds = per_layer(threshold, projected, roots, "threshold", check_threshold)
+        rules = rule_per_layer(self.rule, projected, roots)
+        caps = per_layer(request.max_rank, projected, roots, "max_rank", check_max_rank)
+        limits = per_layer(request.first_examples, projected, roots, "first_examples", check_count)
+        pairs = [
+            (layer, site)
+            for layer in self.layers
+            for sites in found[id(layer)]
+            for site in sites
+            if site.coarse or not self._overwritten(site.kernel.variable)
+        ]
+        affordable = _affordable_rank([s for _, s in pairs]) if self.rule.needs_errors else None
+        targets = []
+        for layer, site in pairs:
+            key, anchored = id(layer), self.rule.needs_errors and not site.quantized
+            width = max(site.dim, site.kernel.out) if anchored else site.dim
+            cap = rank_cap(caps.get(key), width) or (affordable if anchored else None)
+            settings = rules.get(key, self.rule), thresholds.get(key, 1.0), cap, limits.get(key)
+            path, loose = f"{self.paths[key]}/{site.name}", site in found[key][1]
+            targets.append(Target(layer, site, path, loose, *settings, request.threshold is None))
+        return targets
+
+    def _overwritten(self, weight: keras.Variable) -> str | None:
+        """Says what would undo a weight's protection after each step, if anything would."""
+        if weight.constraint is not None and not self.rule.needs_errors:
+            return 'its constraint would undo the projection; rule="anchored" keeps it'
+        if weight.overwrite_with_gradient:
+            return "each step overwrites it"
+        if is_coarse(weight):
+            return f"rounding to {weight.dtype} would undo the projection"
+        return None
+
+
+def _affordable_rank(sites: list[Site]) -> int:
+    """Returns the highest rank at which the eigenvectors of all sites stay within their budget."""
+    weights = sum(site.kernel.groups * site.dim * site.kernel.out for site in sites)
+    sides = [(site.kernel.groups, site.kernel.out) for site in sites if site.dim > 1]
+    sides += [(site.kernel.groups, site.dim) for site in sites if not site.lookup]
+    rank = max([MIN_RANK, *(width for _, width in sides)])
+    budget = max(VECTORS_FLOOR, VECTORS_SHARE * weights)
+    while rank > MIN_RANK and sum(g * width * min(rank, width) for g, width in sides) > budget:
+        rank = max(MIN_RANK, (rank - 1) // 16 * 16)
+    return rank

@@ -1,0 +1,250 @@
+"""A protected subspace, and the paper's rule for growing it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from gpm_tf.core.subspace.moments import Moment, inner, mix_into, mixed, spread
+from gpm_tf.core.subspace.spectra import spectrum, spectrum_until
+
+# A direction with less than this share of the energy is float32 rounding, not input.
+NOISE = 1e-12
+# What an importance of 1 counts as where importances are summed as odds.
+MAX_ODDS = 1e9
+# Under hard protection, less than 1 / this of a LoRA factor's energy in the memory is rounding.
+HARD_ODDS = 1e7
+# Inputs whose energies differ by more than this can hide one another below `NOISE`.
+MAX_SPREAD = 1e6
+
+
+@dataclasses.dataclass(frozen=True)
+class Subspace:
+    """One orthonormal basis per group.
+
+    Attributes:
+        basis: `[groups, d, k]`; a group of lower rank ends in zero columns. For one-hot inputs
+            it is `[1, d]` instead, with 1 for each protected row and 0 elsewhere.
+        importance: `[groups, k]`, or `[1, d]` for one-hot inputs: the share of an update along each
+            direction that is taken away. `None` stands for 1 in all.
+    """
+
+    basis: np.ndarray
+    importance: np.ndarray | None = None
+
+    @classmethod
+    def empty(cls, groups: int, dim: int, lookup: bool, dtype: str = "float32") -> Subspace:
+        return cls(np.zeros((1, dim) if lookup else (groups, dim, 0), dtype))
+
+    @property
+    def lookup(self) -> bool:
+        return self.basis.ndim == 2
+
+    @property
+    def dim(self) -> int:
+        return self.basis.shape[1]
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        """Is equal for two subspaces that have the very same arrays."""
+        return id(self.basis), id(self.importance)
+
+    @property
+    def _used(self) -> np.ndarray:
+        return self.basis != 0 if self.lookup else np.asarray(self.basis.any(axis=1))
+
+    @property
+    def ranks(self) -> np.ndarray:
+        """The rank of each group."""
+        return self._used.sum(axis=1)
+
+    @property
+    def nbytes(self) -> int:
+        return self.basis.nbytes + (0 if self.importance is None else self.importance.nbytes)
+
+    def importances(self, length: int = 0) -> np.ndarray:
+        """Returns `importance` also where it is `None`, with zeros up to `length`."""
+        found = self._used.astype(np.float64) if self.importance is None else self.importance
+        return np.pad(found, [(0, 0), (0, max(0, length - found.shape[1]))])
+
+    def odds(self, length: int = 0) -> np.ndarray:
+        """Returns i / (1 - i) for each importance i. Projecting is dividing by 1 + odds."""
+        importances = self.importances(length)
+        return importances / np.maximum(1 - importances, 1 / MAX_ODDS)
+
+    def along(self, odds: np.ndarray) -> Subspace:
+        """Turns the basis onto the axes of `odds`, a symmetric `[groups, k, k]` within it."""
+        basis, importance = self.polished(), np.zeros(odds.shape[:2])
+        for group, rank in enumerate(self.ranks):
+            values, axes = np.linalg.eigh(odds[group, :rank, :rank])
+            values = np.maximum(values[::-1], 0)
+            basis[group, :, :rank] = basis[group, :, :rank] @ axes[:, ::-1]
+            importance[group, :rank] = values / (1 + values)
+        return Subspace(basis.astype(self.basis.dtype), importance)
+
+    def root(self) -> Subspace:
+        """Returns the subspace that, projected with twice, does what this one does once."""
+        if self.importance is None:
+            return self
+        return Subspace(self.basis, 1 - np.sqrt(1 - self.importance))
+
+    def columns(self) -> np.ndarray:
+        """Returns the basis as `[groups, d, k]`, also for one-hot inputs."""
+        if not self.lookup:
+            return self.basis
+        (rows,) = np.nonzero(self.basis[0])
+        columns = np.zeros((1, self.dim, len(rows)), self.basis.dtype)
+        columns[0, rows, np.arange(len(rows))] = 1
+        return columns
+
+    def is_orthonormal(self) -> bool:
+        if self.lookup:
+            return bool(np.isin(self.basis, (0, 1)).all())
+        used = np.arange(self.basis.shape[2]) < self.ranks[:, None]
+        identity = np.eye(self.basis.shape[2]) * used[:, None, :]
+        return bool(np.allclose(self.basis.mT @ self.basis, identity, atol=1e-4))
+
+    def share(self, moment: Moment) -> float:
+        """Returns the share of `moment`'s energy that lies inside, weighted by importance."""
+        total = float(moment.energy().sum())
+        if self.lookup:
+            inside = (moment.values * self.importances()).sum()
+        else:
+            inside = (moment.along(self.basis) * self.importances()).sum()
+        return min(1.0, float(inside) / total) if total > 0 else 1.0
+
+    def grown(self, moment: Moment, threshold: float, max_rank: int | None = None) -> Subspace:
+        """Appends the fewest directions that bring `threshold` of `moment`'s energy inside.
+
+        With inputs R and basis M, these are the leading left singular vectors of R - M Mᵀ R
+        (Saha, Garg and Roy, 2021, equations 8 and 9). Old columns stay as they are.
+        """
+        ranks = self.ranks
+        room = np.maximum(min(self.dim, max_rank or self.dim) - ranks, 0)
+        total = moment.energy()
+        if not room.any() or not total.any():
+            return self
+        if self.lookup:
+            outside = moment.values * (1 - self.basis)
+            order = np.argsort(-outside[0], kind="stable")
+            (count,) = np.minimum(
+                _needed(outside[:, order], (1 - threshold) * total, 0 * total), room
+            )
+            rows = self.basis.copy()
+            rows[0, order[:count]] = 1
+            return Subspace(rows)
+
+        span = self._with_leading(moment, threshold, room)
+        return span._with_faint(moment, room - (span.ranks - ranks)) if threshold == 1 else span
+
+    def _with_leading(self, moment: Moment, threshold: float, room: np.ndarray) -> Subspace:
+        total = moment.energy()
+        # No direction can cover what the moment has lost, so less of the rest may stay outside.
+        allowed = np.maximum((1 - threshold) * total - moment.lost, 0)
+        if moment.form == "gram":
+            outside = _outside(self.polished(), moment)
+            energies, directions = spectrum_until(outside, allowed)
+            counts = np.minimum(_needed(energies, allowed, NOISE * total), room)
+            return self._with(directions[:, :, : counts.max()].astype(self.basis.dtype), counts)
+        # With fewer rows than inputs, the directions are combinations of the rows.
+        columns = moment.values.mT
+        inside = inner(self.basis, columns)
+        shares = 2 * inside - inner(self.basis, self.basis) @ inside  # (MᵀM)⁻¹ Mᵀ Xᵀ
+        outside = Moment("gram", inner(columns, columns) - inside.mT @ shares)
+        energies, weights = spectrum_until(outside, allowed)
+        counts = np.minimum(_needed(energies, allowed, NOISE * total), room)
+        lengths = np.sqrt(np.where(energies > 0, energies, 1))[:, None, : counts.max()]
+        weights = weights[:, :, : counts.max()] / lengths
+        new = mixed((columns, weights), (self.basis, -shares @ weights), dtype=self.basis.dtype)
+        return self._with(new, counts)
+
+    def _with_faint(self, moment: Moment, room: np.ndarray) -> Subspace:
+        """Adds the directions that only looked like rounding beside a far larger input."""
+        energies = moment.diagonal()
+        least = np.where(energies > 0, energies, np.inf).min(axis=1, keepdims=True)
+        scale = np.sqrt(np.maximum(energies / (MAX_SPREAD * least), 1))[:, :, None]
+        if (scale == 1).all() or not room.any():
+            return self
+        if (self.protected(moment) >= (1 - 1e-4) * energies).all():
+            return self
+        values = moment.values / scale.mT / (scale if moment.form == "gram" else 1)
+        even = Moment(moment.form, values)
+        known = np.linalg.qr(self.basis / scale).Q * self._used[:, None, :]
+        found, directions = spectrum(_outside(known, even))
+        counts = np.minimum(_needed(found, np.zeros(len(found)), 100 * NOISE * even.energy()), room)
+        new, old = directions[:, :, : counts.max()] * scale, self.polished()
+        for _ in range(2):
+            new = np.linalg.qr(new - old @ (old.mT @ new)).Q
+        return self._with(new.astype(self.basis.dtype), counts)
+
+    def _with(self, new: np.ndarray, counts: np.ndarray) -> Subspace:
+        """Appends each group's leading columns of `new`, which must be nearly orthonormal."""
+        ranks, unused = self.ranks, np.arange(new.shape[2]) >= counts[:, None]
+        new *= ~unused[:, None, :]
+        overlap = inner(self.basis, new)
+        gram = inner(new, new) - overlap.mT @ overlap + unused[:, None, :] * np.eye(new.shape[2])
+        turn = np.linalg.inv(np.linalg.cholesky(gram)).mT
+        mix_into(new, (new, turn), (self.basis, -overlap @ turn))
+        if not self.basis.shape[2]:
+            return Subspace(new)
+        basis = np.zeros((len(ranks), self.dim, (ranks + counts).max()), self.basis.dtype)
+        basis[:, :, : self.basis.shape[2]] = self.basis
+        for group, (rank, count) in enumerate(zip(ranks, counts, strict=True)):
+            basis[group, :, rank : rank + count] = new[group, :, :count]
+        return Subspace(basis)
+
+    def protected(self, moment: Moment) -> np.ndarray:
+        """Returns the part of each input's energy `[groups, d]` that the basis accounts for."""
+        if moment.form == "gram":
+            return moment.diagonal() - _outside(self.polished(), moment).diagonal()
+        columns = moment.values.mT
+        left = np.empty(columns.shape, np.float32)
+        whole = np.eye(columns.shape[2])[None]
+        mix_into(left, (columns, whole), (self.basis, -inner(self.basis, columns)))
+        return moment.diagonal() - Moment("rows", left.mT).diagonal()
+
+    def restricted(self, rows: slice) -> Subspace:
+        """Returns what to protect when only these rows of the matrix can change."""
+        part = self.basis[:, rows]
+        if self.lookup or part.shape[1] == self.dim:
+            return self
+        empty = Subspace.empty(len(part), part.shape[1], False, self.basis.dtype.name)
+        moment = Moment("rows", part.mT)
+        span = empty.grown(moment if part.shape[2] < part.shape[1] else moment.expanded(), 1.0)
+        if self.importance is None:
+            return span
+        within = inner(span.basis, part)
+        return span.along((within * self.odds()[:, None, :]) @ within.mT)
+
+    def longer(self, old: np.ndarray) -> Subspace:
+        """Adds free inputs, where `old` is False."""
+        by_row = self.lookup and self.importance is not None
+        importance = spread(self.importances(), old, 1) if by_row else self.importance
+        return Subspace(spread(self.basis, old, 1), importance)
+
+    def complement(self) -> np.ndarray:
+        """Returns a basis of the directions left free. All groups must have the same rank."""
+        complete = np.linalg.qr(self.basis.astype(np.float64), mode="complete").Q
+        return complete[:, :, self.basis.shape[2] :].astype(self.basis.dtype)
+
+    def polished(self) -> np.ndarray:
+        """Returns the basis in float64, with its float32 rounding taken out by a Newton step."""
+        basis = self.basis.astype(np.float64)
+        return 1.5 * basis - 0.5 * basis @ (basis.mT @ basis)
+
+
+def _outside(basis: np.ndarray, moment: Moment) -> Moment:
+    """Returns the moment of the inputs' part outside `basis`."""
+    if not basis.shape[2]:
+        return Moment(moment.form, moment.values)
+    values = moment.values - (moment.values @ basis) @ basis.mT
+    if moment.form == "gram":
+        values -= basis @ (basis.mT @ values)
+    return Moment(moment.form, values)
+
+
+def _needed(energies: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Counts, per group, the leading energies above `noise` to take so that `allowed` is left."""
+    rest = np.cumsum(energies[:, ::-1], axis=1)[:, ::-1]
+    return ((rest > allowed[:, None] * (1 + 1e-9)) & (energies > noise[:, None])).sum(axis=1)

@@ -1,5 +1,0 @@
-"""Merging models that have learned apart."""
-
-from gpm_tf.merging.weights import merge
-
-__all__ = ["merge"]
