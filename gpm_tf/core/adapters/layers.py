@@ -64,9 +64,15 @@ def layer_paths(model: keras.Layer) -> dict[int, str]:
 def made_up_batch(model: keras.Model) -> list[Any]:
     """Returns a tensor for each input of a graph: numbers below 1, the ids 0 and 1, or a text."""
     rng = np.random.RandomState(0)  # Stored signatures rely on its stream, which never changes.
+    # Two rows of a narrow table may all fall on one side of an activation's bend.
+    is_table = all(len(symbolic.shape) <= 2 for symbolic in model.inputs)
+    rows = 16 if is_table else 2
     batch = []
     for symbolic in model.inputs:
-        shape = [symbolic.shape[0] or 2, *(length or ANY_LENGTH for length in symbolic.shape[1:])]
+        shape = [
+            symbolic.shape[0] or rows,
+            *(length or ANY_LENGTH for length in symbolic.shape[1:]),
+        ]
         if symbolic.dtype == "string":
             array = np.full(shape, "It is 1 of The, and NOT a.", object)
         elif "float" in symbolic.dtype:
