@@ -128,7 +128,8 @@ def grow(
                 )
             if not after.curvature:
                 _warn_of_lost_energy(target, seen)
-            if not after.curvature and seen.weights is not None and is_pruned(seen.weights):
+            is_projected = not after.curvature and seen.weights is not None
+            if is_projected and is_pruned(backend.to_numpy(target.site.kernel.variable)):
                 pruned.append(target.path)
             if target is first:
                 _warn_of_uneven_columns(target, after.directions, seen)
