@@ -113,7 +113,7 @@ def test_the_language_job_with_a_small_stand_in_for_its_model(rng):
         old[way] = scored["loss on general text"]
         new[way] = 2 * scored["mean loss"] - old[way]
     assert old["replay"] < old["fine-tuning"]
-    assert new[ways.RULE] < new["frozen"] / 2 and old[ways.RULE] < old["fine-tuning"] / 2
+    assert new[ways.RULE] < new["frozen"] / 4 and old[ways.RULE] < old["fine-tuning"] / 2
 
 
 def test_replay_weighs_each_old_task_as_the_new_one():

@@ -82,7 +82,7 @@ def test_the_names_of_a_users_functions_do_not_decide_what_an_output_is(name):
         return tensors[-1]
 
     function.__name__ = name
-    for activation, kind in ("softmax", "probabilities"), (function, None):
+    for activation, kind in ("softmax", "probabilities"), (function, "regression"):
         model = keras.Sequential([keras.Input((4,)), L.Dense(3, activation)])
         model.compile("sgd", function)
         assert [output.kind for output in of_graph(model)] == [kind]

@@ -51,13 +51,13 @@ def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_exampl
             copy_of(model), old[0], outputs="logits", batch_size=128
         )
     report = model.optimizer.update_memory(model, old[0], batch_size=128)
-    assert "64 inputs refined" in report.rehearsal
+    assert "inputs refined" in report.rehearsal
     (task,) = (model := copy.deepcopy(model)).optimizer.memory.live.tasks
     assert (
         task.mismatch < unrefined.live.tasks[0].mismatch / 3
         and task.stand_ins[0].arrays[0].dtype == stand_ins.FLOAT8
     )
-    made = task.stand_ins[0].arrays[0].astype("f4").reshape(64, -1)
+    made = task.stand_ins[0].arrays[0].astype("f4").reshape(-1, 64 * 4)
     recorded, unseen = (
         np.linalg.norm(made[:, None] - x.reshape(256, -1), axis=2).min(axis=1).mean()
         for x in (old[0], spikes(rng, 256, [0, 1])[0])

@@ -198,10 +198,10 @@ def test_a_merged_model_does_what_each_did_and_learns_on(rng):
         assert len(blob) == len(model.optimizer.memory.to_bytes())
         assert model.optimizer.memory.check(model)["1"] == 0
     merged, x = copy.deepcopy(merged), normal(rng, 128, 2) / 2 + np.array([0, 5], "f4")
-    fit(merged, x, np.full(128, 3.0), 40)
+    fit(merged, x, np.full(128, 3.0), 80)
     check = merged.optimizer.memory.check(merged)
-    assert list(check) == ["1 (model 1)", "1 (model 2)"] and max(check.values()) < 0.4
-    assert np.abs(outputs(merged, x) - 3).mean() < 0.5
+    assert list(check) == ["1 (model 1)", "1 (model 2)"] and max(check.values()) < 0.25
+    assert np.abs(outputs(merged, x) - 3).mean() < 0.25
 
 
 def test_the_start_is_the_least_squares_fit_and_folds_lora(rng):
