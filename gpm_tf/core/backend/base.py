@@ -71,9 +71,11 @@ class Backend(abc.ABC):
         Checkpointed: The base of a class whose `serialize` and `deserialize` a checkpoint calls.
     """
 
-    stateless = compiles_operations = False
+    stateless = False
+    compiles_operations = False
     Checkpointed: Any = object
-    Traces, Growing = Traces, Growing
+    Traces = Traces
+    Growing = Growing
 
     def read(self, variable: Any) -> Tensor:
         """Returns a variable's value, or a gradient, as a dense tensor."""
@@ -90,7 +92,9 @@ class Backend(abc.ABC):
     def to_numpy(self, tensor: Any) -> np.ndarray:
         """Returns an array that may share the tensor's memory. Bfloat16 becomes float32."""
         array = ops.convert_to_numpy(self.concrete(tensor))
-        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        if array.dtype.name == "bfloat16":
+            return array.astype(np.float32)
+        return array
 
     def is_dense(self, value: Any) -> bool:
         """Whether `value` is an array or tensor with a batch axis, and is not sparse or ragged."""
@@ -103,7 +107,9 @@ class Backend(abc.ABC):
 
         For a dense tensor that is a NumPy array.
         """
-        return batch if isinstance(batch, np.ndarray) else self.to_numpy(self.read(batch))
+        if isinstance(batch, np.ndarray):
+            return batch
+        return self.to_numpy(self.read(batch))
 
     def select(self, batch: Tensor, marks: np.ndarray) -> Tensor:
         """Returns the marked examples of a tensor, which may be sparse or ragged."""
@@ -119,7 +125,8 @@ class Backend(abc.ABC):
 
     def to_tensor(self, array: np.ndarray) -> Tensor:
         """Returns a batch's array as a model takes it. Only TensorFlow has tensors of strings."""
-        return array if array.dtype.kind in "OSUT" else ops.convert_to_tensor(array)
+        is_text = array.dtype.kind in "OSUT"
+        return array if is_text else ops.convert_to_tensor(array)
 
     def sparse(self, array: Any) -> Any:
         """Returns a SciPy COO array in the form that users of the backend expect."""

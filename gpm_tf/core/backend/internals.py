@@ -26,7 +26,8 @@ def extend(layer: keras.Layer, name: str, addition: Callable[..., Any]) -> None:
     Its class stays as it is. Keras neither saves nor copies the replacement.
     """
     before = vars(layer).get(name)
-    if addition in (additions := getattr(before, "additions", ())) or not hasattr(layer, name):
+    additions = getattr(before, "additions", ())
+    if addition in additions or not hasattr(layer, name):
         return
 
     @functools.wraps(getattr(layer, name))
@@ -43,13 +44,14 @@ def extend(layer: keras.Layer, name: str, addition: Callable[..., Any]) -> None:
 @contextlib.contextmanager
 def shadowed(thing: Any, name: str, value: Any) -> Iterator[None]:
     """Sets an attribute of one object for a while, unseen by Keras' tracking."""
-    before = {name: vars(thing)[name]} if name in vars(thing) else {}
+    was_set = name in vars(thing)
+    before = vars(thing).get(name)
     vars(thing)[name] = value
     try:
         yield
     finally:
-        if before:  # In one step, so that another thread never finds the attribute missing.
-            vars(thing).update(before)
+        if was_set:  # In one step, so that another thread never finds the attribute missing.
+            vars(thing)[name] = before
         else:
             del vars(thing)[name]
 
@@ -208,11 +210,9 @@ def can_be_read_again(dataset: Any) -> bool:
 
 def source_of_labels(dataset: Any) -> Any:
     """Returns the `tf.data.Dataset` whose labels this one passes on unchanged, if there is one."""
-    sources = (
-        dataset._inputs()
-        if hasattr(dataset, "element_spec") and hasattr(dataset, "_inputs")
-        else []
-    )
+    if not hasattr(dataset, "element_spec") or not hasattr(dataset, "_inputs"):
+        return None
+    sources = dataset._inputs()
     if len(sources) != 1 or hasattr(dataset, "_scan_func"):
         return None
     if hasattr(dataset, "_map_func"):
@@ -220,7 +220,7 @@ def source_of_labels(dataset: Any) -> Any:
         label = graph.outputs[-1]
         while label.op.type == "Identity":
             label = label.op.inputs[0]
-        if len(graph.outputs) < 2 or not any(label is one for one in graph.inputs[1:2]):
+        if len(graph.outputs) < 2 or not any(label is given for given in graph.inputs[1:2]):
             return None
     return sources[0]
 
@@ -231,17 +231,17 @@ def children(layer: keras.Layer) -> list[keras.Layer]:
 
 def all_layers(*roots: keras.Layer) -> list[keras.Layer]:
     """Lists the roots and every layer within them, once each, parents first."""
-    found: dict[int, keras.Layer] = {}
+    visited: dict[int, keras.Layer] = {}
 
     def visit(layer: keras.Layer) -> None:
-        if id(layer) not in found:
-            found[id(layer)] = layer
+        if id(layer) not in visited:
+            visited[id(layer)] = layer
             for child in children(layer):
                 visit(child)
 
     for root in roots:
         visit(root)
-    return list(found.values())
+    return list(visited.values())
 
 
 def own_weights(layer: keras.Layer) -> dict[str, keras.Variable]:
@@ -251,12 +251,14 @@ def own_weights(layer: keras.Layer) -> dict[str, keras.Variable]:
         states = {id(state) for state in keras.tree.flatten(layer.states)}
         weights = [weight for weight in weights if id(weight) not in states]
     names = [weight.name for weight in weights]
-    return {
-        name
-        if names.count(name) == 1 and not re.fullmatch(r"variable(_\d+)?", name)
-        else f"#{i}": w
-        for i, (name, w) in enumerate(zip(names, weights, strict=True))
-    }
+    by_key = {}
+    for index, weight in enumerate(weights):
+        is_automatic = re.fullmatch(r"variable(_\d+)?", weight.name)
+        if is_automatic or names.count(weight.name) > 1:
+            by_key[f"#{index}"] = weight
+        else:
+            by_key[weight.name] = weight
+    return by_key
 
 
 def state_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -267,24 +269,29 @@ def state_weights(layer: keras.Layer) -> list[keras.Variable]:
 
 def base_weight(layer: keras.Layer, name: str) -> keras.Variable:
     """Returns the variable behind `layer.kernel`, which is a computed tensor under LoRA."""
-    return getattr(layer, f"_{name}", None) if hasattr(layer, f"_{name}") else getattr(layer, name)
+    if hasattr(layer, f"_{name}"):
+        return getattr(layer, f"_{name}")
+    return getattr(layer, name)
 
 
 def attention_projections(layer: keras.Layer) -> dict[str, keras.Layer]:
     """Returns an attention layer's dense layers by role."""
     roles = ("query", "key", "value", "gate", "output")
-    found = {role: getattr(layer, f"_{role}_dense", None) for role in roles}
-    return {role: child for role, child in found.items() if child is not None}
+    by_role = {role: getattr(layer, f"_{role}_dense", None) for role in roles}
+    return {role: child for role, child in by_role.items() if child is not None}
 
 
 def last_operations(model: keras.Layer) -> list[Any]:
     """Returns the operation that makes each of a Functional or Sequential model's outputs."""
-    found = []
+    operations = []
     for output in getattr(model, "outputs", None) or []:
         operation, _, index = output._keras_history
-        inner = last_operations(operation) if isinstance(operation, keras.Model) else []
-        found.append(inner[index] if inner else operation)
-    return found
+        if isinstance(operation, keras.Model):
+            inner = last_operations(operation)
+            if inner:
+                operation = inner[index]
+        operations.append(operation)
+    return operations
 
 
 def nodes_of(model: Any) -> list[Any]:
@@ -356,7 +363,9 @@ def copy_of_loss(model: keras.Model) -> Any:
 def compiled_losses(model: keras.Layer) -> tuple[Any, Any]:
     """Returns `compile`'s `loss` and `loss_weights`."""
     loss = loss_function(model)
-    return (None, None) if loss is None else (loss._user_loss, loss._user_loss_weights)
+    if loss is None:
+        return None, None
+    return loss._user_loss, loss._user_loss_weights
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:

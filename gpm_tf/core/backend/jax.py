@@ -23,6 +23,13 @@ def _tracing() -> bool:
     return _is_abstract(jax.lax.iota(np.int32, 1))
 
 
+def _unless_zero(gradient: Tensor) -> Tensor | None:
+    """JAX gives zeros for a weight that the outputs do not depend on, and the others `None`."""
+    if _is_abstract(gradient) or np.asarray(gradient).any():
+        return gradient
+    return None
+
+
 def _outer_factors(gradient: Tensor) -> tuple[Tensor, Tensor] | None:
     """JAX traces a dense layer's gradient as (Δᵀ X)ᵀ, and prunes that if it is not used."""
     turn = getattr(gradient, "parent", None)
@@ -33,7 +40,9 @@ def _outer_factors(gradient: Tensor) -> tuple[Tensor, Tensor] | None:
         return None
     plain = product.params["dimension_numbers"] == (((0,), (0,)), ((), ()))
     errors, inputs = product.in_tracers
-    return (inputs, errors) if plain and inputs.ndim == 2 == errors.ndim else None
+    if plain and inputs.ndim == errors.ndim == 2:
+        return inputs, errors
+    return None
 
 
 class Traces(base.Traces):
@@ -70,15 +79,21 @@ class Growing(base.Growing):
 
 
 class Jax(base.Backend):
-    stateless = compiles_operations = True
-    Traces, Growing = Traces, Growing
+    stateless = True
+    compiles_operations = True
+    Traces = Traces
+    Growing = Growing
 
     def read(self, variable: Any) -> Tensor:
         value = keras.ops.convert_to_tensor(variable, sparse=False)
-        return value[:, : variable.unpadded_rows] if hasattr(variable, "unpadded_rows") else value
+        if hasattr(variable, "unpadded_rows"):
+            return value[:, : variable.unpadded_rows]
+        return value
 
     def concrete(self, value: Any) -> Any:
-        return value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
+        if isinstance(value, jax.core.Tracer):
+            return value.to_concrete_value()
+        return value
 
     def constant(self, value: np.ndarray, beside: keras.Variable) -> Any:
         """Under model parallelism, a stack of matrices is split by rows, padded to equal parts."""
@@ -104,7 +119,11 @@ class Jax(base.Backend):
     def matmul(
         self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
     ) -> Tensor:
-        return jnp.matmul(a.mT if ta else a, b.mT if tb else b, precision="highest")
+        if ta:
+            a = a.mT
+        if tb:
+            b = b.mT
+        return jnp.matmul(a, b, precision="highest")
 
     def exact(self) -> Context:
         return jax.default_matmul_precision("highest")
@@ -116,17 +135,15 @@ class Jax(base.Backend):
         self, function: Callable[[list[Tensor]], list[Tensor]], weights: Sequence[keras.Variable]
     ) -> base.Pullback:
         _, pullback = jax.vjp(function, list(map(self.read, weights)))
-        # JAX gives zeros for a weight that the outputs do not depend on.
-        return lambda errors: [
-            gradient if _is_abstract(gradient) or np.asarray(gradient).any() else None
-            for gradient in pullback(errors)[0]
-        ]
+        return lambda errors: list(map(_unless_zero, pullback(errors)[0]))
 
     def eagerly(self, on: bool = True) -> Context:
         return jax.disable_jit(on)
 
     def is_eager(self, *values: Any) -> bool:
-        return not any(map(_is_abstract, keras.tree.flatten(values))) if values else not _tracing()
+        if values:
+            return not any(map(_is_abstract, keras.tree.flatten(values)))
+        return not _tracing()
 
     def compiled_pure(self, function: F) -> F:
         return cast(F, jax.jit(function))

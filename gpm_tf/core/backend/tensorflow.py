@@ -34,7 +34,7 @@ if not hasattr(getattr(tf.function(lambda: None), "_function_cache", None), "cle
     )
 
 
-def _own(variable: Any) -> Any:
+def _unwrap(variable: Any) -> Any:
     """Returns the TensorFlow variable behind a Keras variable or one replica's copy."""
     if isinstance(variable, keras.Variable):
         variable = variable._value
@@ -45,7 +45,7 @@ def _own(variable: Any) -> Any:
 
 
 def _strategy_of(weight: keras.Variable) -> tf.distribute.Strategy | None:
-    return getattr(_own(weight), "distribute_strategy", None)
+    return getattr(_unwrap(weight), "distribute_strategy", None)
 
 
 def outer_factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
@@ -97,8 +97,10 @@ class Traces(base.Traces):
         tf.raw_ops.AssignAddVariableOp(resource=self._handle, value=1.0)  # Adding 0 is pruned.
 
     def retire(self, variables: Iterable[keras.Variable] = ()) -> None:
-        copies = (c for one in map(_own, variables) for c in getattr(one, "values", (one,)))
-        handles = {id(copy.handle) for copy in copies}
+        handles = set[int]()
+        for variable in map(_unwrap, variables):
+            copies = getattr(variable, "values", (variable,))
+            handles.update(id(copy.handle) for copy in copies)
         if self._handle is not None:
             handles.add(id(self._handle))
         for reference in TRACED.valuerefs():  # A list, which other threads do not change.
@@ -118,7 +120,8 @@ def _destroy(handle: Any) -> None:
 
 class Workers(base.Workers):
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self.several, self._strategy = True, strategy
+        self.several = True
+        self._strategy = strategy
 
     def sum(self, array: Any) -> np.ndarray:
         local = len(self._strategy.extended.worker_devices)
@@ -127,15 +130,19 @@ class Workers(base.Workers):
     def from_chief(self, array: np.ndarray) -> np.ndarray:
         everyone = self._strategy.num_replicas_in_sync
         shape = tuple(self._reduce(np.array(array.shape, np.float64), everyone).astype(int))
-        own = array if array.shape == shape else np.zeros(shape, array.dtype)
-        return self._reduce(own, everyone) if own.size else own
+        if array.shape != shape:
+            array = np.zeros(shape, array.dtype)
+        if not array.size:
+            return array
+        return self._reduce(array, everyone)
 
     def _reduce(self, array: np.ndarray, every: int) -> np.ndarray:
         """Sums the arrays of each `every`-th replica."""
 
         def value(context: Any) -> tf.Tensor:
-            speaks = context.replica_id_in_sync_group % every == 0
-            return tf.constant(array if speaks else np.zeros_like(array))
+            if context.replica_id_in_sync_group % every == 0:
+                return tf.constant(array)
+            return tf.constant(np.zeros_like(array))
 
         values = self._strategy.experimental_distribute_values_from_function(value)
         return self._strategy.reduce("SUM", values, axis=None).numpy()
@@ -162,7 +169,8 @@ class Growing(base.Growing):
 
 class TensorFlow(base.Backend):
     Checkpointed = tf.train.experimental.PythonState
-    Traces, Growing = Traces, Growing
+    Traces = Traces
+    Growing = Growing
 
     def read(self, variable: Any) -> Tensor:
         return tf.convert_to_tensor(variable)
@@ -173,7 +181,9 @@ class TensorFlow(base.Backend):
         if isinstance(tensor, tf.RaggedTensor):
             tensor = tensor.flat_values
         tensor = tf.convert_to_tensor(tensor)
-        return np.asarray(tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor)
+        if tensor.dtype == tf.bfloat16:
+            tensor = tf.cast(tensor, tf.float32)
+        return np.asarray(tensor)
 
     def examples_of(self, batch: Tensor) -> Any:
         if isinstance(batch, tf.RaggedTensor):
@@ -189,7 +199,9 @@ class TensorFlow(base.Backend):
         return tf.gather(batch, np.flatnonzero(marks))
 
     def padded(self, tensor: Tensor) -> np.ndarray:
-        return self.to_numpy(tensor.to_tensor() if isinstance(tensor, tf.RaggedTensor) else tensor)
+        if isinstance(tensor, tf.RaggedTensor):
+            tensor = tensor.to_tensor()
+        return self.to_numpy(tensor)
 
     def shaped_like(self, tensor: Tensor, array: np.ndarray) -> Tensor:
         values = tf.cast(array, tensor.dtype)
@@ -204,10 +216,11 @@ class TensorFlow(base.Backend):
         return tf.SparseTensor(np.c_[array.row, array.col], array.data, array.shape)
 
     def variable(self, value: np.ndarray, beside: keras.Variable) -> Any:
-        strategy, own = _strategy_of(beside), _own(beside)
+        strategy = _strategy_of(beside)
 
         def create() -> tf.Variable:
-            with strategy.scope() if strategy else tf.device(own.device):
+            place = strategy.scope() if strategy else tf.device(_unwrap(beside).device)
+            with place:
                 return tf.Variable(value, trainable=False, name="gpm_basis")
 
         # A new thread is outside the trace, and the replica, that this may be called from.
@@ -215,7 +228,7 @@ class TensorFlow(base.Backend):
             return thread.submit(create).result()
 
     def key(self, variable: Any) -> int:
-        return id(_own(variable))
+        return id(_unwrap(variable))
 
     def matmul(
         self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
@@ -223,7 +236,8 @@ class TensorFlow(base.Backend):
         if not (exact and b.dtype == tf.float32 and self.rounds()):
             return tf.matmul(a, b, ta, tb)
         # No device rounds a piece of 8 bits. Products of two small pieces are too small to matter.
-        left, right = _pieces(a), _pieces(b)
+        left = _pieces(a)
+        right = _pieces(b)
         pairs = [(i, order - i) for order in (2, 1, 0) for i in range(order + 1)]
         return sum(tf.matmul(left[i], right[j], ta, tb) for i, j in pairs)
 
@@ -270,8 +284,8 @@ class TensorFlow(base.Backend):
         values = list(map(self.read, weights))
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(values)
-            found = function(values)
-        return lambda errors: tape.gradient(found, values, errors)
+            results = function(values)
+        return lambda errors: tape.gradient(results, values, errors)
 
     @contextlib.contextmanager
     def eagerly(self, on: bool = True) -> Iterator[None]:
@@ -330,8 +344,9 @@ class TensorFlow(base.Backend):
 
     def over_replicas(self, tensor: Tensor) -> Tensor:
         context = tf.distribute.get_replica_context()
-        several = context is not None and context.num_replicas_in_sync > 1
-        return context.all_reduce("SUM", tensor) if several else tensor
+        if context is None or context.num_replicas_in_sync == 1:
+            return tensor
+        return context.all_reduce("SUM", tensor)
 
     def replica(self) -> Any:
         return getattr(tf.distribute.get_replica_context(), "replica_id_in_sync_group", 0)
@@ -344,8 +359,9 @@ class TensorFlow(base.Backend):
 
     def workers(self, weight: keras.Variable) -> base.Workers:
         strategy = _strategy_of(weight)
-        several = strategy and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
-        return Workers(strategy) if several else base.Workers()
+        if strategy and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
+            return Workers(strategy)
+        return base.Workers()
 
 
 BACKEND = TensorFlow()

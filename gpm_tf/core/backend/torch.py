@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,37 +34,44 @@ class _Factors:
     def __init__(self, layer: keras.Layer, kernel: keras.Variable) -> None:
         seen: list[tuple[Tensor, Tensor]] = []
 
-        def watch(module: Any, arguments: Any, outputs: Any) -> None:
-            inputs: Tensor = arguments[0] if arguments else None
-            held = internals.held_value(kernel)  # A recording would take a read for a tie.
-            if getattr(inputs, "ndim", None) == 2 and (node := _product(outputs, held)):
-                inputs = inputs.detach()
-                node.register_prehook(
-                    lambda errors: seen.__setitem__(slice(None), [(inputs, *errors)])
-                )
+        def note(inputs: Tensor, errors: tuple[Tensor]) -> None:
+            seen[:] = [(inputs, *errors)]
 
-        self._seen, generator = seen, torch.Generator().manual_seed(0)
+        def watch(module: Any, arguments: Any, outputs: Any) -> None:
+            if not arguments or getattr(arguments[0], "ndim", None) != 2:
+                return
+            # A recording would take a plain read of the kernel for a tie.
+            node = _find_product(outputs, internals.held_value(kernel))
+            if node:
+                node.register_prehook(functools.partial(note, arguments[0].detach()))
+
+        self._seen = seen
+        generator = torch.Generator().manual_seed(0)
         self._direction = torch.randn(kernel.shape[1], generator=generator).to(kernel.value)
         weakref.finalize(self, layer.register_forward_hook(torch.compiler.disable(watch)).remove)
 
     def __call__(self, gradient: Tensor) -> tuple[Tensor, Tensor] | None:
-        inputs, errors = self._seen.pop() if self._seen else (None, None)
-        if inputs is None or errors is None or not inputs.dtype == errors.dtype == gradient.dtype:
+        if not self._seen:
+            return None
+        inputs, errors = self._seen.pop()
+        if errors is None or not inputs.dtype == errors.dtype == gradient.dtype:
             return None
         along = gradient @ self._direction
         missed = along - inputs.mT @ (errors @ self._direction)
-        return (inputs, errors) if missed.norm() <= ROUNDING * along.norm() else None
+        if missed.norm() <= ROUNDING * along.norm():
+            return inputs, errors
+        return None
 
 
-def _product(outputs: Any, kernel: Tensor) -> Any:
+def _find_product(outputs: Any, kernel: Tensor) -> Any:
     """Returns the node, shortly before `outputs`, that multiplies by `kernel`."""
     nodes = [getattr(outputs, "grad_fn", None)]
     for _ in range(6):
-        pairs = [(node, one) for node in filter(None, nodes) for one, _ in node.next_functions]
-        for node, source in pairs:
+        edges = [(node, edge[0]) for node in filter(None, nodes) for edge in node.next_functions]
+        for node, source in edges:
             if getattr(source, "variable", None) is kernel:
                 return node if node.name() in ("MmBackward0", "AddmmBackward0") else None
-        nodes = [source for _, source in pairs]
+        nodes = [source for _, source in edges]
     return None
 
 
@@ -90,13 +98,21 @@ class Torch(base.Backend):
         return self.read(variable).detach().clone()
 
     def concrete(self, value: Any) -> Any:
-        return value.detach() if isinstance(value, torch.Tensor) else value
+        if isinstance(value, torch.Tensor):
+            return value.detach()
+        return value
 
     def matmul(
         self, a: Tensor, b: Tensor, ta: bool = False, tb: bool = False, exact: bool = True
     ) -> Tensor:
-        with self.exact() if exact and self.rounds() else contextlib.nullcontext():
-            return (a.mT if ta else a).to(b.dtype) @ (b.mT if tb else b)
+        if ta:
+            a = a.mT
+        if tb:
+            b = b.mT
+        with contextlib.ExitStack() as stack:
+            if exact and self.rounds():
+                stack.enter_context(self.exact())
+            return a.to(b.dtype) @ b
 
     def rounds(self) -> bool:
         return any(map(_rounds, _PRODUCTS))
@@ -117,10 +133,10 @@ class Torch(base.Backend):
     ) -> base.Pullback:
         values = [self.read(weight).detach().requires_grad_() for weight in weights]
         with torch.set_grad_enabled(bool(values)):
-            found = function(values)
+            results = function(values)
 
         def pullback(errors: list[Tensor]) -> list[Tensor]:
-            pairs = [pair for pair in zip(found, errors, strict=True) if pair[0].requires_grad]
+            pairs = [pair for pair in zip(results, errors, strict=True) if pair[0].requires_grad]
             if not pairs:
                 return [None] * len(values)
             ends, errors = map(list, zip(*pairs, strict=True))
