@@ -6,7 +6,7 @@
           weight * (hold * the features' change on the new inputs + cross-entropy on its rows)
     + scale * sum over the layers of  pull * share * tr(Dᵀ A D G) / 2
 
-The second line is knowledge distillation, which `Rehearsal` adds to the loss, and `at_head` has the
+The second term is knowledge distillation, which `Rehearsal` adds to the loss, and `at_head` has the
 third. The last is a K-FAC estimate of the harm that the distance D from the anchor does.
 `optimizer/pull.py` applies it as a proximal step. `scale` is that of the user's loss, from
 `scale.py`. `weights` gives all the rest.
@@ -142,31 +142,39 @@ def weights(
         sgd: Whether the optimizer is SGD, whose steps grow with the gradient. Rehearsal then
             weighs at most as much as the new task, and the pull does the rest.
     """
-    runs = list(itertools.accumulate(not task.continues for task in tasks))
-    parts = {task.name: 1 / runs.count(run) for task, run in zip(tasks, runs, strict=True)}
+    parts = _parts(tasks)
     fades = fading(tasks, rule)
     anchored = [task for task in tasks if task.anchored]
-    total = min(1.0, rule.strength) * sum(parts[t.name] * fades[t.name] for t in anchored)
-    allowed = 1 / max(1.0, total) if sgd else 1.0
+    # The share of its weight that rehearsal may have.
+    allowed = 1.0
+    if sgd:
+        total = sum(parts[task.name] * fades[task.name] for task in anchored)
+        allowed = 1 / max(1.0, min(1.0, rule.strength) * total)
     rehearsal = {name: rule.strength * allowed * parts[name] * fades[name] for name in parts}
 
-    in_layer = collections.defaultdict[str, list[str]](list)
+    names_by_layer = collections.defaultdict[str, list[str]](list)
     for task in anchored:
         for layer in task.anchored:
-            in_layer[layer].append(task.name)
+            names_by_layer[layer].append(task.name)
     single = rule.strength * TUNING.even_tasks**0.5
     pull = collections.defaultdict[str, float](lambda: single)
-    for layer, names in in_layer.items():
+    for layer, names in names_by_layer.items():
         count = sum(parts[name] for name in names)
         fade = sum(fades[name] for name in names) / len(names)
         pull[layer] = single * count**0.5 / len(names) * fade
 
     newest = max((fades[task.name] for task in anchored), default=1.0) or 1.0
-    needed = (
-        (task.pull_share if task.name in rehearsed else 1.0) * fades[task.name] / newest
-        for task in anchored
-    )
+    needed = []
+    for task in anchored:
+        share = task.pull_share if task.name in rehearsed else 1.0
+        needed.append(share * fades[task.name] / newest)
     return Weights(rehearsal, pull, max(1 - allowed, max(needed, default=1.0)))
+
+
+def _parts(tasks: Tasks) -> dict[str, float]:
+    """Updates with no learning between them share one task's weight. Returns each one's part."""
+    runs = list(itertools.accumulate(not task.continues for task in tasks))
+    return {task.name: 1 / runs.count(run) for task, run in zip(tasks, runs, strict=True)}
 
 
 def pull_beside_draws(missed: float, examples: float) -> float:
@@ -191,12 +199,19 @@ def unknown_score(kind: str) -> float:
     return np.nan if kind in outputs.CONTINUOUS else ABSENT
 
 
+def _as_columns(scores: Tensor) -> Tensor:
+    if len(scores.shape) == 1:
+        scores = scores[:, None]
+    return ops.cast(scores, "float32")
+
+
 def divergences(now: Tensor, then: Tensor, kind: str, weights: Tensor = 1.0) -> Tensor:
     """Returns each example's KL divergence between two scores, or a regression's squared error.
 
     An embedding's change is relative to its length. `weights` may have a value for each column.
     """
-    now, then = (ops.cast(x if len(x.shape) > 1 else x[:, None], "float32") for x in (now, then))
+    now = _as_columns(now)
+    then = _as_columns(then)
     if kind in outputs.SOFTMAX:
         then = ops.log_softmax(then)
         errors = ops.sum(ops.exp(then) * (then - ops.log_softmax(now)), axis=-1, keepdims=True)
