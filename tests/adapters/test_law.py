@@ -9,7 +9,7 @@ from keras import layers as L
 
 from gpm_tf import Call
 from gpm_tf.core.adapters.base import adapter_for
-from gpm_tf.core.adapters.convolution import Sampler, patches
+from gpm_tf.core.adapters.convolution import Sampler, extract_patches
 from tests.helpers import normal, skip_without_channels_first
 
 
@@ -106,7 +106,7 @@ def test_parts_convert_both_ways(rng):
 def test_sampled_patches_are_real_ones_from_every_position(rng, groups, flip):
     arguments = normal(rng, 2, 7, 6, 4), (3, 2), (2, 1), (1, 2), "same", groups, flip
     sampler = Sampler(20, rng)
-    drawn = np.concatenate([next(patches(*arguments, sampler)) for _ in range(30)], axis=1)
-    (every,) = patches(*arguments)
+    drawn = np.concatenate([next(extract_patches(*arguments, sampler)) for _ in range(30)], axis=1)
+    (every,) = extract_patches(*arguments)
     assert sampler.weight == 24 / 20
     np.testing.assert_array_equal(np.unique(drawn, axis=1), np.unique(every, axis=1))

@@ -111,7 +111,7 @@ class Adapter:
         return {name: size for name in ("units", "filters") if name in layer.get_config()}
 
     def covers(self, layer: Any, arguments: dict[str, Any]) -> bool:
-        """Whether `rows` describes this call. The weights that any other reads count as tied."""
+        """Whether `rows` describes this call. If not, the weights that it reads count as tied."""
         return True
 
     def reading(self, layer: Any) -> Hashable | None:
@@ -137,8 +137,9 @@ class Adapter:
         return None
 
 
+# The registered adapters, by the class of the layer.
 _ADAPTERS: dict[type, Adapter] = {}
-# For layers of packages that need not be installed, by the package's and the class's name.
+# The adapters for classes that cannot be imported here, by the names of the package and the class.
 BY_NAME: dict[tuple[str, str], Adapter] = {}
 # A subclass that overrides one of these computes something that its parent's adapter cannot know.
 _COMPUTATION = ("call", "convolution_op", "input_conv", "recurrent_conv", "kernel", "embeddings")
@@ -177,12 +178,17 @@ def register_adapter(layer_type: type, adapter: Adapter) -> None:
 
 
 def adapter_for(layer: keras.Layer) -> Adapter | None:
-    kind = type(layer)
-    for parent in kind.__mro__:
-        name = parent.__module__.partition(".")[0], parent.__name__
-        if adapter := _ADAPTERS.get(parent) or BY_NAME.get(name):
-            same = all(getattr(kind, n, None) is getattr(parent, n, None) for n in _COMPUTATION)
-            return adapter if same else None
+    """Returns the adapter of the layer's nearest class that has one, if it computes the same."""
+    layer_type = type(layer)
+    for parent in layer_type.__mro__:
+        package = parent.__module__.partition(".")[0]
+        adapter = _ADAPTERS.get(parent) or BY_NAME.get((package, parent.__name__))
+        if adapter:
+            computes_the_same = all(
+                getattr(layer_type, name, None) is getattr(parent, name, None)
+                for name in _COMPUTATION
+            )
+            return adapter if computes_the_same else None
     return None
 
 
@@ -209,14 +215,14 @@ def known_sites(layer: keras.Layer) -> list[Site]:
 
 
 def loose_sites(layer: keras.Layer, sites: list[Site]) -> list[Site]:
-    """Makes a table of rows of each learned weight that is in none of `sites`.
+    """Returns a lookup site for each learned weight that is in none of `sites`.
 
     The inputs of such a weight are unknown, so it cannot be projected. It can be anchored.
     """
-    taken = {id(weight) for site in sites for weight in site.variables}
-    taken.update(map(id, internals.state_weights(layer)))
+    excluded_ids = {id(weight) for site in sites for weight in site.variables}
+    excluded_ids.update(map(id, internals.state_weights(layer)))
     return [
         Site(key, Part(weight, shape=weight.shape or (1,)), lookup=True)
         for key, weight in internals.own_weights(layer).items()
-        if id(weight) not in taken and all(site.name != key for site in sites)
+        if id(weight) not in excluded_ids and all(site.name != key for site in sites)
     ]

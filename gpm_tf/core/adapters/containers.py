@@ -14,24 +14,30 @@ from gpm_tf.core.adapters.layers import takes_training
 from gpm_tf.core.backend import internals
 
 
-def _inference(layer: keras.Layer) -> dict[str, bool]:
+def _make_inference_arguments(layer: keras.Layer) -> dict[str, bool]:
     return {"training": False} if takes_training(layer) else {}
 
 
+def _find_attention_mask(arguments: dict[str, Any], role: str) -> Any:
+    """Returns the mask that was passed for the query, key or value, or else the tensor's own."""
+    mask = arguments.get(f"{role}_mask")
+    if mask is None:
+        return internals.noted(arguments[role], "mask")
+    return mask
+
+
 class AttentionAdapter(Adapter):
+    """Gives each projection of an attention layer the padding mask of what it reads."""
+
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         return None
 
     def child_masks(self, layer: Any, arguments: dict[str, Any]) -> list[tuple[keras.Layer, Any]]:
-        def mask(name: str) -> Any:
-            given = arguments.get(f"{name}_mask")
-            return internals.noted(arguments[name], "mask") if given is None else given
-
-        query, value = mask("query"), mask("value")
-        key = value if arguments["key"] is None else mask("key")
-        masks = {"key": key, "value": value}
+        masks = {role: _find_attention_mask(arguments, role) for role in ("query", "key", "value")}
+        if arguments["key"] is None:  # The value then serves as the key.
+            masks["key"] = masks["value"]
         children = internals.attention_projections(layer)
-        return [(child, masks.get(role, query)) for role, child in children.items()]
+        return [(child, masks.get(role, masks["query"])) for role, child in children.items()]
 
 
 class RNNAdapter(Adapter):
@@ -43,38 +49,52 @@ class RNNAdapter(Adapter):
         return tree.flatten(arguments["mask"])[0]
 
     def steps(self, layer: Any, call: Call) -> Iterator[Any]:
-        sequences, states = call.arguments["sequences"], call.arguments["initial_state"]
+        sequences = call.arguments["sequences"]
+        states = call.arguments["initial_state"]
         states = list(states) if tree.is_nested(states) else [states]
         times = range(tree.flatten(sequences)[0].shape[1])
-        for time in reversed(times) if layer.go_backwards else times:
-            live = None if call.mask is None else call.mask[:, time].reshape(-1)
-            yield live
-            inputs = tree.map_structure(lambda x, time=time: x[:, time], sequences)
-            _, updated = layer.cell(inputs, states, **_inference(layer.cell))
-            flat = tree.flatten(updated)
-            if live is not None:
-                flat = [
-                    keras.ops.where(live.reshape(-1, *[1] * (len(new.shape) - 1)), new, old)
-                    for new, old in zip(flat, tree.flatten(states), strict=True)
+        if layer.go_backwards:
+            times = times[::-1]
+        for time in times:
+            step_mask = None
+            if call.mask is not None:
+                step_mask = call.mask[:, time].reshape(-1)
+            yield step_mask
+            inputs = tree.map_structure(lambda sequence, time=time: sequence[:, time], sequences)
+            _, new_states = layer.cell(inputs, states, **_make_inference_arguments(layer.cell))
+            new_states = tree.flatten(new_states)
+            if step_mask is not None:  # An example keeps its old state at a padded step.
+                new_states = [
+                    keras.ops.where(step_mask.reshape(-1, *[1] * (len(new.shape) - 1)), new, old)
+                    for new, old in zip(new_states, tree.flatten(states), strict=True)
                 ]
-            states = tree.pack_sequence_as(states, flat)
+            states = tree.pack_sequence_as(states, new_states)
 
 
 class TimeDistributedAdapter(Adapter):
+    """Steps a wrapped layer that takes no mask, so that padded steps are left out."""
+
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         mask = arguments["mask"]
-        return mask if mask is not None and len(mask.shape) == 2 else None
+        if mask is not None and len(mask.shape) == 2:
+            return mask
+        return None
 
     def steps(self, layer: Any, call: Call) -> Iterator[Any] | None:
         takes_mask = "mask" in inspect.signature(type(layer.layer).call).parameters
-        return None if call.mask is None or takes_mask else self._masked(layer, call, call.mask)
+        if call.mask is None or takes_mask:
+            return None
+        return self._run_steps(layer, call, call.mask)
 
-    def _masked(self, layer: Any, call: Call, mask: Any) -> Iterator[Any]:
+    def _run_steps(self, layer: Any, call: Call, mask: Any) -> Iterator[Any]:
         for time in range(mask.shape[1]):
             yield mask[:, time]
-            layer.layer.call(call.arguments["inputs"][:, time], **_inference(layer.layer))
+            layer.layer.call(
+                call.arguments["inputs"][:, time], **_make_inference_arguments(layer.layer)
+            )
 
 
+# The names of Keras' layers that loop over time with a cell.
 _RNNS = ("RNN", "SimpleRNN", "LSTM", "GRU", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
 
 ADAPTERS: dict[type, Adapter] = {

@@ -10,25 +10,28 @@ import numpy as np
 from keras import layers
 
 from gpm_tf.core.adapters.base import Adapter, Call, Sampler, Unprojectable
-from gpm_tf.core.adapters.lora import with_lora
+from gpm_tf.core.adapters.lora import make_site
 from gpm_tf.core.adapters.sites import Part, Site
 
 # Entries per yielded array, so that the patches of a large batch never exist all at once.
 CHUNK_ENTRIES = 2**21
 
+# The numbers of zeros before and after each spatial axis.
 Padding = list[tuple[int, int]]
 
 
-def channels_last(inputs: np.ndarray, data_format: str) -> np.ndarray:
-    return np.moveaxis(inputs, 1, -1) if data_format == "channels_first" else inputs
+def to_channels_last(inputs: np.ndarray, data_format: str) -> np.ndarray:
+    if data_format == "channels_first":
+        return np.moveaxis(inputs, 1, -1)
+    return inputs
 
 
-def spans(size: Sequence[int], dilation: Sequence[int]) -> list[int]:
-    """Returns the extent of a dilated kernel."""
-    return [(k - 1) * rate + 1 for k, rate in zip(size, dilation, strict=True)]
+def _compute_extents(size: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """Returns how many pixels a dilated kernel spans along each axis."""
+    return [(length - 1) * rate + 1 for length, rate in zip(size, dilation, strict=True)]
 
 
-def padding_of(
+def _compute_padding(
     mode: str, lengths: Sequence[int], extents: Sequence[int], strides: Sequence[int]
 ) -> Padding:
     """Returns the zeros that Keras puts before and after each spatial axis."""
@@ -43,7 +46,7 @@ def padding_of(
     return [(total // 2, total - total // 2) for total in totals]
 
 
-def patches(
+def extract_patches(
     inputs: np.ndarray,
     size: Sequence[int],
     strides: Sequence[int],
@@ -53,7 +56,9 @@ def patches(
     flip: bool = False,
     sampler: Sampler | None = None,
 ) -> Iterator[np.ndarray]:
-    """Yields rows `[groups, n, prod(size) * channels / groups]`, in the output's order.
+    """Yields the patches that a convolution multiplies by its kernel (im2col).
+
+    They come as rows `[groups, n, prod(size) * channels / groups]`, in the output's order.
 
     Args:
         inputs: `[batch, *space, channels]`.
@@ -65,106 +70,146 @@ def patches(
         flip: Whether the kernel is mirrored, as in a transposed convolution.
         sampler: Takes a sample of the patches, if the images have more than it asks for.
     """
-    rank, extents = len(size), spans(size, dilation)
+    extents = _compute_extents(size, dilation)
     if isinstance(padding, str):
-        padding = padding_of(padding, inputs.shape[1:-1], extents, strides)
-    width = inputs.shape[-1] // groups
-    dim = math.prod(size) * width
-    lengths = [n + sum(pad) for n, pad in zip(inputs.shape[1:-1], padding, strict=True)]
-    positions = [(n - e) // s + 1 for n, e, s in zip(lengths, extents, strides, strict=True)]
-    if sampler is not None and sampler.count < math.prod(positions):
-        sampler.weight = math.prod(positions) / sampler.count
-        starts = [
-            stride * sampler.rng.integers(n, size=(len(inputs), sampler.count, 1)) - before
-            for n, stride, (before, _) in zip(positions, strides, padding, strict=True)
-        ]
-        offsets = np.indices(size).reshape(rank, -1) * np.array(dilation)[:, None]
-        offsets = offsets[:, ::-1] if flip else offsets
-        rows = _gather(inputs, [start + o for start, o in zip(starts, offsets, strict=True)])
-        rows = rows.reshape(-1, math.prod(size), groups, width).transpose(2, 0, 1, 3)
-        yield np.ascontiguousarray(rows).reshape(groups, -1, dim)
+        padding = _compute_padding(padding, inputs.shape[1:-1], extents, strides)
+    output_shape = [
+        (length + sum(zeros) - extent) // stride + 1
+        for length, zeros, extent, stride in zip(
+            inputs.shape[1:-1], padding, extents, strides, strict=True
+        )
+    ]
+    if sampler is None or sampler.count >= math.prod(output_shape):
+        yield from _extract_all_patches(inputs, size, strides, dilation, padding, groups, flip)
         return
-    per_example = math.prod(inputs.shape[1:]) * math.prod(size) // math.prod(strides)
-    step = max(1, CHUNK_ENTRIES // max(1, per_example))
-    space, taps = range(2, 2 + rank), range(3 + rank, 3 + 2 * rank)
-    pick = (
-        *[slice(None)] * 2,
+    sampler.weight = math.prod(output_shape) / sampler.count
+    corners = [
+        stride * sampler.rng.integers(length, size=(len(inputs), sampler.count, 1)) - before
+        for length, stride, (before, _) in zip(output_shape, strides, padding, strict=True)
+    ]
+    offsets = np.indices(size).reshape(len(size), -1) * np.array(dilation)[:, None]
+    if flip:
+        offsets = offsets[:, ::-1]
+    coordinates = [corner + offset for corner, offset in zip(corners, offsets, strict=True)]
+    yield _gather_patches(inputs, coordinates, groups)
+
+
+def _extract_all_patches(
+    inputs: np.ndarray,
+    size: Sequence[int],
+    strides: Sequence[int],
+    dilation: Sequence[int],
+    padding: Padding,
+    groups: int,
+    flip: bool,
+) -> Iterator[np.ndarray]:
+    """Yields every patch, for a few images at a time. See `extract_patches`."""
+    extents = _compute_extents(size, dilation)
+    group_channels = inputs.shape[-1] // groups
+    dim = math.prod(size) * group_channels
+    entries_per_image = math.prod(inputs.shape[1:]) * math.prod(size) // math.prod(strides)
+    chunk_size = max(1, CHUNK_ENTRIES // max(1, entries_per_image))
+
+    # The windows' axes are [groups, images, *space, channels, *kernel].
+    channel_axis = 2 + len(size)
+    space_axes = tuple(range(2, channel_axis))
+    kernel_axes = range(channel_axis + 1, channel_axis + 1 + len(size))
+    direction = -1 if flip else 1
+    selection: tuple[Any, ...] = (
+        ...,
         *[slice(None, None, stride) for stride in strides],
         slice(None),
-        *[slice(None, None, -rate if flip else rate) for rate in dilation],
+        *[slice(None, None, direction * rate) for rate in dilation],
     )
-    for start in range(0, len(inputs), step):
-        chunk = inputs[start : start + step]
-        chunk = np.moveaxis(chunk.reshape(*chunk.shape[:-1], groups, width), -2, 0)
-        chunk = np.pad(chunk, [(0, 0), (0, 0), *padding, (0, 0)])  # [groups, n, *space, width]
-        windows = np.lib.stride_tricks.sliding_window_view(chunk, extents, tuple(space))[pick]
-        if width == 1:  # Copy along image rows: runs of one channel would be one value long.
-            columns = windows.transpose(0, *taps, 2 + rank, 1, *space)
+    for start in range(0, len(inputs), chunk_size):
+        chunk = inputs[start : start + chunk_size]
+        chunk = np.moveaxis(chunk.reshape(*chunk.shape[:-1], groups, group_channels), -2, 0)
+        chunk = np.pad(chunk, [(0, 0), (0, 0), *padding, (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(chunk, extents, space_axes)[selection]
+        if group_channels == 1:
+            # Copying along the rows of the image is faster than copying one channel at a time.
+            columns = windows.transpose(0, *kernel_axes, channel_axis, 1, *space_axes)
             yield np.ascontiguousarray(columns).reshape(groups, dim, -1).mT
         else:
-            rows = windows.transpose(0, 1, *space, *taps, 2 + rank)
+            rows = windows.transpose(0, 1, *space_axes, *kernel_axes, channel_axis)
             yield np.ascontiguousarray(rows).reshape(groups, -1, dim)
 
 
-def _gather(inputs: np.ndarray, places: list[np.ndarray]) -> np.ndarray:
-    """Takes pixels at `[batch, patch, tap]` places on each axis, with zeros outside the image."""
-    inside = [np.clip(p, 0, n - 1) for p, n in zip(places, inputs.shape[1:-1], strict=True)]
-    pixels = inputs[(np.arange(len(inputs))[:, None, None], *inside)]
-    pixels[np.not_equal(places, inside).any(axis=0)] = 0
-    return pixels
+def _gather_patches(inputs: np.ndarray, coordinates: list[np.ndarray], groups: int) -> np.ndarray:
+    """Returns the patches at `coordinates` as rows, with zeros for pixels outside the image.
+
+    Each spatial axis has an array of coordinates, `[images, patches, pixels of the kernel]`.
+    """
+    clipped = [
+        np.clip(coordinate, 0, length - 1)
+        for coordinate, length in zip(coordinates, inputs.shape[1:-1], strict=True)
+    ]
+    pixels = inputs[(np.arange(len(inputs))[:, None, None], *clipped)]
+    pixels[np.not_equal(coordinates, clipped).any(axis=0)] = 0
+    kernel_pixels = pixels.shape[2]
+    group_channels = inputs.shape[-1] // groups
+    rows = pixels.reshape(-1, kernel_pixels, groups, group_channels).transpose(2, 0, 1, 3)
+    return np.ascontiguousarray(rows).reshape(groups, -1, kernel_pixels * group_channels)
 
 
-def _grouped(kernel: Any, groups: int, dim: int) -> Part:
-    return Part(kernel, (0,), (1,), (dim, groups, math.prod(kernel.shape) // (dim * groups)))
+def _group_kernel(kernel: Any, groups: int, dim: int) -> Part:
+    """Sees a kernel as a matrix with `dim` inputs for each group of channels."""
+    outputs = math.prod(kernel.shape) // (dim * groups)
+    return Part(kernel, input_axes=[0], group_axes=[1], shape=(dim, groups, outputs))
 
 
-def _grouped_bias(bias: Any, groups: int) -> Part | None:
-    return None if bias is None else Part(bias, (), (0,), (groups, bias.shape[0] // groups))
+def _group_bias(bias: Any, groups: int) -> Part | None:
+    if bias is None:
+        return None
+    return Part(bias, input_axes=(), group_axes=[0], shape=(groups, bias.shape[0] // groups))
 
 
-def _depthwise(kernel: Any) -> Part:
-    return _grouped(kernel, kernel.shape[-2], math.prod(kernel.shape[:-2]))
+def _group_by_channel(kernel: Any) -> Part:
+    """Sees a depthwise kernel as a matrix for each input channel."""
+    return _group_kernel(kernel, kernel.shape[-2], math.prod(kernel.shape[:-2]))
 
 
-def _patches(layer: Any, call: Call, groups: int) -> Iterator[np.ndarray]:
-    inputs = channels_last(call.inputs, layer.data_format)
+def _extract_layer_patches(layer: Any, call: Call, groups: int) -> Iterator[np.ndarray]:
+    inputs = to_channels_last(call.inputs, layer.data_format)
     geometry = layer.kernel_size, layer.strides, layer.dilation_rate, layer.padding
-    return patches(inputs, *geometry, groups, sampler=call.sampler)
+    return extract_patches(inputs, *geometry, groups, sampler=call.sampler)
 
 
 class ConvAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
         if layer.groups == 1:
-            return [with_lora(layer, "kernel", Part, layer.bias)]
+            return [make_site(layer, "kernel", Part, layer.bias)]
         if layer.lora_enabled:
             raise Unprojectable("LoRA on a grouped convolution")
-        kernel = _grouped(layer.kernel, layer.groups, math.prod(layer.kernel.shape[:-1]))
-        return [Site("kernel", kernel, _grouped_bias(layer.bias, layer.groups))]
+        kernel = _group_kernel(layer.kernel, layer.groups, math.prod(layer.kernel.shape[:-1]))
+        return [Site("kernel", kernel, _group_bias(layer.bias, layer.groups))]
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        return (("kernel", rows) for rows in _patches(layer, call, layer.groups))
+        return (("kernel", rows) for rows in _extract_layer_patches(layer, call, layer.groups))
 
 
 class DepthwiseAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
-        kernel = _depthwise(layer.kernel)
-        return [Site("kernel", kernel, _grouped_bias(layer.bias, kernel.groups))]
+        kernel = _group_by_channel(layer.kernel)
+        return [Site("kernel", kernel, _group_bias(layer.bias, kernel.groups))]
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        return (("kernel", rows) for rows in _patches(layer, call, layer.kernel.shape[-2]))
+        return (
+            ("kernel", rows) for rows in _extract_layer_patches(layer, call, layer.kernel.shape[-2])
+        )
 
 
 class SeparableAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
         return [
-            Site("depthwise_kernel", _depthwise(layer.depthwise_kernel)),
+            Site("depthwise_kernel", _group_by_channel(layer.depthwise_kernel)),
             Site("pointwise_kernel", layer.pointwise_kernel, layer.bias),
         ]
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
         depthwise, pointwise = self.sites(layer)
         matrix = depthwise.matrix()
-        for rows in _patches(layer, call, depthwise.kernel.groups):
+        for rows in _extract_layer_patches(layer, call, depthwise.kernel.groups):
             yield depthwise.name, rows
             yield pointwise.name, (rows @ matrix).swapaxes(0, 1).reshape(-1, pointwise.kernel.dim)
 
@@ -178,26 +223,22 @@ class TransposedAdapter(Adapter):
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
         shape = layer.compute_output_shape(call.inputs.shape)
-        outputs = shape[2:] if layer.data_format == "channels_first" else shape[1:-1]
-        inputs = channels_last(call.inputs, layer.data_format)
-        lengths = spans(inputs.shape[1:-1], layer.strides)
-        spread = np.zeros((len(inputs), *lengths, inputs.shape[-1]), inputs.dtype)
-        spread[(slice(None), *(slice(None, None, stride) for stride in layer.strides))] = inputs
+        output_lengths = shape[2:] if layer.data_format == "channels_first" else shape[1:-1]
+        inputs = to_channels_last(call.inputs, layer.data_format)
+        lengths = _compute_extents(inputs.shape[1:-1], layer.strides)
+        upsampled = np.zeros((len(inputs), *lengths, inputs.shape[-1]), inputs.dtype)
+        upsampled[(slice(None), *(slice(None, None, stride) for stride in layer.strides))] = inputs
+
         padding = []
-        extents = spans(layer.kernel_size, layer.dilation_rate)
-        for length, extent, output in zip(lengths, extents, outputs, strict=True):
-            cropped = max(length + extent - 1 - output, 0) // 2 if layer.padding == "same" else 0
-            padding.append((extent - 1 - cropped, output - length + cropped))
-        ones = (1,) * layer.rank
-        for rows in patches(
-            spread,
-            layer.kernel_size,
-            ones,
-            layer.dilation_rate,
-            padding,
-            flip=True,
-            sampler=call.sampler,
-        ):
+        extents = _compute_extents(layer.kernel_size, layer.dilation_rate)
+        for length, extent, output_length in zip(lengths, extents, output_lengths, strict=True):
+            cropped = 0
+            if layer.padding == "same":
+                cropped = max(length + extent - 1 - output_length, 0) // 2
+            padding.append((extent - 1 - cropped, output_length - length + cropped))
+
+        geometry = layer.kernel_size, (1,) * layer.rank, layer.dilation_rate, padding
+        for rows in extract_patches(upsampled, *geometry, flip=True, sampler=call.sampler):
             yield "kernel", rows
 
 

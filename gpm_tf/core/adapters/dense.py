@@ -10,14 +10,14 @@ import keras
 import numpy as np
 
 from gpm_tf.core.adapters.base import Adapter, Call, Unprojectable
-from gpm_tf.core.adapters.lora import with_lora
+from gpm_tf.core.adapters.lora import make_site
 from gpm_tf.core.adapters.sites import Part, Site
 from gpm_tf.core.backend import backend
 
 
 class DenseAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
-        return [with_lora(layer, "kernel", Part, layer.bias)]
+        return [make_site(layer, "kernel", Part, layer.bias)]
 
     def reading(self, layer: Any) -> Hashable:
         return "last axis"
@@ -30,7 +30,13 @@ class DenseAdapter(Adapter):
 
 
 class _Equation:
-    """An einsum's kernel axes, sorted by what they do."""
+    """An einsum equation, with the letters of the kernel's axes sorted by what they do.
+
+    Attributes:
+        groups: Axes of both the input and the output. Each index has a matrix of its own.
+        summed: Axes of the input that are summed over. They are the matrix's inputs.
+        kept: Axes that reach the output, including `groups`.
+    """
 
     def __init__(self, equation: str) -> None:
         operands, self.output = equation.replace(" ", "").split("->")
@@ -40,10 +46,11 @@ class _Equation:
         self.summed = "".join(axis for axis in shared if axis not in self.output)
         self.kept = "".join(axis for axis in self.kernel if axis in self.output)
 
-    def layout(self, kernel: Any) -> Part:
-        return Part(
-            kernel, map(self.kernel.index, self.summed), map(self.kernel.index, self.groups)
-        )
+    def lay_out(self, kernel: Any) -> Part:
+        """Sees a kernel as the matrices that this equation applies."""
+        input_axes = map(self.kernel.index, self.summed)
+        group_axes = map(self.kernel.index, self.groups)
+        return Part(kernel, input_axes, group_axes)
 
 
 class EinsumDenseAdapter(Adapter):
@@ -54,7 +61,7 @@ class EinsumDenseAdapter(Adapter):
             raise Unprojectable(f"the kernel of '{layer.equation}' is not a matrix")
         if getattr(layer, "lora_enabled", False) and axes[-1] in equation.input:
             raise Unprojectable("LoRA along an input axis")
-        return [with_lora(layer, "kernel", equation.layout, self._bias(layer, equation))]
+        return [make_site(layer, "kernel", equation.lay_out, self._lay_out_bias(layer, equation))]
 
     def reading(self, layer: Any) -> Hashable:
         equation = _Equation(layer.equation)
@@ -66,7 +73,7 @@ class EinsumDenseAdapter(Adapter):
     def widened(self, layer: Any, size: int) -> dict[str, Any]:
         return {"output_shape": (*layer.partial_output_shape[:-1], size)}
 
-    def _bias(self, layer: Any, equation: _Equation) -> Part | None:
+    def _lay_out_bias(self, layer: Any, equation: _Equation) -> Part | None:
         """Returns the bias if it has one value per output; any other bias is in no site."""
         if layer.bias is None or set(layer.bias_axes) != set(equation.kept):
             return None
@@ -78,27 +85,29 @@ class EinsumDenseAdapter(Adapter):
         return Part(layer.bias, (), map(order.index, equation.groups), shape)
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        equation, inputs = _Equation(layer.equation), call.inputs
-        named = equation.input.replace("...", "")
-        letters = equation.input.replace("...", "." * (inputs.ndim - len(named)))
+        equation = _Equation(layer.equation)
+        inputs = call.inputs
+        named_axes = equation.input.replace("...", "")
+        # This has a character for each axis of the inputs: its letter, or a dot if it has none.
+        all_axes = equation.input.replace("...", "." * (inputs.ndim - len(named_axes)))
+        sample_axes = "".join(
+            axis for axis in named_axes if axis in equation.output and axis not in equation.kernel
+        )
         if call.mask is not None:
-            leading = letters[: call.mask.ndim].replace(".", "")
-            if all(axis in equation.output and axis not in equation.kernel for axis in leading):
+            masked_axes = all_axes[: call.mask.ndim].replace(".", "")
+            if set(masked_axes) <= set(sample_axes):
                 inputs = call.unpadded(inputs)
-        samples = "".join(a for a in named if a in equation.output and a not in equation.kernel)
-        rows = np.einsum(
-            f"{equation.input}->{equation.groups}...{samples}{equation.summed}", inputs
-        )
-        sizes = dict(zip(letters, inputs.shape, strict=True))
-        groups, dim = (
-            math.prod(map(sizes.__getitem__, a)) for a in (equation.groups, equation.summed)
-        )
+        row_axes = f"{equation.groups}...{sample_axes}{equation.summed}"
+        rows = np.einsum(f"{equation.input}->{row_axes}", inputs)
+        sizes = dict(zip(all_axes, inputs.shape, strict=True))
+        groups = math.prod(sizes[axis] for axis in equation.groups)
+        dim = math.prod(sizes[axis] for axis in equation.summed)
         yield "kernel", rows.reshape(groups, -1, dim)
 
 
 class EmbeddingAdapter(Adapter):
     def sites(self, layer: Any) -> list[Site]:
-        return [with_lora(layer, "embeddings", Part, lookup=True)]
+        return [make_site(layer, "embeddings", Part, lookup=True)]
 
     def widened(self, layer: Any, size: int) -> dict[str, Any]:
         return {"input_dim": size}
@@ -113,6 +122,8 @@ class EmbeddingAdapter(Adapter):
 
 
 class ReversibleEmbeddingAdapter(EmbeddingAdapter):
+    """An embedding that also turns hidden states into logits, when called with `reverse`."""
+
     def sites(self, layer: Any) -> list[Site]:
         if layer.tie_weights:
             return super().sites(layer)

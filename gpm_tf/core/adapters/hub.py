@@ -24,9 +24,9 @@ def preprocessed(model: keras.Layer, inputs: Any) -> Any:
     """Sends raw strings or images through a task's preprocessor, as its `fit` does."""
     if not has_preprocessor(model):
         return inputs
-    names = model.input if isinstance(model.input, Mapping) else None
-    if names and isinstance(inputs, Mapping) and set(inputs) == set(names):
-        return inputs  # They have been through it.
+    is_keyed = isinstance(model.input, Mapping) and isinstance(inputs, Mapping)
+    if is_keyed and model.input and set(inputs) == set(model.input):
+        return inputs  # They have the keys of the model's inputs, so they are preprocessed already.
     return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
 
 
@@ -38,17 +38,17 @@ def made_up_samples(model: Any) -> Any:
 
 
 def preprocessing(model: Any) -> Any:
-    """Returns a task's preprocessor as a config without names, which is equal for two alike."""
+    """Returns a task's preprocessor as a config without names, so that two can be compared."""
     if not has_preprocessor(model):
         return None
-    return _without_names(keras.saving.serialize_keras_object(model.preprocessor))
+    return _strip_names(keras.saving.serialize_keras_object(model.preprocessor))
 
 
-def _without_names(config: Any) -> Any:
+def _strip_names(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     ignored = "name", "shared_object_id", "build_config"
-    return {key: _without_names(value) for key, value in config.items() if key not in ignored}
+    return {key: _strip_names(value) for key, value in config.items() if key not in ignored}
 
 
 def is_vocabulary(model: Any, layer: keras.Layer) -> bool:
@@ -58,7 +58,10 @@ def is_vocabulary(model: Any, layer: keras.Layer) -> bool:
 
 
 def with_vocabulary(model: Any, size: int) -> keras.Model:
-    """Returns a copy with more tokens. A preset's config holds that number, so none is shared."""
+    """Returns a copy of the model whose vocabulary has `size` tokens.
+
+    The backbone's config holds that number, so the whole backbone is rebuilt. No layer is shared.
+    """
     backbone = getattr(model, "backbone", model)
     wide = type(backbone).from_config(backbone.get_config() | {"vocabulary_size": size})
     if setup := lora.setup_of(backbone):
@@ -66,12 +69,13 @@ def with_vocabulary(model: Any, size: int) -> keras.Model:
     if backbone is not model:
         parts = {"backbone": wide, "preprocessor": model.preprocessor}
         wide = type(model).from_config(model.get_config() | parts)
-    for old, new in zip(weighted_layers(model), weighted_layers(wide), strict=True):
-        new.trainable = old.trainable
-        pairs = zip(*(internals.own_weights(one).values() for one in (old, new)), strict=True)
-        for before, after in pairs:
-            start_with(after, backend.to_numpy(before))
-            after.trainable = before.trainable
+    for old_layer, new_layer in zip(weighted_layers(model), weighted_layers(wide), strict=True):
+        new_layer.trainable = old_layer.trainable
+        old_weights = internals.own_weights(old_layer).values()
+        new_weights = internals.own_weights(new_layer).values()
+        for old_weight, new_weight in zip(old_weights, new_weights, strict=True):
+            start_with(new_weight, backend.to_numpy(old_weight))
+            new_weight.trainable = old_weight.trainable
     return wide
 
 
@@ -93,13 +97,12 @@ class PositionEmbeddingAdapter(Adapter):
         return [Site("embeddings", layer.position_embeddings, lookup=True)]
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        shape, positions = call.inputs.shape[:-1], call.arguments.get("positions")
+        shape = call.inputs.shape[:-1]
+        positions = call.arguments.get("positions")
         if positions is None:
             positions = int(call.arguments["start_index"]) + np.arange(shape[-1])
-        yield (
-            "embeddings",
-            call.unpadded(np.broadcast_to(backend.to_numpy(positions), shape)).ravel(),
-        )
+        positions = np.broadcast_to(backend.to_numpy(positions), shape)
+        yield "embeddings", call.unpadded(positions).ravel()
 
 
 class ExpertsAdapter(Adapter):
@@ -114,29 +117,36 @@ class ExpertsAdapter(Adapter):
         names = [name for name, weight in weights.items() if len(weight.shape) == 3]
         sites = []
         for name in names:
-            groups, bias = [0] * (name == names[-1]), weights.get(f"{name}_bias")
-            bias = None if bias is None else Part(bias, (), groups)
-            sites.append(Site(name, Part(weights[name], [1], groups), bias))
+            group_axes = [0] if name == names[-1] else []
+            kernel = Part(weights[name], input_axes=[1], group_axes=group_axes)
+            bias = weights.get(f"{name}_bias")
+            if bias is not None:
+                bias = Part(bias, input_axes=(), group_axes=group_axes)
+            sites.append(Site(name, kernel, bias))
         return sites
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        *first, last = self.sites(layer)
-        tokens, output = call.unpadded(call.inputs), last.kernel
-        yield from ((site.name, tokens) for site in first)
-        # Each family has its own activation. With an identity as its last weight, it shows it.
-        dtype = output.variable.dtype
-        identity = ops.tile(ops.eye(output.dim, dtype=dtype)[None], [output.groups, 1, 1])
-        values = {id(output.variable): identity}
-        if last.bias:
-            values[id(last.bias.variable)] = ops.zeros(identity.shape[:2], dtype)
+        *input_sites, output_site = self.sites(layer)
+        tokens = call.unpadded(call.inputs)
+        for site in input_sites:
+            yield site.name, tokens
+        # Each family of models has its own activation, so the hidden units are read from the layer
+        # itself: it returns them if its last weight is the identity, and its last bias is zero.
+        kernel = output_site.kernel
+        dtype = kernel.variable.dtype
+        identity = ops.tile(ops.eye(kernel.dim, dtype=dtype)[None], [kernel.groups, 1, 1])
+        values = {id(kernel.variable): identity}
+        if output_site.bias:
+            values[id(output_site.bias.variable)] = ops.zeros(identity.shape[:2], dtype)
         with internals.stateless_scope(values):
             hidden = type(layer).call(layer, ops.cast(tokens, dtype))
-        yield last.name, backend.to_numpy(hidden)
+        yield output_site.name, backend.to_numpy(hidden)
 
 
-_BANKS = "MixtralMoe", "QwenMoe", "Qwen3Moe", "Qwen3_5Moe", "GptOss"
+# The mixture-of-experts models whose experts `ExpertsAdapter` describes.
+_EXPERT_FAMILIES = "MixtralMoe", "QwenMoe", "Qwen3Moe", "Qwen3_5Moe", "GptOss"
 
 ADAPTERS: dict[tuple[str, str], Adapter] = {
     ("keras_hub", "PositionEmbedding"): PositionEmbeddingAdapter(),
-    **{("keras_hub", f"{family}Experts"): ExpertsAdapter() for family in _BANKS},
+    **{("keras_hub", f"{family}Experts"): ExpertsAdapter() for family in _EXPERT_FAMILIES},
 }

@@ -12,11 +12,12 @@ import numpy as np
 
 from gpm_tf.core.backend import backend, internals
 
-# Why a weight is free, if `include="trainable"` passed it over. Training it later is a mistake.
+# The reason that is stored for a weight that `include="trainable"` left unprotected. Training such
+# a weight later is a mistake.
 SKIPPED = "not trainable when it was recorded"
-# An axis of any length gets this one in a made-up batch.
+# In a made-up batch, an axis whose length the model leaves open gets this length.
 ANY_LENGTH = 32
-# A small model has at most this many weights.
+# A model counts as small if it has at most this many weights outside its embeddings.
 SMALL_WEIGHTS = 2**20
 
 
@@ -36,14 +37,16 @@ def takes_any_batch(model: keras.Layer) -> bool:
 
 
 def is_small(model: keras.Layer) -> bool:
-    """Whether thousands of examples go through the model quickly. A table costs nothing."""
-    layers = (x for x in weighted_layers(model) if not isinstance(x, keras.layers.Embedding))
+    """Whether thousands of examples go through the model quickly. Embeddings cost no time."""
+    layers = (
+        layer for layer in weighted_layers(model) if not isinstance(layer, keras.layers.Embedding)
+    )
     weights = (weight for layer in layers for weight in internals.own_weights(layer).values())
     return sum(math.prod(weight.shape) for weight in weights) <= SMALL_WEIGHTS
 
 
 def is_stateful(model: keras.Layer) -> bool:
-    """Whether each row of a batch goes on from the same row of the batch before."""
+    """Whether a layer carries its state from one batch to the next, as a stateful RNN does."""
     return any(getattr(layer, "stateful", False) for layer in internals.all_layers(model))
 
 
@@ -66,13 +69,11 @@ def made_up_batch(model: keras.Model) -> list[Any]:
     rng = np.random.RandomState(0)  # Stored signatures rely on its stream, which never changes.
     # Two rows of a narrow table may all fall on one side of an activation's bend.
     is_table = all(len(symbolic.shape) <= 2 for symbolic in model.inputs)
-    rows = 16 if is_table else 2
+    batch_size = 16 if is_table else 2
     batch = []
     for symbolic in model.inputs:
-        shape = [
-            symbolic.shape[0] or rows,
-            *(length or ANY_LENGTH for length in symbolic.shape[1:]),
-        ]
+        lengths = [length or ANY_LENGTH for length in symbolic.shape[1:]]
+        shape = [symbolic.shape[0] or batch_size, *lengths]
         if symbolic.dtype == "string":
             array = np.full(shape, "It is 1 of The, and NOT a.", object)
         elif "float" in symbolic.dtype:
@@ -84,23 +85,26 @@ def made_up_batch(model: keras.Model) -> list[Any]:
 
 
 def old_entries(
-    old: Sequence[int], new: Sequence[int], places: np.ndarray | None = None
+    old: Sequence[int], new: Sequence[int], is_old: np.ndarray | None = None
 ) -> np.ndarray:
     """Marks the entries that a weight had before it grew from the shape `old` to `new`.
 
-    They come first, but along an axis that `places` fits, they are where that is True.
+    Along each axis the old entries come first. The exception is an axis that the mask `is_old`
+    fits, by its length and its number of True values: there they are where it is True.
     """
     mask = np.ones((), bool)
-    for before, after in zip(old, new, strict=True):
-        fits = places is not None and (places.sum(), len(places)) == (before, after)
-        mask = mask[..., None] & (places if fits else np.arange(after) < before)
+    for old_length, new_length in zip(old, new, strict=True):
+        axis_mask = np.arange(new_length) < old_length
+        if is_old is not None and is_old.sum() == old_length and len(is_old) == new_length:
+            axis_mask = is_old
+        mask = mask[..., None] & axis_mask
     return mask
 
 
 def start_with(
-    weight: keras.Variable, values: np.ndarray, places: np.ndarray | None = None
+    weight: keras.Variable, values: np.ndarray, is_old: np.ndarray | None = None
 ) -> None:
     """Assigns the `old_entries` of a weight, which may be larger than `values`."""
     whole = backend.to_numpy(weight).copy()
-    whole[old_entries(values.shape, whole.shape, places)] = values.ravel()
+    whole[old_entries(values.shape, whole.shape, is_old)] = values.ravel()
     weight.assign(whole)

@@ -13,7 +13,11 @@ from gpm_tf.core.adapters.sites import LowRank, Part, Site, is_coarse
 from gpm_tf.core.backend import backend, internals
 
 
-def with_lora(
+def _has_lora(layer: keras.Layer) -> bool:
+    return getattr(layer, "lora_enabled", False)
+
+
+def make_site(
     layer: Any,
     name: str,
     layout: Callable[[Any], Part],
@@ -21,34 +25,40 @@ def with_lora(
     lookup: bool = False,
 ) -> Site:
     """Returns the site of the weight `name`, which may be quantized or have LoRA factors."""
-    weight, quantized = internals.base_weight(layer, name), bool(layer.quantization_mode)
+    weight = internals.base_weight(layer, name)
+    quantized = bool(layer.quantization_mode)
     # Four-bit weights are packed in pairs, so only the unpacked tensor has the matrix's shape.
-    kernel = layout(getattr(layer, name) if quantized else weight)
+    unpacked = getattr(layer, name) if quantized else weight
+    kernel = layout(unpacked)
     kernel.variable = weight
     site = Site(name, kernel, bias, lookup)
-    site.quantized, site.coarse = quantized, is_coarse(weight)
-    if getattr(layer, "lora_enabled", False):
-        down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
+    site.quantized = quantized
+    site.coarse = is_coarse(weight)
+    if _has_lora(layer):
+        down = getattr(layer, f"lora_{name}_a")
+        up = getattr(layer, f"lora_{name}_b")
         site.lora = LowRank(layout(down), up, layer.lora_alpha / layer.lora_rank)
     return site
 
 
 def factors_of(layer: Any) -> tuple[keras.Variable, keras.Variable, keras.Variable]:
     """Returns the weight of a layer with LoRA, and its A and B."""
-    name = "embeddings" if hasattr(layer, "lora_embeddings_a") else "kernel"
-    down, up = (getattr(layer, f"lora_{name}_{factor}") for factor in "ab")
-    return internals.base_weight(layer, name), down, up
+    if hasattr(layer, "lora_embeddings_a"):
+        weight = internals.base_weight(layer, "embeddings")
+        return weight, layer.lora_embeddings_a, layer.lora_embeddings_b
+    return internals.base_weight(layer, "kernel"), layer.lora_kernel_a, layer.lora_kernel_b
 
 
 def mergeable_layers(model: keras.Layer) -> list[keras.Layer]:
     """Returns the layers with LoRA factors, and refuses a model in which any is quantized."""
-    layers = [one for one in internals.all_layers(model) if getattr(one, "lora_enabled", False)]
-    if quantized := next((layer.name for layer in layers if layer.quantization_mode), None):
-        raise ValueError(
-            f"Merging would round away what the factors of quantized layers such as '{quantized}' "
-            "have learned. Keep the factors, and train on with them: the memory protects their "
-            "product."
-        )
+    layers = list(filter(_has_lora, internals.all_layers(model)))
+    for layer in layers:
+        if layer.quantization_mode:
+            raise ValueError(
+                "Merging would round away what the factors of quantized layers such as "
+                f"'{layer.name}' have learned. Keep the factors, and train on with them: the "
+                "memory protects their product."
+            )
     return layers
 
 
@@ -60,16 +70,15 @@ def merged(layer: keras.Layer) -> np.ndarray:
 
 def values_for(layer: keras.Layer, twin: keras.Layer) -> dict[int, Any]:
     """Returns values by id under which `layer` has the weights of `twin`. Either may have LoRA."""
-    given = internals.own_weights(twin)
-    base = factors_of(twin)[0] if getattr(twin, "lora_enabled", False) else None
+    twin_weights = internals.own_weights(twin)
     values = {}
     for key, weight in internals.own_weights(layer).items():
         if "lora_" in key:
             values[id(weight)] = keras.ops.zeros(weight.shape, weight.dtype)
-        elif given[key] is base:
+        elif _has_lora(twin) and twin_weights[key] is factors_of(twin)[0]:
             values[id(weight)] = keras.ops.convert_to_tensor(merged(twin), weight.dtype)
         else:
-            values[id(weight)] = backend.read(given[key])
+            values[id(weight)] = backend.read(twin_weights[key])
     return values
 
 
@@ -88,24 +97,30 @@ def fold(layer: keras.Layer) -> None:
 
 
 def is_dead(layer: keras.Layer) -> bool:
-    """Keras saves the factors merged into the weight, and loads two zeros, which cannot learn."""
-    enabled = getattr(layer, "lora_enabled", False) and hasattr(layer, "lora_alpha")
-    return enabled and not any(backend.to_numpy(one).any() for one in factors_of(layer)[1:])
+    """Whether both factors are zero, so that neither gets a gradient.
+
+    Keras saves the factors merged into the weight, and loads them as zeros.
+    """
+    if not _has_lora(layer) or not hasattr(layer, "lora_alpha"):
+        return False
+    return not any(backend.to_numpy(factor).any() for factor in factors_of(layer)[1:])
 
 
 def setup_of(backbone: keras.Layer) -> dict[str, Any] | None:
     """Returns what a KerasHub backbone's `enable_lora` has done, which its config does not hold."""
-    if (rank := internals.lora_rank_of(backbone)) is None:
+    rank = internals.lora_rank_of(backbone)
+    if rank is None:
         return None
     layers = internals.all_layers(backbone)
-    names = {layer.name for layer in layers if getattr(layer, "lora_enabled", False)}
-    return {"rank": int(rank), "names": sorted(names), "trainable": [x.trainable for x in layers]}
+    names = {layer.name for layer in layers if _has_lora(layer)}
+    trainable = [layer.trainable for layer in layers]
+    return {"rank": int(rank), "names": sorted(names), "trainable": trainable}
 
 
 def set_up(backbone: Any, setup: dict[str, Any]) -> None:
-    """Undoes `setup_of`, on a backbone that was made from its config."""
+    """Enables LoRA as `setup_of` described it, on a backbone that was made from its config."""
     layers = internals.all_layers(backbone)
-    if not any(getattr(layer, "lora_enabled", False) for layer in layers):
+    if not any(map(_has_lora, layers)):
         backbone.enable_lora(setup["rank"], setup["names"])
         for layer, trainable in zip(layers, setup["trainable"], strict=True):
             if layer.trainable != trainable:
@@ -114,5 +129,5 @@ def set_up(backbone: Any, setup: dict[str, Any]) -> None:
 
 def trains_factors_alone(model: keras.Layer) -> bool:
     """Whether some of LoRA's factors train, and no other matrix does."""
-    matrices = (one for one in model.trainable_weights if one.ndim > 1)
-    return {one.name.startswith("lora_") for one in matrices} == {True}
+    matrices = (weight for weight in model.trainable_weights if weight.ndim > 1)
+    return {matrix.name.startswith("lora_") for matrix in matrices} == {True}

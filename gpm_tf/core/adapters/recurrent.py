@@ -9,12 +9,12 @@ import keras
 import numpy as np
 
 from gpm_tf.core.adapters.base import BY_NAME, Adapter, Call
-from gpm_tf.core.adapters.convolution import channels_last, patches
+from gpm_tf.core.adapters.convolution import extract_patches, to_channels_last
 from gpm_tf.core.adapters.sites import Part, Site
 from gpm_tf.core.backend import backend
 
 
-def _input_and_state(call: Call) -> tuple[np.ndarray, np.ndarray]:
+def _read_input_and_state(call: Call) -> tuple[np.ndarray, np.ndarray]:
     state = keras.tree.flatten(call.arguments["states"])[0]
     return call.unpadded(call.inputs), call.unpadded(backend.to_numpy(state))
 
@@ -27,7 +27,7 @@ class CellAdapter(Adapter):
         ]
 
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        inputs, state = _input_and_state(call)
+        inputs, state = _read_input_and_state(call)
         yield "kernel", inputs
         yield "recurrent_kernel", state
 
@@ -36,8 +36,9 @@ class GRUCellAdapter(CellAdapter):
     """With `reset_after` each kernel has a bias; without, the candidate reads the reset state."""
 
     def sites(self, layer: Any) -> list[Site]:
-        recurrent, split = layer.recurrent_kernel, 2 * layer.units
+        recurrent = layer.recurrent_kernel
         if not layer.reset_after:
+            split = 2 * layer.units  # The two gates' columns come before the candidate's.
             return [
                 Site("kernel", layer.kernel, layer.bias),
                 Site("recurrent_kernel", Part(recurrent, window=(1, 0, split))),
@@ -53,7 +54,7 @@ class GRUCellAdapter(CellAdapter):
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
         yield from super().rows(layer, call)
         if not layer.reset_after:
-            inputs, state = _input_and_state(call)
+            inputs, state = _read_input_and_state(call)
             gate = slice(layer.units, 2 * layer.units)
             reset = inputs @ backend.to_numpy(layer.kernel)[:, gate]
             reset += state @ backend.to_numpy(layer.recurrent_kernel)[:, gate]
@@ -64,11 +65,16 @@ class GRUCellAdapter(CellAdapter):
 
 class ConvLSTMCellAdapter(CellAdapter):
     def rows(self, layer: Any, call: Call) -> Iterator[tuple[str, np.ndarray]]:
-        inputs, state = (channels_last(x, layer.data_format) for x in _input_and_state(call))
-        size, ones = layer.kernel_size, (1,) * layer.rank
-        for rows in patches(inputs, size, layer.strides, layer.dilation_rate, layer.padding):
+        inputs, state = (
+            to_channels_last(array, layer.data_format) for array in _read_input_and_state(call)
+        )
+        size = layer.kernel_size
+        ones = (1,) * layer.rank
+        for rows in extract_patches(
+            inputs, size, layer.strides, layer.dilation_rate, layer.padding
+        ):
             yield "kernel", rows
-        for rows in patches(state, size, ones, ones, "same"):
+        for rows in extract_patches(state, size, ones, ones, "same"):
             yield "recurrent_kernel", rows
 
 

@@ -48,17 +48,22 @@ class Part:
     ) -> None:
         self.variable = variable
         self.window = window
-        self._sliced = list(variable.shape)
+        self._sliced_shape = list(variable.shape)
         if window:
-            self._sliced[window[0]] = window[2] - window[1]
-        self._shape = self._sliced if shape is None else list(shape)
-        axes, groups = range(len(self._shape)), list(group_axes)
-        inputs = [a for a in axes[:-1] if a not in groups] if input_axes is None else [*input_axes]
-        outputs = [axis for axis in axes if axis not in groups + inputs]
-        self._order = groups + inputs + outputs
-        self.groups, self.dim, self.out = (
-            math.prod(self._shape[axis] for axis in kind) for kind in (groups, inputs, outputs)
-        )
+            axis, start, stop = window
+            self._sliced_shape[axis] = stop - start
+        self._shape = self._sliced_shape if shape is None else list(shape)
+
+        axes = range(len(self._shape))
+        group_axes = list(group_axes)
+        if input_axes is None:
+            input_axes = [axis for axis in axes[:-1] if axis not in group_axes]
+        input_axes = list(input_axes)
+        output_axes = [axis for axis in axes if axis not in group_axes + input_axes]
+        self.groups = math.prod(self._shape[axis] for axis in group_axes)
+        self.dim = math.prod(self._shape[axis] for axis in input_axes)
+        self.out = math.prod(self._shape[axis] for axis in output_axes)
+        self._order = group_axes + input_axes + output_axes
         self._in_order = self._order == sorted(self._order)
 
     @property
@@ -81,10 +86,10 @@ class Part:
         if not self._in_order:
             matrix = ops.reshape(matrix, [self._shape[axis] for axis in self._order])
             matrix = ops.transpose(matrix, np.argsort(self._order).tolist())
-        tensor = ops.reshape(matrix, self._sliced)
+        tensor = ops.reshape(matrix, self._sliced_shape)
         if self.window:
             axis, start, stop = self.window
-            padding = [(0, 0)] * len(self._sliced)
+            padding = [(0, 0)] * len(self._sliced_shape)
             padding[axis] = (start, self.variable.shape[axis] - stop)
             tensor = ops.pad(tensor, padding)
         return tensor
@@ -97,7 +102,10 @@ def is_coarse(weight: keras.Variable) -> bool:
 
 def split_rows(matrix: Tensor, parts: list[Part]) -> list[Tensor]:
     """Cuts a matrix `[groups, d, out]` into the rows of a kernel and of any bias."""
-    return [matrix[:, : parts[0].dim], matrix[:, parts[0].dim :]] if parts[1:] else [matrix]
+    if len(parts) == 1:
+        return [matrix]
+    kernel_rows = parts[0].dim
+    return [matrix[:, :kernel_rows], matrix[:, kernel_rows:]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,15 +127,21 @@ class LowRank:
         return self.up.shape[0]
 
     def spread(self, ups: Tensor) -> Tensor:
-        """Puts each of n Bs once for each head on a diagonal: `[n · groups, heads · r, out]`."""
+        """Turns each of n Bs into a block-diagonal matrix, with a copy of it for each head.
+
+        The result is `[n · groups, heads · r, out]`.
+        """
         heads = self.down.out // self.rank
         blocks = ops.eye(heads, dtype=ups.dtype)[:, None, :, None] * ups[:, None, :, None, :]
         blocks = ops.reshape(blocks, [ups.shape[0], self.down.out, -1])
-        return ops.repeat(blocks, self.down.groups, axis=0) if self.down.groups > 1 else blocks
+        if self.down.groups > 1:
+            return ops.repeat(blocks, self.down.groups, axis=0)
+        return blocks
 
     def fold(self, matrix: Tensor) -> Tensor:
         """The transpose of `spread`: sums the diagonal blocks."""
-        heads, groups = self.down.out // self.rank, self.down.groups
+        heads = self.down.out // self.rank
+        groups = self.down.groups
         shape = matrix.shape[0] // groups, groups, heads, self.rank, heads, self.up.shape[1]
         diagonal = ops.eye(heads, dtype=matrix.dtype)[:, None, :, None]
         return ops.sum(ops.reshape(matrix, shape) * diagonal, (1, 2, 4))
@@ -163,10 +177,11 @@ class Site:
     (1, 6, 3)
     """
 
-    # Set for Keras' own layers. A `coarse` kernel has under 32 bits, and can learn only through
-    # LoRA. The values of a `quantized` one count as zeros.
+    # The adapters of Keras' own layers set the next three. This one holds any LoRA factors.
     lora: LowRank | None = None
+    # Whether the kernel has under 32 bits, so that it can learn only through LoRA.
     coarse: bool = False
+    # Whether the kernel is quantized. It never changes then, and its values count as zeros.
     quantized: bool = False
 
     def __init__(
@@ -177,31 +192,40 @@ class Site:
         lookup: bool = False,
         effective: Callable[[], Any] | None = None,
     ) -> None:
-        self.name, self.lookup, self.effective = name, lookup, effective
-        self.kernel = kernel if isinstance(kernel, Part) else Part(kernel)
-        self.bias = bias if bias is None or isinstance(bias, Part) else Part(bias, input_axes=())
-        self.parts = [self.kernel] if self.bias is None else [self.kernel, self.bias]
+        if not isinstance(kernel, Part):
+            kernel = Part(kernel)
+        if bias is not None and not isinstance(bias, Part):
+            bias = Part(bias, input_axes=())
+        self.name = name
+        self.lookup = lookup
+        self.effective = effective
+        self.kernel = kernel
+        self.bias = bias
+        self.parts = [part for part in (kernel, bias) if part is not None]
         self.dim = sum(part.dim for part in self.parts)
-        wanted = (self.kernel.groups, 1, self.kernel.out)
-        if self.bias and (self.bias.groups, self.bias.dim, self.bias.out) != wanted:
+        if bias and (bias.groups, bias.dim, bias.out) != (kernel.groups, 1, kernel.out):
             raise ValueError(f"The bias of site '{name}' must have one value for each output.")
 
     @property
     def variables(self) -> list[keras.Variable]:
         """The kernel, any bias, and any LoRA factors."""
-        factors = [self.lora.down.variable, self.lora.up] if self.lora else []
-        return [*(part.variable for part in self.parts), *factors]
+        variables = [part.variable for part in self.parts]
+        if self.lora:
+            variables += [self.lora.down.variable, self.lora.up]
+        return variables
+
+    def _read_kernel(self) -> Tensor:
+        """Returns the kernel as `[groups, d, out]`, without what LoRA adds to it."""
+        part = self.kernel
+        if self.quantized:
+            return ops.zeros([part.groups, part.dim, part.out])
+        weight = self.effective() if self.effective else part.variable
+        dtype = "float32" if self.coarse else part.variable.dtype
+        return part.to_matrix(ops.cast(backend.read(weight), dtype))
 
     def tensor(self) -> Tensor:
         """Returns the matrix that the layer applies, as `[groups, d, out]`."""
-        part = self.kernel
-        if self.quantized:
-            kernel = ops.zeros([part.groups, part.dim, part.out])
-        else:
-            value = backend.read(self.effective() if self.effective else part.variable)
-            kernel = part.to_matrix(
-                ops.cast(value, "float32" if self.coarse else part.variable.dtype)
-            )
+        kernel = self._read_kernel()
         if self.lora:
             kernel = kernel + ops.cast(self.lora.product(), kernel.dtype)
         if self.bias is None:
@@ -210,27 +234,30 @@ class Site:
         return ops.concatenate([kernel, ops.cast(bias, kernel.dtype)], axis=1)
 
     def distance(self, anchor: Tensor) -> Tensor:
-        """Returns the matrix less an `anchor`, which may have only its first columns."""
+        """Returns the matrix minus `anchor`, in the columns that `anchor` has."""
         if self.quantized:  # Its kernel counts as zeros, and has not moved.
             is_bias = ops.arange(self.dim) >= self.kernel.dim
             anchor = anchor * ops.cast(is_bias, anchor.dtype)[:, None]
         return self.tensor()[:, :, : anchor.shape[2]] - anchor
 
     def widened(self, matrix: Tensor) -> Tensor:
-        """Adds zeros for the columns that a matrix lacks."""
-        extra = self.kernel.out - matrix.shape[2]
-        return ops.pad(matrix, [(0, 0), (0, 0), (0, extra)]) if extra else matrix
+        """Pads a matrix from before the layer was widened with zeros for the new columns."""
+        new_columns = self.kernel.out - matrix.shape[2]
+        if not new_columns:
+            return matrix
+        return ops.pad(matrix, [(0, 0), (0, 0), (0, new_columns)])
 
     def put(self, anchor: Tensor, values: dict[int, Tensor]) -> None:
-        """Puts into `values`, by the variables' ids, those under which the matrix is `anchor`."""
+        """Adds to `values`, by id, the values of the variables that make the matrix `anchor`."""
         is_partial = anchor.shape[2] < self.kernel.out or any(part.window for part in self.parts)
         if is_partial and not self.quantized:
+            # The anchor covers a part of each variable. Subtract the change there; keep the rest.
             pieces = split_rows(self.widened(self.distance(anchor)), self.parts)
             for part, piece in zip(self.parts, pieces, strict=True):
-                now: Tensor = values.get(id(part.variable), backend.read(part.variable))
-                values[id(part.variable)] = now - ops.cast(part.from_matrix(piece), now.dtype)
+                value: Tensor = values.get(id(part.variable), backend.read(part.variable))
+                values[id(part.variable)] = value - ops.cast(part.from_matrix(piece), value.dtype)
             return
-        if self.lora:  # The anchor has what LoRA had added by then.
+        if self.lora:  # The anchor already includes the product of the factors.
             values[id(self.lora.up)] = ops.zeros(self.lora.up.shape, self.lora.up.dtype)
         if not self.quantized:
             for part, piece in zip(self.parts, split_rows(anchor, self.parts), strict=True):
@@ -242,7 +269,7 @@ class Site:
 
 
 def is_pruned(matrix: np.ndarray) -> bool:
-    """Whether a tenth of the entries are exactly 0, in the rows and columns that are in use."""
+    """Whether over a tenth of the entries are exactly 0, in the rows and columns in use."""
     is_zero = matrix.reshape(-1, matrix.shape[-1]) == 0
     in_use = is_zero[~is_zero.all(axis=1)][:, ~is_zero.all(axis=0)]
     return bool(10 * in_use.sum() > in_use.size)
