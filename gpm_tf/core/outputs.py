@@ -1,7 +1,7 @@
 """What a model's outputs mean, and random errors that stand in for the labels of an old task.
 
 The errors have a mean of zero, and the curvature of the output's loss as their covariance. So the
-gradients that they send back measure the curvature along each weight, with no labels.
+gradients that they send back measure the curvature along each weight, with no labels, as in K-FAC.
 
 Where a classifier is sure, the true curvature vanishes, though a large change would still do harm.
 There the errors take the curvature tanh(m / 2) / 2m of the parabola that bounds the loss from
@@ -12,6 +12,7 @@ has fitted its data and a language model that never will.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,16 +23,20 @@ from keras import ops, tree
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 
-KINDS = ("logits", "probabilities", "sigmoid_logits", "sigmoid", "regression", "embedding")
-# The kinds that choose one of several classes, and those that choose nothing.
-SOFTMAX, CONTINUOUS = KINDS[:2], KINDS[4:]
+# The kinds of output that choose one of several classes.
+SOFTMAX = ("logits", "probabilities")
+# The kinds of output that are quantities, and no choice of a class.
+CONTINUOUS = ("regression", "embedding")
+# Every kind of output. The two sigmoid kinds answer yes or no for each label.
+KINDS = (*SOFTMAX, "sigmoid_logits", "sigmoid", *CONTINUOUS)
 # One of `KINDS` for all outputs, or one for each in a list or a dict by name.
 Kinds = str | Sequence[str] | Mapping[str, str] | None
 
 # Only these packages' names say what a function computes. A user may call one anything.
 _FRAMEWORKS = ("keras", "tensorflow", "jax", "torch")
-# By a part of the name of one of Keras' losses. The first that fits counts. Under any other loss
-# the activation tells, and else the output is a regression, whose curvature `scale.py` measures.
+# The kind of output that each of Keras' losses implies, by a part of the loss's name. The first
+# match counts. Under any other loss the activation decides, and failing that the output is taken
+# for a regression, whose curvature `scale.py` measures.
 _BY_LOSS = {
     "logits": ("categorical_hinge", "ctc"),
     "probabilities": ("categorical_", "kl_divergence"),
@@ -39,8 +44,11 @@ _BY_LOSS = {
     "sigmoid": ("binary_crossentropy", "binary_focal", "dice", "tversky"),
     "embedding": ("cosine", "circle"),
 }
+# The kind that an output has instead if its loss has `from_logits=True`.
 _FROM_LOGITS = {"probabilities": "logits", "sigmoid": "sigmoid_logits"}
+# Keeps the logarithm and the reciprocal of a probability of 0 finite in float32.
 _TINY = 1e-30
+# Errors are drawn for this many scores at a time, so that temporary arrays stay small.
 _CHUNK_ENTRIES = 2**19
 
 
@@ -50,7 +58,7 @@ class Output:
 
     Attributes:
         kind: One of `KINDS`, or `None` if that is unknown.
-        weight: That of its loss, against the heaviest one's.
+        weight: The weight of its loss, divided by the largest such weight.
         trained: False if the model is compiled with no loss for it.
     """
 
@@ -69,48 +77,81 @@ def check_kinds(kinds: Kinds) -> None:
 
 def describe(model: keras.Layer, outputs: Any, given: Kinds) -> list[Output]:
     """Tells each output's kind from `given`, else its compiled loss, else its activation."""
-    paths = [path for path, _ in tree.flatten_with_path(outputs)]
-    names = list(getattr(model, "output_names", None) or [])
-    if isinstance(outputs, Mapping) or len(names) != len(paths):
-        names = [str(path[0]) if path else model.name for path in paths]
+    names = _name_outputs(model, outputs)
     if isinstance(given, list | tuple) and len(given) != len(names):
         raise ValueError(f"`outputs` has {len(given)} kinds, but the model's outputs are {names}.")
     if isinstance(given, Mapping) and not set(given) <= set(names):
         raise ValueError(f"`outputs` names {list(given)}, but the model's outputs are {names}.")
 
-    def spread(setting: Any) -> list[Any]:
-        if isinstance(setting, Mapping):
-            return [setting.get(name) for name in names]
-        flat = tree.flatten(setting)
-        return (
-            flat if len(flat) == len(names) else [flat[0] if len(flat) == 1 else None] * len(names)
-        )
-
-    losses, weights = map(spread, internals.compiled_losses(model))
-    weights = [1.0 if weight is None else float(weight) for weight in weights]
-    trained = [
-        bool(w) and (x is not None or not any(losses)) for x, w in zip(losses, weights, strict=True)
-    ]
-    heaviest = max((abs(w) for w, on in zip(weights, trained, strict=True) if on), default=1.0)
+    compiled_losses, loss_weights = internals.compiled_losses(model)
+    losses = _match_to_outputs(compiled_losses, names)
+    weights, trained = _weigh_losses(losses, _match_to_outputs(loss_weights, names))
     operations = internals.last_operations(model)
-    operations = operations if len(operations) == len(names) else [None] * len(names)
-    found = zip(tree.flatten(outputs), spread(given), losses, operations, strict=True)
-    kinds = [kind or _read_kind(loss, operation, value) for value, kind, loss, operation in found]
-    weights = [abs(w) / heaviest if on else 1.0 for w, on in zip(weights, trained, strict=True)]
+    if len(operations) != len(names):
+        operations = [None] * len(names)
+    evidence = zip(
+        _match_to_outputs(given, names), losses, operations, tree.flatten(outputs), strict=True
+    )
+    kinds = [
+        kind or _infer_kind(loss, operation, value) for kind, loss, operation, value in evidence
+    ]
     return list(map(Output, names, kinds, weights, trained))
+
+
+def _name_outputs(model: keras.Layer, outputs: Any) -> list[str]:
+    """Returns the model's own names for its outputs if they fit, and else their keys or indices."""
+    paths = [path for path, _ in tree.flatten_with_path(outputs)]
+    names = list(getattr(model, "output_names", None) or [])
+    if len(names) == len(paths) and not isinstance(outputs, Mapping):
+        return names
+    if not all(paths):  # A single tensor has an empty path.
+        return [model.name]
+    return [str(path[0]) for path in paths]
+
+
+def _match_to_outputs(setting: Any, names: list[str]) -> list[Any]:
+    """Returns a value for each output, from a dict by name, a list, or one value for all."""
+    if isinstance(setting, Mapping):
+        return [setting.get(name) for name in names]
+    values = tree.flatten(setting)
+    if len(values) == len(names):
+        return values
+    if len(values) == 1:
+        return values * len(names)
+    return [None] * len(names)
+
+
+def _weigh_losses(losses: list[Any], loss_weights: list[Any]) -> tuple[list[float], list[bool]]:
+    """Returns each output's `Output.weight` and `Output.trained`."""
+    weights = [1.0 if weight is None else abs(float(weight)) for weight in loss_weights]
+    trained = [
+        weight != 0 and (loss is not None or not any(losses))
+        for loss, weight in zip(losses, weights, strict=True)
+    ]
+    heaviest = max(itertools.compress(weights, trained), default=1.0)
+    relative_weights = [1.0] * len(weights)
+    for index, weight in enumerate(weights):
+        if trained[index]:
+            relative_weights[index] = weight / heaviest
+    return relative_weights, trained
 
 
 def of_graph(model: keras.Layer) -> list[Output]:
     """Describes the outputs of a Functional or Sequential model. Those of any other are unknown."""
-    return (
-        describe(model, internals.graph_ends(model)[1], None) if internals.nodes_of(model) else []
-    )
+    if not internals.nodes_of(model):
+        return []
+    return describe(model, internals.graph_ends(model)[1], None)
 
 
-def labels_of(y: Any, found: Sequence[Output], count: int) -> list[Any]:
+def labels_of(y: Any, outputs: Sequence[Output], count: int) -> list[Any]:
     """Returns the labels of each of `count` outputs, or `None` where they cannot be matched."""
-    labels = [y.get(one.name) for one in found] if isinstance(y, Mapping) else tree.flatten(y)
-    return labels if len(labels) == count else [None] * count
+    if isinstance(y, Mapping):
+        labels = [y.get(output.name) for output in outputs]
+    else:
+        labels = tree.flatten(y)
+    if len(labels) != count:
+        return [None] * count
+    return labels
 
 
 def is_scored(value: Any) -> bool:
@@ -118,21 +159,27 @@ def is_scored(value: Any) -> bool:
     return bool(ops.is_tensor(value) and "float" in str(value.dtype) and len(value.shape))
 
 
-def _framework_name(function: Any) -> str:
+def _get_framework_name(function: Any) -> str:
     """Returns the name of a framework's own function or class, and "" for any other."""
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return getattr(function, "__name__", "") if package in _FRAMEWORKS else ""
+    if package not in _FRAMEWORKS:
+        return ""
+    return getattr(function, "__name__", "")
 
 
-def _read_kind(loss: Any, operation: Any, value: Any) -> str | None:
-    kind = _from_loss(loss) or _from_activation(operation, value)
-    return "regression" if kind is None and loss is not None else kind
+def _infer_kind(loss: Any, operation: Any, value: Any) -> str | None:
+    kind = _infer_kind_from_loss(loss) or _infer_kind_from_activation(operation, value)
+    if kind is None and loss is not None:
+        return "regression"
+    return kind
 
 
-def _from_loss(loss: Any) -> str | None:
-    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
-    loss = loss() if isinstance(loss, type) else loss
-    name = _framework_name(getattr(loss, "fn", loss))
+def _infer_kind_from_loss(loss: Any) -> str | None:
+    if isinstance(loss, str):
+        loss = keras.losses.get(loss)
+    if isinstance(loss, type):
+        loss = loss()
+    name = _get_framework_name(getattr(loss, "fn", loss))
     from_logits = isinstance(loss, keras.Loss) and loss.get_config().get("from_logits")
     for kind, words in _BY_LOSS.items():
         if any(word in name for word in words):
@@ -140,38 +187,50 @@ def _from_loss(loss: Any) -> str | None:
     return None
 
 
-def _from_activation(operation: Any, value: Any) -> str | None:
-    name = _framework_name(getattr(operation, "activation", type(operation)))
-    if name.lower() in ("softmax", "sigmoid"):
-        return "probabilities" if name.lower() == "softmax" else "sigmoid"
+def _infer_kind_from_activation(operation: Any, value: Any) -> str | None:
+    name = _get_framework_name(getattr(operation, "activation", type(operation))).lower()
+    if name == "softmax":
+        return "probabilities"
+    if name == "sigmoid":
+        return "sigmoid"
     if isinstance(operation, keras.layers.UnitNormalization):
         return "embedding"
-    logits = internals.noted(value, "logits") if ops.is_tensor(value) else None
-    if logits is not None and backend.is_eager(value):  # A subclassed model's.
-        is_sigmoid = np.allclose(backend.to_numpy(value), backend.to_numpy(ops.sigmoid(logits)))
-        return "sigmoid" if is_sigmoid else "probabilities"
-    return None
+    if not ops.is_tensor(value):
+        return None
+    # A subclassed model has no graph to read, but Keras' activations note their logits on a tensor.
+    logits = internals.noted(value, "logits")
+    if logits is None or not backend.is_eager(value):
+        return None
+    is_sigmoid = np.allclose(backend.to_numpy(value), backend.to_numpy(ops.sigmoid(logits)))
+    return "sigmoid" if is_sigmoid else "probabilities"
 
 
 def scores(value: Tensor, kind: str) -> Tensor:
     """Returns the tensor that the errors apply to: the logits, if the output is probabilities."""
     if kind not in ("probabilities", "sigmoid"):
         return value
-    if internals.noted(value, "logits") is not None:
-        return internals.noted(value, "logits")
+    logits = internals.noted(value, "logits")
+    if logits is not None:
+        return logits
     value = ops.cast(value, "float32")
     if backend.is_eager(value) and (ops.min(value) < 0 or ops.max(value) > 1.001):
         raise ValueError(
             f"An output is taken for '{kind}', but it has values outside [0, 1]. If they are "
             "logits, give the loss `from_logits=True`, or say so with `outputs=`."
         )
-    log = ops.log(value + _TINY)
-    return log if kind == "probabilities" else log - ops.log(1 - value + 1e-7)
+    log_probabilities = ops.log(value + _TINY)
+    if kind == "probabilities":
+        return log_probabilities
+    return log_probabilities - ops.log(1 - value + 1e-7)
 
 
 def from_scores(values: Tensor, kind: str) -> Tensor:
     """Undoes `scores`."""
-    return {"probabilities": ops.softmax, "sigmoid": ops.sigmoid}.get(kind, lambda x: x)(values)
+    if kind == "probabilities":
+        return ops.softmax(values)
+    if kind == "sigmoid":
+        return ops.sigmoid(values)
+    return values
 
 
 def above_the_clip(probabilities: Tensor) -> Tensor:
@@ -199,36 +258,43 @@ def errors(
     An example's loss is taken to be the mean over its positions, as Keras computes it.
     """
     array = backend.to_numpy(values)
-    rows = array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
-    live = np.ones(len(rows), bool)
+    width = array.shape[-1] if array.ndim > 1 else 1
+    rows = array.reshape(-1, width)
+    is_unpadded = np.ones(len(rows), bool)
     if mask is not None and mask.shape == array.shape[: mask.ndim] and mask.size <= len(rows):
-        live = np.repeat(mask.ravel(), len(rows) // mask.size)
-    scale = live * np.float32((weight * len(array) / max(1, live.sum())) ** 0.5)
-    drawn, step = np.empty(rows.shape, np.float32), max(1, _CHUNK_ENTRIES // rows.shape[1])
-    for start in range(0, len(rows), step):
-        part = slice(start, start + step)
-        drawn[part] = rows[part]
+        is_unpadded = np.repeat(mask.ravel(), len(rows) // mask.size)
+    scale = is_unpadded * np.float32((weight * len(array) / max(1, is_unpadded.sum())) ** 0.5)
+
+    drawn = np.empty(rows.shape, np.float32)
+    chunk_size = max(1, _CHUNK_ENTRIES // width)
+    for start in range(0, len(rows), chunk_size):
+        chunk = slice(start, start + chunk_size)
+        drawn[chunk] = rows[chunk]
         if kind in SOFTMAX:
-            _softmax_errors(drawn[part], scale[part], rng)
+            _draw_softmax_errors(drawn[chunk], scale[chunk], rng)
         else:
-            curvature = _curvature(drawn[part], kind)
-            signs = 2 * rng.integers(2, size=drawn[part].shape, dtype=np.int8) - 1
-            drawn[part] = signs * np.sqrt(curvature / rows.shape[1]) * scale[part, None]
+            curvature = _compute_curvature(drawn[chunk], kind)
+            signs = 2 * rng.integers(2, size=drawn[chunk].shape, dtype=np.int8) - 1
+            drawn[chunk] = signs * np.sqrt(curvature / width) * scale[chunk, None]
     return ops.cast(drawn.reshape(array.shape), values.dtype)
 
 
-def _curvature(rows: np.ndarray, kind: str) -> np.ndarray | float:
+def _compute_curvature(rows: np.ndarray, kind: str) -> np.ndarray | float:
+    """Returns the second derivative of the loss at each score, for any kind but a softmax."""
     if kind == "embedding":
         return 1 / np.maximum(np.square(rows).mean(axis=1, keepdims=True), 1e-12)
-    return 2.0 if kind == "regression" else _bound(np.abs(rows))
+    if kind == "regression":
+        return 2.0
+    return _bound_curvature(np.abs(rows))
 
 
-def _bound(margin: np.ndarray) -> np.ndarray:
+def _bound_curvature(margin: np.ndarray) -> np.ndarray:
+    """Returns the curvature of Jaakkola and Jordan's upper bound on the logistic loss."""
     margin = np.maximum(margin, 1e-3)
     return np.tanh(margin / 2) / (2 * margin)
 
 
-def _softmax_errors(logits: np.ndarray, scale: np.ndarray, rng: np.random.Generator) -> None:
+def _draw_softmax_errors(logits: np.ndarray, scale: np.ndarray, rng: np.random.Generator) -> None:
     """Overwrites logits `[n, classes]` with errors.
 
     With p the top class's probability and q the softmax of the others, the curvature is
@@ -236,30 +302,41 @@ def _softmax_errors(logits: np.ndarray, scale: np.ndarray, rng: np.random.Genera
     """
     if logits.shape[1] == 1:
         raise ValueError("A softmax over one output is constant. Is it a 'sigmoid' output?")
-    rows, top = np.arange(len(logits)), logits.argmax(axis=1)
-    best = logits[rows, top]
+    rows = np.arange(len(logits))
+    top = logits.argmax(axis=1)
+    top_logit = logits[rows, top]
     logits[rows, top] = -np.inf
-    second = np.maximum(logits.max(axis=1), best - 1e4)
-    logits -= second[:, None]
-    others = np.exp(logits, out=logits)
+    second_logit = np.maximum(logits.max(axis=1), top_logit - 1e4)
+    logits -= second_logit[:, None]
+    others = np.exp(logits, out=logits)  # This is q times `total`.
     total = np.maximum(others.sum(axis=1), 1)
-    margin = best - second - np.log(total)
+    margin = top_logit - second_logit - np.log(total)
     p = 1 / (1 + np.exp(-margin))
-    size = scale * np.sqrt(np.where(margin > 0, _bound(margin) / p, 1 - p))
-    signed = (2 * rng.integers(2, size=len(rows)) - 1) * np.sqrt(p)
-    drawn = _drawn(others, rng.random(len(rows)) * total)
-    others *= (-size * (signed + 1) / total).astype(np.float32)[:, None]
-    others[rows, top] += size * signed
-    others[rows, drawn] += size
+
+    # The error is size · (±√p (top - q) + (the drawn class - q)). Where the top class has over half
+    # the probability, the bound's curvature takes the place of p (1 - p).
+    size = scale * np.sqrt(np.where(margin > 0, _bound_curvature(margin) / p, 1 - p))
+    signed_root = (2 * rng.integers(2, size=len(rows)) - 1) * np.sqrt(p)
+    drawn_class = _search_running_sums(others, rng.random(len(rows)) * total)
+    others *= (-size * (signed_root + 1) / total).astype(np.float32)[:, None]
+    others[rows, top] += size * signed_root
+    others[rows, drawn_class] += size
 
 
-def _drawn(weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Returns where each row's running sum passes its level: first the block, then within it."""
-    rows, width = np.arange(len(weights)), int(weights.shape[1] ** 0.5) + 1
-    blocks = np.add.reduceat(weights, np.arange(0, weights.shape[1], width), axis=1)
-    running = blocks.cumsum(axis=1)
-    block = np.minimum((running <= levels[:, None]).sum(axis=1), blocks.shape[1] - 1)
-    levels = levels - (running - blocks)[rows, block]
-    places = np.minimum(block[:, None] * width + np.arange(width), weights.shape[1] - 1)
-    within = (weights[rows[:, None], places].cumsum(axis=1) <= levels[:, None]).sum(axis=1)
-    return places[rows, np.minimum(within, width - 1)]
+def _search_running_sums(weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Returns the column at which each row's running sum passes its level.
+
+    It finds the block of columns first, and then the column within it. That spares a running sum
+    over a whole vocabulary.
+    """
+    rows = np.arange(len(weights))
+    width = weights.shape[1]
+    block_size = int(width**0.5) + 1
+    block_sums = np.add.reduceat(weights, np.arange(0, width, block_size), axis=1)
+    running_sums = block_sums.cumsum(axis=1)
+    block = np.minimum((running_sums <= levels[:, None]).sum(axis=1), block_sums.shape[1] - 1)
+
+    remainders = levels - (running_sums - block_sums)[rows, block]
+    columns = np.minimum(block[:, None] * block_size + np.arange(block_size), width - 1)
+    offset = (weights[rows[:, None], columns].cumsum(axis=1) <= remainders[:, None]).sum(axis=1)
+    return columns[rows, np.minimum(offset, block_size - 1)]
