@@ -17,7 +17,8 @@ PathLike = str | os.PathLike[str]
 
 def local_path(name: str, value: PathLike, error: type[Exception] = ValueError) -> pathlib.Path:
     """Returns the argument `name` as a path, and refuses an address such as `gs://bucket/run`."""
-    # `pathlib` has already made one slash of the two in a path object. `C:/` is a drive.
+    # One slash is enough, since `pathlib` turns `gs://` into `gs:/`. A scheme has at least two
+    # letters, which lets a drive such as `C:/` pass.
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", os.fspath(value)):
         raise error(
             f"`{name}` must be a path on this machine, but '{value}' is an address. Mount the "
@@ -30,7 +31,7 @@ def local_path(name: str, value: PathLike, error: type[Exception] = ValueError) 
 @contextlib.contextmanager
 def atomic(path: pathlib.Path) -> Iterator[IO[bytes]]:
     """Opens a file that takes `path`'s place only once it is whole and on disk."""
-    with _temporary(path) as temporary:
+    with _use_temporary_path(path) as temporary:
         with temporary.open("wb") as file:
             yield file
             file.flush()
@@ -41,7 +42,7 @@ def atomic(path: pathlib.Path) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def atomic_folder(path: pathlib.Path) -> Iterator[pathlib.Path]:
     """Gives the path of a folder to write, which then takes `path`'s place."""
-    with _temporary(path) as new:
+    with _use_temporary_path(path) as new:
         yield new
         old = new.with_suffix(".old")
         if path.exists():
@@ -56,8 +57,11 @@ def atomic_folder(path: pathlib.Path) -> Iterator[pathlib.Path]:
 
 
 @contextlib.contextmanager
-def _temporary(path: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Names a sibling of `path`. After a success, it removes those of killed attempts too."""
+def _use_temporary_path(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Gives a temporary path beside `path`, and removes what is there afterwards.
+
+    After a success, it also removes what earlier writers left behind when they were killed.
+    """
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     stale = [
         sibling

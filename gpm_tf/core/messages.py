@@ -33,8 +33,10 @@ def warn(message: str) -> None:
 
 def listed(names: list[str], limit: int = 8) -> str:
     """Joins names for a message, shortening a long list."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit} more"
+    return text
 
 
 def named(variables: Iterable[Any]) -> str:
@@ -46,6 +48,15 @@ def progress(
     batches: Iterable[Any], title: str | None, is_shown: bool, count: int | None = None
 ) -> tqdm[Any]:
     """Shows a bar once the loop has taken three seconds. A log file gets few lines of it."""
-    pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10
-    options = {"delay": 3, "mininterval": pause, "leave": False, "disable": not is_shown}
-    return tqdm(batches, title, count, unit="batch", **options)
+    is_terminal = sys.stderr and sys.stderr.isatty()
+    interval = 0.1 if is_terminal else 10
+    return tqdm(
+        batches,
+        title,
+        count,
+        unit="batch",
+        delay=3,
+        mininterval=interval,
+        leave=False,
+        disable=not is_shown,
+    )

@@ -84,85 +84,101 @@ def export(
         "A SavedModel", "A .keras file from any backend loads there, with its memory."
     )
     models = dict(model) if isinstance(model, Mapping) else {"": model}
-    if not models or not all(isinstance(one, keras.Model) and one.built for one in models.values()):
+    if not models or not all(map(_is_built_model, models.values())):
         raise ValueError(
             f"`model` must be a built Keras model, or a dict of them. Received: {model!r}"
         )
-    first = next(iter(models.values()))
-    memory = memory or memory_of(first)
-    if include_memory and memory is None and not _heads(first):
+    first_model = next(iter(models.values()))
+    memory = memory or memory_of(first_model)
+    if include_memory and memory is None and not _find_heads(first_model):
         raise ValueError(
-            f"Model '{first.name}' has no memory. Pass "
+            f"Model '{first_model.name}' has no memory. Pass "
             "`memory=optimizer.memory`, or `include_memory=False` to export it without one."
         )
     path = files.local_path("path", path).resolve()
     if path.is_file() or (any(path.glob("*")) and not (path / "saved_model.pb").exists()):
         raise FileExistsError(f"'{path}' exists and is not a SavedModel. Choose another folder.")
 
-    archive = _archive(models, input_signature or _signature(first, memory))
+    archive = _build_archive(models, input_signature or _infer_signature(first_model, memory))
     with files.atomic_folder(path) as folder:
         if include_memory and memory is not None:
             snapshot = memory.live.snapshot(list(models.values()))
-            _write_with_memory(
-                archive, snapshot if include_inputs else snapshot.published(), folder
-            )
+            if not include_inputs:
+                snapshot = snapshot.published()
+            _write_with_memory(archive, snapshot, folder)
         else:
             archive.write_out(str(folder), verbose=False)
 
 
-def _signature(model: keras.Model, memory: ProjectionMemory | None) -> list[Any]:
+def _is_built_model(model: Any) -> bool:
+    return isinstance(model, keras.Model) and model.built
+
+
+def _infer_signature(model: keras.Model, memory: ProjectionMemory | None) -> list[Any]:
     if getattr(model, "inputs", None):
         return internals.input_signature(model)
-    # Of a subclassed model Keras knows shapes alone, and with the batch size that built it.
-    seen = memory.live.input_specs.get(id(model)) if memory else None
-    specs = internals.input_signature(model) if seen is None else [seen]
-    return keras.tree.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), specs)
+    # Keras knows only the shapes that built a subclassed model, with that batch's size. The memory
+    # may have seen the dtypes too.
+    if memory and memory.live.input_specs.get(id(model)) is not None:
+        specs = [memory.live.input_specs[id(model)]]
+    else:
+        specs = internals.input_signature(model)
+    return keras.tree.map_structure(
+        lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), specs
+    )
 
 
-def _archive(models: dict[str, keras.Model], signature: list[Any]) -> Any:
-    def endpoint(names: list[str] | str) -> Callable[..., Any]:
+def _build_archive(models: dict[str, keras.Model], signature: list[Any]) -> Any:
+    """Returns an archive with the endpoints of `models`. A lone model has the name ""."""
+
+    def make_endpoint(name: str) -> Callable[..., Any]:
         def serve(*args: Any) -> Any:
-            if isinstance(names, str):
-                return models[names](*args, training=False)
-            return {name: models[name](*args, training=False) for name in names}
+            if name in models:
+                return models[name](*args, training=False)
+            return {key: model(*args, training=False) for key, model in models.items()}
 
         return serve
 
     archive = keras.export.ExportArchive()
     for model in models.values():
         archive.track(model)
-    archive.add_endpoint("serve", endpoint("" if "" in models else list(models)), signature)
+    archive.add_endpoint("serve", make_endpoint(""), signature)
     for name in filter(None, models):
-        archive.add_endpoint(
-            "serve_" + re.sub(r"\W", "_", name, flags=re.A), endpoint(name), signature
-        )
+        archive.add_endpoint("serve" + _make_suffix(name), make_endpoint(name), signature)
     for name, model in models.items():
-        heads = _heads(model)
+        heads = _find_heads(model)
         if len(heads) == 1:
-            suffix = "_" + re.sub(r"\W", "_", name, flags=re.A) if name else ""
-            _add_labels(archive, model, heads[0], signature, suffix)
+            _add_head_endpoints(archive, model, heads[0], signature, _make_suffix(name))
     return archive
 
 
-def _heads(model: keras.Model) -> list[_LabelledHead]:
+def _make_suffix(name: str) -> str:
+    """Returns the ending of a named model's endpoints, which must be identifiers."""
+    if not name:
+        return ""
+    return "_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
+def _find_heads(model: keras.Model) -> list[_LabelledHead]:
     return [layer for layer in internals.all_layers(model) if isinstance(layer, _LabelledHead)]
 
 
-def _add_labels(
+def _add_head_endpoints(
     archive: Any, model: keras.Model, head: _LabelledHead, signature: list[Any], suffix: str
 ) -> None:
     functions, constants = head.endpoints(model)
     for name, function in functions.items():
         archive.add_endpoint(name + suffix, function, signature)
     for name, value in constants.items():
-        archive.add_endpoint(name + suffix, _constant(value), [])
+        archive.add_endpoint(name + suffix, _make_constant_endpoint(value), [])
 
 
-def _constant(value: Any) -> Callable[[], Any]:
+def _make_constant_endpoint(value: Any) -> Callable[[], Any]:
     return lambda: tf.constant(value)
 
 
 def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, Any]) -> None:
+    """Stores `arrays` as variables, and adds an endpoint that returns them by name."""
     shared: dict[tuple[Any, ...], tf.Variable] = {}  # Matrices may share an array.
     variables = {}
     for name, array in arrays.items():
@@ -176,13 +192,18 @@ def _add_arrays(archive: Any, endpoint: str, collection: str, arrays: dict[str, 
     archive.add_endpoint(endpoint, read)
 
 
+def _drop_single_group(array: np.ndarray) -> np.ndarray:
+    """Removes the leading axis of groups, unless the kernel has several."""
+    return array[0] if len(array) == 1 else array
+
+
 def _write_with_memory(archive: Any, snapshot: Snapshot, folder: pathlib.Path) -> None:
-    bases, importances = {}, {}
-    for path, matrix in named_matrices(snapshot.memories).items():
-        basis, importance = matrix.directions.basis, matrix.directions.importance
-        bases[path] = basis[0] if len(basis) == 1 else basis
-        if importance is not None:
-            importances[path] = importance[0] if len(basis) == 1 else importance
+    bases = {}
+    importances = {}
+    for name, matrix in named_matrices(snapshot.memories).items():
+        bases[name] = _drop_single_group(matrix.directions.basis)
+        if matrix.directions.importance is not None:
+            importances[name] = _drop_single_group(matrix.directions.importance)
     _add_arrays(archive, "gpm_bases", "gpm_variables", bases)
     if importances:
         _add_arrays(archive, "gpm_importances", "gpm_importance_variables", importances)
@@ -190,10 +211,21 @@ def _write_with_memory(archive: Any, snapshot: Snapshot, folder: pathlib.Path) -
 
     # The manifest points at the variables, so that the bases are stored once and can be read
     # back without running the graph.
+    checkpoint_keys = _find_checkpoint_keys(folder, bases)
+    stores.write(folder / stores.EXPORT_FILE, storage.encode(snapshot, checkpoint_keys))
+
+
+def _find_checkpoint_keys(folder: pathlib.Path, bases: dict[str, np.ndarray]) -> dict[str, str]:
+    """Returns the key under which the SavedModel's checkpoint holds each basis."""
     reader = tf.train.load_checkpoint(str(folder / "variables" / "variables"))
-    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-    external = {}
+    shapes = reader.get_variable_to_shape_map()
+    dtypes = reader.get_variable_to_dtype_map()
+    keys = {}
     for name, basis in bases.items():
-        alike = (k for k in shapes if tuple(shapes[k]) == basis.shape and dtypes[k] == basis.dtype)
-        external[name] = next(k for k in alike if np.array_equal(reader.get_tensor(k), basis))
-    stores.write(folder / stores.EXPORT_FILE, storage.encode(snapshot, external))
+        alike = (
+            key
+            for key in shapes
+            if tuple(shapes[key]) == basis.shape and dtypes[key] == basis.dtype
+        )
+        keys[name] = next(key for key in alike if np.array_equal(reader.get_tensor(key), basis))
+    return keys
