@@ -143,10 +143,7 @@ class Trainer:
         if state.get("finished"):
             _assign(step.variables, state["variables"])
             return len(losses)
-        optimizer = step.wrap(self.new_optimizer())
-        if self.mixed_precision:
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        optimizer.build(step.trainable_variables)
+        optimizer = self._build_optimizer(step)
         variables = [*step.variables, *optimizer.variables]
         if losses:
             _assign(variables, state["variables"])
@@ -166,15 +163,11 @@ class Trainer:
         def unfinished() -> bool:
             return len(losses) < epochs and not self.schedule.finished(self.learning_rate, losses)
 
-        def finalize() -> None:
-            if step.finalizes_epochs:
-                optimizer.finalize_variable_values(step.trainable_variables)
-
-        finalize()
+        _finalize_epoch(step, optimizer)
         while unfinished():
             epoch = len(losses)
             loss = loop.epoch(task.train, order(epoch), batch_size, before, epoch, epochs)
-            finalize()
+            _finalize_epoch(step, optimizer)
             validation = self._validate(step, task, loss, epoch)
             losses.append(validation.loss)
             values = _read(variables)
@@ -189,6 +182,13 @@ class Trainer:
         outcome = {"losses": losses, "best": None, "variables": _read(step.variables)}
         self._journal.save(fit, {**outcome, "finished": True})
         return len(losses)
+
+    def _build_optimizer(self, step: Step) -> keras.optimizers.Optimizer:
+        optimizer = step.wrap(self.new_optimizer())
+        if self.mixed_precision:
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        optimizer.build(step.trainable_variables)
+        return optimizer
 
     def _shuffled(self, task: Task, batch_size: int, random: np.random.RandomState) -> np.ndarray:
         count, is_table = len(task.train), len(task.spec.input_shape) == 1
@@ -208,6 +208,11 @@ class Trainer:
                 "output folder."
             )
         return validation
+
+
+def _finalize_epoch(step: Step, optimizer: keras.optimizers.Optimizer) -> None:
+    if step.finalizes_epochs:
+        optimizer.finalize_variable_values(step.trainable_variables)
 
 
 def _read(variables: list[Any]) -> list[np.ndarray]:

@@ -123,19 +123,23 @@ class ImageFiles:
                         bar.update()
                     if not read:
                         empty.append(name)
-                if empty and split == "train":
-                    raise self._no_images(empty)
-                if len(empty) == len(names):
-                    raise DataError(
-                        f"{self.root} has no readable {split} images. Put them in a folder per "
-                        f"class, as for training, or remove the {split} folder."
-                    )
-                if empty:
-                    writer.warn(f"{self.root} has no {split} images of: {listing.some(empty)}.")
+                self._report_empty_classes(writer, split, empty)
         if unreadable:
             count = f"{len(unreadable)} unreadable image{'s' if unreadable[1:] else ''}"
             writer.warn(f"Skipped {count} of {len(paths)}: {listing.some(unreadable, 3)}.")
         return names
+
+    def _report_empty_classes(self, writer: cache.Writer, split: str, empty: list[str]) -> None:
+        """Warns of the classes that have no readable image in a split, or refuses the split."""
+        if empty and split == "train":
+            raise self._no_images(empty)
+        if len(empty) == len(self.splits["train"]):
+            raise DataError(
+                f"{self.root} has no readable {split} images. Put them in a folder per "
+                f"class, as for training, or remove the {split} folder."
+            )
+        if empty:
+            writer.warn(f"{self.root} has no {split} images of: {listing.some(empty)}.")
 
     def _no_images(self, names: list[str]) -> DataError:
         return DataError(
