@@ -285,7 +285,7 @@ def test_a_costly_language_model_rehearses_a_quarter_of_the_tokens(monkeypatch, 
 
     layers = L.Embedding(6, 6), Spy(), L.Dense(6)
     model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
-    monkeypatch.setattr(writing, "_from_graph", lambda *_: np.ones((8, 64), "i4"))
+    monkeypatch.setattr(writing, "_write_with_graph", lambda *_: np.ones((8, 64), "i4"))
     anchored(model, LOGITS).update_memory(model)
     model.optimizer.rehearsal_loss(model, np.ones(batch, "i4"))
     assert shapes[-2:] == [(1, rehearsed)] * 2
