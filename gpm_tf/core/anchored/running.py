@@ -11,7 +11,8 @@ import keras
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 
-# A larger model repeats its operations, which are then compiled only once. This was not tuned.
+# A model of up to this many layers is worth compiling whole. A larger one repeats its operations,
+# which the backend then compiles only once. This was not tuned.
 FEW_LAYERS = 32
 
 Function = Callable[[Any], Any]
@@ -44,11 +45,12 @@ class Inference:
     """
 
     def __init__(self, models: Iterable[keras.Layer], function: Function) -> None:
-        self._models, self._function = list(models), function
+        self._models = list(models)
+        self._function = function
         layers = internals.all_layers(*self._models)
-        loops = any(isinstance(layer, keras.layers.RNN) for layer in layers)
+        is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in layers)
         self._compiled: Function | None = None
-        if loops or (backend.compiles_operations and len(layers) <= FEW_LAYERS):
+        if is_recurrent or (backend.compiles_operations and len(layers) <= FEW_LAYERS):
             self._compiled = compiled_if_possible(self._run, backend.compiled_pure)
 
     def __call__(self, batch: Tensor, weights: Mapping[int, Tensor] | None = None) -> Any:
@@ -56,8 +58,10 @@ class Inference:
         with backend.in_step():
             if self._compiled is None:
                 return self._run((weights or {}, batch))
-            own = {id(one): backend.read(one) for model in self._models for one in model.weights}
-            return self._compiled((own | dict(weights or {}), batch))
+            variables = (variable for model in self._models for variable in model.weights)
+            values = {id(variable): backend.read(variable) for variable in variables}
+            values.update(weights or {})
+            return self._compiled((values, batch))
 
     def _run(self, arguments: tuple[Mapping[int, Tensor], Tensor]) -> Any:
         values, batch = arguments

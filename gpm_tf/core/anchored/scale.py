@@ -54,14 +54,15 @@ class LossScale:
     """Keeps running sums of the measurements.
 
     Attributes:
-        state: A slot has the loss's sum, the divergence's sum, and the value for `Scales.columns`.
-            One more slot has the overall scale, and the number of measurements.
+        state: `[3, SLOTS + 1]`, with a column for each slot. Its rows have the loss's sum, the
+            divergence's sum, and the value for `Scales.columns`. The last column has the overall
+            scale, and below it the number of measurements.
     """
 
     def __init__(self, beside: keras.Variable) -> None:
         self._start = np.zeros((3, SLOTS + 1), np.float32)
-        self._start[2, :SLOTS] = 1
-        self._start[0, SLOTS] = 1
+        self._start[2, :SLOTS] = 1  # Each column's scale.
+        self._start[0, SLOTS] = 1  # The overall scale.
         self.state = backend.variable(self._start, beside)
 
     def read(self) -> Tensor:
@@ -82,7 +83,7 @@ class LossScale:
             count = state[1, SLOTS]
             sums = _probe(model, described, slots, batch, ops.cast(count, "int32"))
             sums = DECAY * state[:2, : sums.shape[1]] + backend.over_processes(sums, model)
-            updated = _state_for(sums, slots, count + 1)
+            updated = _build_state(sums, slots, count + 1)
             self.state.assign(ops.where(ops.all(ops.isfinite(updated)), updated, state))
 
         if slots and internals.loss_function(model) is not None:
@@ -108,7 +109,9 @@ def _assign_slots(described: Sequence[Output], values: Sequence[Any]) -> dict[in
     return slots
 
 
-def _state_for(sums: Tensor, slots: Mapping[int, slice], count: Tensor) -> Tensor:
+def _build_state(sums: Tensor, slots: Mapping[int, slice], count: Tensor) -> Tensor:
+    """Returns `LossScale.state`, from the slots' running sums and the number of measurements."""
+
     def ratio(pair: Tensor, otherwise: Tensor) -> Tensor:
         return ops.where(pair[1] > 0, ops.divide_no_nan(pair[0], pair[1]), otherwise)
 
@@ -118,10 +121,13 @@ def _state_for(sums: Tensor, slots: Mapping[int, slice], count: Tensor) -> Tenso
     columns = ratio(ops.concatenate(smoothed, axis=1), overall) / overall
     used = ops.concatenate([sums, columns[None]])
     last = ops.stack([overall, count, 0 * count])
-    return ops.concatenate([ops.pad(used, [(0, 0), (0, SLOTS - used.shape[1])]), last[:, None]], 1)
+    all_slots = ops.pad(used, [(0, 0), (0, SLOTS - used.shape[1])])
+    return ops.concatenate([all_slots, last[:, None]], axis=1)
 
 
-def _nearby(value: Tensor, kind: str | None, count: int, turn: Tensor) -> tuple[Tensor, Tensor]:
+def _choose_segment(
+    value: Tensor, kind: str | None, count: int, turn: Tensor
+) -> tuple[Tensor, Tensor]:
     """Returns the two scores between which an output's curvature is measured.
 
     A classifier that is sure has none, so it is measured where it is unsure. Any other output moves
@@ -129,7 +135,9 @@ def _nearby(value: Tensor, kind: str | None, count: int, turn: Tensor) -> tuple[
     """
     value = ops.stop_gradient(ops.cast(value, "float32"))
     if kind not in outputs.CONTINUOUS:
-        width = ops.shape(value)[-1] if len(value.shape) > 1 else 1
+        width = 1
+        if len(value.shape) > 1:
+            width = ops.shape(value)[-1]
         zeros = ops.zeros_like(value)
         return zeros, zeros + ops.cast(ops.arange(width) % 2, "float32") - 0.5
     change = (ops.roll(value, 1, axis=0) - value) / 8
@@ -142,9 +150,19 @@ def _nearby(value: Tensor, kind: str | None, count: int, turn: Tensor) -> tuple[
 
 
 def _gradients(loss: Callable[[list[Tensor]], Tensor], scores: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the gradient of a loss for each of the `scores`, with zeros where it has none."""
     pullback = backend.differentiate(lambda values: [ops.cast(loss(values), "float32")], scores)
-    pairs = zip(pullback([ops.ones((), "float32")]), scores, strict=True)
-    return [0 * value if gradient is None else backend.read(gradient) for gradient, value in pairs]
+    gradients = []
+    for gradient, value in zip(pullback([ops.ones((), "float32")]), scores, strict=True):
+        if gradient is None:
+            gradients.append(0 * value)
+        else:
+            gradients.append(backend.read(gradient))
+    return gradients
+
+
+def _zeros_like(output: Tensor | None) -> Tensor | None:
+    return None if output is None else ops.zeros_like(output)
 
 
 def _probe(
@@ -159,13 +177,14 @@ def _probe(
     values = tree.flatten(predictions)
     counts = [part.stop - part.start for part in slots.values()]
     kinds = [described[index].kind or "regression" for index in slots]
-    here, there = zip(
-        *map(_nearby, (values[index] for index in slots), kinds, counts, [turn] * len(slots)),
-        strict=True,
-    )
+    segments = [
+        _choose_segment(values[index], kind, count, turn)
+        for index, kind, count in zip(slots, kinds, counts, strict=True)
+    ]
+    starts, ends = zip(*segments, strict=True)
 
     def loss(scores: list[Tensor]) -> Tensor:
-        flat = [value if value is None else ops.zeros_like(value) for value in values]
+        flat = list(map(_zeros_like, values))
         for index, score, kind in zip(slots, scores, kinds, strict=True):
             flat[index] = outputs.from_scores(score, kind)
         made_up = tree.pack_sequence_as(predictions, flat)
@@ -174,26 +193,37 @@ def _probe(
             return internals.loss_function(model)(y, made_up, sample_weights) * backend.replicas()
 
     def divergence(scores: list[Tensor]) -> Tensor:
-        terms = zip(slots, map(objective.divergences, scores, here, kinds), strict=True)
+        terms = zip(slots, map(objective.divergences, scores, starts, kinds), strict=True)
         return sum(described[index].weight * ops.mean(errors) for index, errors in terms)
 
-    gradients = _gradients(loss, here), _gradients(loss, there), _gradients(divergence, there)
-    changes = map(ops.subtract, there, here)
-    return ops.concatenate(list(map(_second_differences, *gradients, changes, kinds, counts)), 1)
+    differences = map(
+        _second_differences,
+        _gradients(loss, starts),
+        _gradients(loss, ends),
+        _gradients(divergence, ends),
+        map(ops.subtract, ends, starts),
+        kinds,
+        counts,
+    )
+    return ops.concatenate(list(differences), axis=1)
 
 
 def _second_differences(
-    first: Tensor, second: Tensor, reference: Tensor, change: Tensor, kind: str, count: int
+    at_start: Tensor, at_end: Tensor, reference: Tensor, change: Tensor, kind: str, count: int
 ) -> Tensor:
-    """Takes the loss's gradient at both ends of one output's `change`, and the divergence's."""
+    """Returns the curvatures `[2, count]` of the loss and the divergence along one `change`.
+
+    It is given the loss's gradients at both ends of the change. The divergence's gradient is 0 at
+    the start, and the `reference` at the end.
+    """
 
     def along(gradient: Tensor) -> Tensor:
         return ops.sum(ops.reshape(gradient * change, [-1, count]), axis=0)
 
-    sums = ops.abs(ops.stack([along(second - first), along(reference)]))
-    slopes = along(ops.abs(first) * ops.sign(change))
-    flat = 0 * sums
+    sums = ops.abs(ops.stack([along(at_end - at_start), along(reference)]))
+    slopes = along(ops.abs(at_start) * ops.sign(change))
+    if_flat = 0 * sums
     if kind == "regression":
         # An absolute error bends only at a label. If no row has met one, one row is taken to have.
-        flat = ops.stack([slopes / ops.cast(ops.size(change) // count, "float32"), sums[1]])
-    return ops.where(ops.sum(sums[0]) > ROUNDING * ops.sum(slopes), sums, flat)
+        if_flat = ops.stack([slopes / ops.cast(ops.size(change) // count, "float32"), sums[1]])
+    return ops.where(ops.sum(sums[0]) > ROUNDING * ops.sum(slopes), sums, if_flat)

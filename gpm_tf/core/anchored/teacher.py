@@ -100,18 +100,23 @@ def held_outputs(
     model: keras.Layer, answers: Mapping[OutputKey, Answer], layers: NamedLayers
 ) -> list[Held]:
     """Finds each recorded output: in `model`, or else in the model that its head was last in."""
-    left = {(id(layers[a.head][0]), a.position): a for a in answers.values()}
+    unmatched = {
+        (id(layers[answer.head][0]), answer.position): answer for answer in answers.values()
+    }
     count = 1 + max((position for _, position in answers), default=0)
     owners = [model, *(layers[head][1] for head, _ in answers)]
     held = []
     for owner in {id(owner): owner for owner in owners if owner is not None}.values():
         chain = Chain(owner)
         positions = collections.Counter[int]()
-        compiled = outputs.of_graph(owner) if owner is model else []
+        compiled = []
+        if owner is model:
+            compiled = outputs.of_graph(model)
         for index, head in enumerate(map(id, chain.heads(count))):
-            if answer := left.pop((head, positions[head]), None):
+            if answer := unmatched.pop((head, positions[head]), None):
                 # A loss that was compiled since then tells the kind more surely than a guess did.
-                kind = (compiled[index].kind if compiled else None) or answer.kind
-                held.append(Held(chain, index, dataclasses.replace(answer, kind=kind)))
+                if compiled:
+                    answer = dataclasses.replace(answer, kind=compiled[index].kind or answer.kind)
+                held.append(Held(chain, index, answer))
             positions[head] += 1
     return held
