@@ -50,7 +50,10 @@ class Answerer:
             answers = {}
             for index, kind in kinds.items():
                 scores = ops.cast(outputs.scores(results[index], kind), "float32")
-                answers[index] = scores if index in scored else _decide(scores, kind)
+                if index in scored:
+                    answers[index] = scores
+                else:
+                    answers[index] = _decide(scores, kind)
             return answers
 
         self._run = Inference([chain.model], run)
@@ -77,9 +80,8 @@ def _decide(scores: Tensor, kind: str) -> Tensor:
     if kind in outputs.SOFTMAX:
         is_sound = ops.isfinite(ops.max(scores, axis=-1)) & ~ops.any(ops.isnan(scores), axis=-1)
         return ops.where(is_sound, ops.cast(ops.argmax(scores, axis=-1), "int32"), NOT_FINITE)
-    return ops.cast(
-        ops.where(ops.isfinite(scores), ops.cast(scores > 0, "int32"), NOT_FINITE), "int8"
-    )
+    is_on = ops.cast(scores > 0, "int32")
+    return ops.cast(ops.where(ops.isfinite(scores), is_on, NOT_FINITE), "int8")
 
 
 def decisions(scores: np.ndarray, kind: str) -> np.ndarray:
@@ -103,11 +105,12 @@ def agree(expected: Sequence[Tensor], actual: Sequence[Tensor], *chains: Chain) 
     share = tolerance(*chains)
     if [tuple(value.shape) for value in expected] != [tuple(value.shape) for value in actual]:
         return False
-    pairs = zip(map(backend.to_numpy, expected), map(backend.to_numpy, actual), strict=True)
-    return all(
-        np.allclose(a, b, rtol=0, atol=share * np.abs(np.nan_to_num(a)).max(), equal_nan=True)
-        for a, b in pairs
-    )
+    for wanted, given in zip(expected, actual, strict=True):
+        wanted = backend.to_numpy(wanted)
+        margin = share * np.abs(np.nan_to_num(wanted)).max()
+        if not np.allclose(wanted, backend.to_numpy(given), rtol=0, atol=margin, equal_nan=True):
+            return False
+    return True
 
 
 def checksum(layers: Sequence[keras.Layer]) -> int:

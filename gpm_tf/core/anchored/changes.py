@@ -44,7 +44,9 @@ def between(then: np.ndarray, now: np.ndarray, answer: Answer, has_classes: bool
         return unknown("The output has another shape than it had.")
     if answer.kind in outputs.CONTINUOUS:
         error = float(np.sqrt(np.mean(np.square(now - then, dtype=np.float64))))
-        return Change(error if math.isfinite(error) else math.inf)
+        if not math.isfinite(error):
+            return Change(math.inf)
+        return Change(error)
     has_changed = now != then
     if not has_classes:
         return Change(float(has_changed.mean()))
@@ -56,9 +58,11 @@ def between(then: np.ndarray, now: np.ndarray, answer: Answer, has_classes: bool
         present, counts = np.unique_counts(then.astype(int))
         fewest: float = min(FEWEST_DECISIONS, int(counts.max()))
         if answer.own:  # A few decisions for any other class were mistakes.
-            fewest = objective.TUNING.rare_below * (counts @ counts / counts.sum())
+            fewest = objective.TUNING.rare_below * float(counts @ counts / counts.sum())
         judged = sorted({*answer.own, *present[counts >= fewest].tolist()})
-        by_class = {c: float(has_changed[then == c].mean()) for c in judged if c in present}
+        by_class = {
+            label: float(has_changed[then == label].mean()) for label in judged if label in present
+        }
         missing = [label for label in judged if label not in present]
     if missing:
         return unknown(
@@ -73,7 +77,7 @@ def is_multi_label(decisions: np.ndarray, answer: Answer) -> bool:
 
 
 def _by_label(then: np.ndarray, has_changed: np.ndarray) -> dict[int, float]:
-    """A label's positives and its negatives count alike."""
+    """Returns the share of each label's decisions that differ. On and off count alike."""
     by_label = {}
     for label in range(then.shape[-1]):
         is_on = then[..., label] > 0

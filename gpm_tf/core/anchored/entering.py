@@ -41,6 +41,7 @@ class Entrance:
         self._at_inputs = False
 
     def take(self, batch: Any) -> tuple[Place, Arrays]:
+        """Returns what enters the stage for a batch of the model's inputs, and its description."""
         with backend.in_step(), internals.stateless_scope({}):
             values = self.chain.entering(batch, self.start)
         tensors = tree.flatten(values)
@@ -49,8 +50,10 @@ class Entrance:
                 f"the inputs of '{self._layer.name}' are not all dense numbers. Make them so "
                 "before the model, or in the first layers of a Sequential or Functional one"
             )
-        dtypes = [keras.backend.standardize_dtype(tensor.dtype) for tensor in tensors]
-        leaves = tuple(Leaf(tuple(x.shape[1:]), d) for x, d in zip(tensors, dtypes, strict=True))
+        leaves = tuple(
+            Leaf(tuple(tensor.shape[1:]), keras.backend.standardize_dtype(tensor.dtype))
+            for tensor in tensors
+        )
         structure = json.dumps(tree.pack_sequence_as(values, list(range(len(tensors)))))
         place = Place(str(id(self._layer)), leaves, structure, self._at_inputs)
         if place.width > MAX_WIDTH:
@@ -79,7 +82,7 @@ class Entrance:
         )
 
     def _reproduces(self, batch: Any, results: Any) -> bool:
-        """A model that answers at random cannot be judged, and passes."""
+        """Whether copies of a batch give its results. A random model always passes."""
         place, arrays = self.take(batch)
         with backend.in_step(), internals.stateless_scope({}):
             actual = _scored(self.chain.outputs(place.nest(arrays), self.start, {}))

@@ -33,7 +33,7 @@ Signature = tuple[float, ...]
 
 def before(chain: Chain, start: int) -> Signature:
     """Describes the stages before `start`. It is empty if the model's inputs are not known."""
-    return _of(chain, lambda batch: [chain.entering(batch, start)])
+    return _compute_signature(chain, lambda batch: [chain.entering(batch, start)])
 
 
 def signed(task: Task, chain: Chain, start: int) -> Task:
@@ -50,20 +50,26 @@ def of_features(tap: Tap, weights: dict[int, Tensor], width: int) -> Signature:
         features: Any = tap.run(tap.entering(batch), weights)[0]
         return [weightless, features[:, :width]]
 
-    return _of(tap.chain, results)
+    return _compute_signature(tap.chain, results)
 
 
-def _of(chain: Chain, results: Callable[[Any], list[Any]]) -> Signature:
+def _compute_signature(chain: Chain, results: Callable[[Any], list[Any]]) -> Signature:
+    """Returns the sums of the `results` for a made-up batch, or none if they do not repeat."""
     # The user's layers may raise anything on made-up inputs.
     with contextlib.suppress(Exception), backend.in_step(), internals.stateless_scope({}):
-        batch = _batch(chain)
-        first, again = (tuple(np.concatenate([*map(_sums, results(batch))])) for _ in range(2))
+        batch = _make_batch(chain)
+        first = _sum_each(results(batch))
+        again = _sum_each(results(batch))
         if _agree(first, again, chain):  # Otherwise the model is random.
             return tuple(map(float, first))
     return ()
 
 
-def _batch(chain: Chain) -> Any:
+def _sum_each(results: list[Any]) -> Signature:
+    return tuple(np.concatenate([_sums(tensors) for tensors in results]))
+
+
+def _make_batch(chain: Chain) -> Any:
     if hub.has_preprocessor(chain.model):
         return hub.preprocessed(chain.model, hub.made_up_samples(chain.model))
     nesting = internals.graph_ends(chain.model)[0]

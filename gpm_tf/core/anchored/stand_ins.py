@@ -44,7 +44,9 @@ class Leaf:
     @property
     def storage(self) -> type:
         """The type that holds its values. Float32 would turn a large id into another one."""
-        return np.int64 if self.dtype.endswith(("int32", "int64")) else np.float32
+        if self.dtype.endswith(("int32", "int64")):
+            return np.int64
+        return np.float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +106,8 @@ class Place:
     def batches(self, count: int) -> list[slice]:
         """Cuts so many rows into batches that a model can take at once."""
         lengths = [leaf.size for leaf in self.leaves if leaf.size > 1 and "float" not in leaf.dtype]
-        numbers = max(self.width, TOKEN_NUMBERS * min(max(lengths, default=0), 64))
+        tokens = min(max(lengths, default=0), 64)
+        numbers = max(self.width, TOKEN_NUMBERS * tokens)
         size = 2 ** int(math.log2(max(1, BATCH_NUMBERS // numbers)))
         return [slice(start, start + size) for start in range(0, count, size)]
 
@@ -136,6 +139,7 @@ class StandIns:
 
     @property
     def stored(self) -> list[np.ndarray]:
+        """All arrays that go into a file."""
         return [*self.arrays, *(self.scores or {}).values()]
 
     def values(self, rows: Any) -> list[np.ndarray]:
@@ -145,17 +149,21 @@ class StandIns:
 
     def take(self, indices: np.ndarray) -> StandIns:
         arrays = tuple(array[indices] for array in self.arrays)
-        scores = self.scores and {key: array[indices] for key, array in self.scores.items()}
+        scores = self.scores
+        if scores:
+            scores = {key: array[indices] for key, array in scores.items()}
         return dataclasses.replace(self, arrays=arrays, scores=scores)
 
     def on_layers(self, names: Mapping[str, str]) -> StandIns:
         """Gives its layers new `names`, and drops the scores of heads that have none."""
         place = dataclasses.replace(self.place, entry=names[self.place.entry])
-        scores = self.scores and {
-            (names[head], position): array
-            for (head, position), array in self.scores.items()
-            if head in names
-        }
+        scores = self.scores
+        if scores:
+            scores = {
+                (names[head], position): array
+                for (head, position), array in scores.items()
+                if head in names
+            }
         return dataclasses.replace(self, place=place, scores=scores)
 
     def lengthen(self, leaf: int, axis: int, is_old: np.ndarray) -> StandIns:
@@ -195,7 +203,8 @@ def apportion(weights: Sequence[float], count: int, rng: np.random.Generator) ->
 
 def interleave(counts: Iterable[int], weights: Iterable[float]) -> np.ndarray:
     """Orders groups of rows that lie end to end, so that any run has them by their weights."""
-    turns = [(np.arange(n) + 0.5) / (w or 1) for n, w in zip(counts, weights, strict=True)]
+    pairs = zip(counts, weights, strict=True)
+    turns = [(np.arange(count) + 0.5) / (weight or 1) for count, weight in pairs]
     return np.argsort(np.concatenate(turns), kind="stable")
 
 
@@ -209,7 +218,8 @@ def describe(sets: Iterable[StandIns]) -> str:
         "features": "rows of features drawn from moments, at the head after '{}'",
     }
     counts = collections.Counter[tuple[str, str]]()
-    for rows in {id(rows.arrays[0]): rows for rows in sets}.values():
+    distinct = {id(rows.arrays[0]): rows for rows in sets}  # Tasks may share their arrays.
+    for rows in distinct.values():
         counts[rows.place.entry, rows.origin] += len(rows)
     return "\n".join(
         f"Rehearses {count:,} {phrases[origin].format(entry)}."

@@ -18,7 +18,7 @@ from gpm_tf.core.anchored.stand_ins import OutputKey, StandIns
 
 # All tasks' stand-ins take at most this many bytes, with their scores.
 BUDGET = 2**27
-# Likewise for those that are held out.
+# Those that are held out take at most this many more.
 HELD_OUT_BUDGET = 2**25
 
 
@@ -106,36 +106,48 @@ class Task:
     @property
     def rehearsed(self) -> tuple[StandIns, ...]:
         """All of its rows but the held-out ones."""
-        return (*self.stand_ins, self.features) if self.features else self.stand_ins
+        if self.features:
+            return (*self.stand_ins, self.features)
+        return self.stand_ins
 
     @property
     def can_be_rehearsed(self) -> bool:
-        """A backbone, or a head that keeps its own classes, has no answers that would need rows."""
+        """Whether it has rows, or needs none, as for a backbone or an `IncrementalHead`."""
         return bool(self.rehearsed) or (self.holds_features and not self.answers)
 
     @property
     def is_pretrained(self) -> bool:
         """Whether it was recorded from a backbone or a classifier alone, without any data."""
-        is_inverted = self.holds_features and any(r.origin == "refined" for r in self.stand_ins)
-        return is_inverted or not self.has_data
+        is_refined = any(rows.origin == "refined" for rows in self.stand_ins)
+        return (self.holds_features and is_refined) or not self.has_data
 
     def map_rows(self, change: Callable[[StandIns], StandIns | None]) -> Task:
         """Changes each set of stand-ins, the held-out one too. `None` drops a set."""
         stand_ins = tuple(filter(None, map(change, self.stand_ins)))
-        held_out = self.held_out and change(self.held_out)
-        features = self.features and change(self.features)
+        held_out = self.held_out
+        if held_out:
+            held_out = change(held_out)
+        features = self.features
+        if features:
+            features = change(features)
         return dataclasses.replace(self, stand_ins=stand_ins, held_out=held_out, features=features)
 
     def on_layers(self, names: Mapping[str, str]) -> Task:
         """Returns the record with new `names` for its layers, and without the other layers."""
+
+        def rename(rows: StandIns) -> StandIns | None:
+            if rows.place.entry not in names:
+                return None
+            return rows.on_layers(names)
+
         answers = (answer for answer in self.answers if answer.head in names)
         return dataclasses.replace(
-            self.map_rows(
-                lambda rows: rows.on_layers(names) if rows.place.entry in names else None
-            ),
+            self.map_rows(rename),
             traces={names[name]: trace for name, trace in self.traces.items() if name in names},
             anchored=tuple(names[name] for name in self.anchored if name in names),
-            answers=tuple(dataclasses.replace(a, head=names[a.head]) for a in answers),
+            answers=tuple(
+                dataclasses.replace(answer, head=names[answer.head]) for answer in answers
+            ),
         )
 
     def without_pull_on(self, layers: Collection[str]) -> Task:
@@ -149,6 +161,7 @@ Tasks = tuple[Task, ...]
 
 
 def fingerprint(task: Task, arrays: Iterable[np.ndarray]) -> str:
+    """Returns a hash of a record's name, its traces, and the first rows of some arrays."""
     digest = hashlib.sha256(repr((task.name, sorted(task.traces.values()))).encode())
     for array in arrays:
         digest.update(array[:64].tobytes())
@@ -157,7 +170,9 @@ def fingerprint(task: Task, arrays: Iterable[np.ndarray]) -> str:
 
 def stamp(task: Task, earlier: Tasks) -> Task:
     """Returns a new record with its time and its fingerprint."""
-    time = max((other.time for other in earlier), default=0) + (not task.continues)
+    time = max((other.time for other in earlier), default=0)
+    if not task.continues:
+        time += 1
     arrays = (rows.arrays[0] for rows in task.rehearsed)
     identity = task.fingerprint or fingerprint(task, arrays)
     return dataclasses.replace(task, time=time, fingerprint=identity)
@@ -174,7 +189,7 @@ def free_name(tasks: Tasks, wanted: str | None) -> str:
     taken = [task.name for task in tasks]
     if wanted is None:
         numbers = itertools.count(1 + sum(task.has_data for task in tasks))
-        return next(str(n) for n in numbers if str(n) not in taken)
+        return next(name for name in map(str, numbers) if name not in taken)
     if not isinstance(wanted, str) or not wanted:
         raise ValueError(f'`name` must be a string, such as "2026-03". Received: {wanted!r}')
     if wanted in taken:
@@ -187,8 +202,10 @@ def join(ours: Tasks, theirs: Tasks) -> Tasks:
     by_name = {task.name: task for task in ours}
     for task in theirs:
         if twin := by_name.get(task.name):
+            # The held-out rows go with their checksum and their signature.
+            base = twin if twin.held_out else task
             task = dataclasses.replace(
-                twin if twin.held_out else task,
+                base,
                 traces={**twin.traces, **task.traces},
                 anchored=twin.anchored + task.anchored,
                 stand_ins=twin.stand_ins + task.stand_ins,
@@ -206,13 +223,14 @@ def stand_ins_of(tasks: Tasks) -> list[StandIns]:
 
 
 def rows_of(tasks: Tasks) -> list[StandIns]:
-    """Likewise, with their rows of features."""
+    """Returns all rows that the tasks rehearse: stand-ins for inputs, and rows of features."""
     return [rows for task in tasks for rows in task.rehearsed]
 
 
 def features_for(tasks: Tasks, key: OutputKey) -> list[StandIns]:
     """Returns the tasks' rows of features for one head."""
-    return [t.features for t in tasks if t.features and key in (t.features.scores or ())]
+    sets = (task.features for task in tasks if task.features)
+    return [rows for rows in sets if key in (rows.scores or ())]
 
 
 def answers_of(tasks: Tasks) -> dict[OutputKey, Answer]:
@@ -244,6 +262,7 @@ def within_budget(tasks: Tasks) -> Tasks:
 
 
 def _thin(sets: list[StandIns], budget: int) -> dict[StandIns, StandIns]:
+    """Returns a shorter replacement for each set that has more than its fair part of the bytes."""
     sizes = [sum(array.nbytes for array in rows.stored) for rows in sets]
     limit = fair_limit(sizes, budget)
     return {
