@@ -17,8 +17,10 @@ from gpm_tf.core.privacy.limits import MIN_EXAMPLES
 
 # A task holds out stand-ins of this many numbers, and no more than half as many as it has examples.
 HELD_OUT_NUMBERS = 2**20
-# Their count stays within these bounds.
-HELD_OUT_ROWS = 64, 1024
+# It holds out at least this many stand-ins, and exactly so many if they are refined.
+FEWEST_HELD_OUT = 64
+# It holds out at most this many.
+MOST_HELD_OUT = 1024
 # The mismatch of stand-ins is measured on this many, and on as many real inputs.
 MEASURED = 256
 
@@ -56,23 +58,24 @@ def draw(
 
     mismatch = 0.0
     if takes_any_batch(model):
-        looks = features.Features(entrance.chain, entrance.start, place)
-        wanted = looks.of(encoding.decode(real[:MEASURED]))
+        activations = features.Features(entrance.chain, entrance.start, place)
+        wanted = activations.of(encoding.decode(real[:MEASURED]))
 
         def measure(arrays: Arrays) -> float:
-            figure = features.mismatch(wanted, looks.of(arrays))
+            figure = features.mismatch(wanted, activations.of(arrays))
             return float(workers.from_chief(np.array([figure]))[0])
 
         mismatch = measure(encoding.decode(mixture.draw(MEASURED, rng)))
         if mismatch > features.POOR and encoding.is_smooth and refining.can_improve(mixture):
-            arrays = refining.refine(looks, place, real[: refining.EXAMPLES], rng)
-            held_out = HELD_OUT_ROWS[0]
-            if (smaller := measure(tuple(array[:held_out] for array in arrays))) < mismatch:
+            arrays = refining.refine(activations, place, real[: refining.EXAMPLES], rng)
+            remaining = measure(tuple(array[:FEWEST_HELD_OUT] for array in arrays))
+            if remaining < mismatch:
                 matrices = sum(weight.ndim > 1 for weight in model.trainable_weights)
-                pull_share = objective.pull_beside_refined(smaller, matrices)
-                return Draws("refined", arrays, held_out, pull_share, smaller)
+                pull_share = objective.pull_beside_refined(remaining, matrices)
+                return Draws("refined", arrays, FEWEST_HELD_OUT, pull_share, remaining)
 
-    held_out = int(np.clip(min(HELD_OUT_NUMBERS // place.width, len(real) // 2), *HELD_OUT_ROWS))
+    room = min(HELD_OUT_NUMBERS // place.width, len(real) // 2)
+    held_out = int(np.clip(room, FEWEST_HELD_OUT, MOST_HELD_OUT))
     count = held_out + row_count(place, len(real), is_small(model))
     pull_share = objective.pull_beside_draws(mixture.missed, len(encoding.rows))
     return Draws("drawn", encoding.decode(mixture.draw(count, rng)), held_out, pull_share, mismatch)

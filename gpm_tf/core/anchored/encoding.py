@@ -37,49 +37,51 @@ class Encoding:
 
     def __init__(self, place: Place, arrays: Arrays, conceal: Conceal, has_ids: bool) -> None:
         self._place = place
-        self._tensors = [_Tensor(array, conceal, has_ids) for array in arrays]
+        self._tensors = [_EncodedTensor(array, conceal, has_ids) for array in arrays]
         self.rows = np.hstack([tensor.rows for tensor in self._tensors])
         self.gaps = np.hstack([tensor.gaps for tensor in self._tensors])
         self._starts = np.cumsum([0, *(tensor.rows.shape[1] for tensor in self._tensors)])
-        choices = [
-            slice(start + run.start, start + run.stop)
-            for start, tensor in zip(self._starts, self._tensors, strict=False)
-            for run in tensor.choices
-        ]
+        choices = []
+        lengths = []
+        for start, tensor in zip(self._starts, self._tensors, strict=False):
+            choices += [slice(start + run.start, start + run.stop) for run in tensor.choices]
+            if tensor.has_lengths:
+                lengths.append(start + tensor.rows.shape[1] - 1)
         is_discrete = np.concatenate([tensor.is_discrete for tensor in self._tensors])
-        ends = zip(self._starts[1:], self._tensors, strict=True)
-        lengths = tuple(end - 1 for end, tensor in ends if tensor.has_lengths)
-        self.columns = Columns(np.flatnonzero(is_discrete), choices, lengths)
+        self.columns = Columns(np.flatnonzero(is_discrete), choices, tuple(lengths))
         are_real = all("float" in leaf.dtype for leaf in place.leaves)
         self.is_smooth = are_real and not is_discrete.any() and not self.gaps.any()
 
     def decode(self, rows: np.ndarray) -> Arrays:
+        """Turns flat rows, real or drawn, back into examples."""
         parts = np.split(rows, self._starts[1:-1], axis=1)
         triples = zip(self._tensors, parts, self._place.leaves, strict=True)
         return tuple(as_leaf(tensor.decode(part), leaf) for tensor, part, leaf in triples)
 
 
-class _Tensor:
+class _EncodedTensor:
     """One tensor of the examples. A padded series gains a last column, which holds its length."""
 
     def __init__(self, array: np.ndarray, conceal: Conceal, has_ids: bool) -> None:
         self._shape = array.shape[1:]
-        self._padding = _padding_of(array)
+        self._padding = _find_padding(array)
         values = flatten([array])
         self.has_lengths = self._padding is not None and array.ndim > 2
         if self._padding is not None and self.has_lengths:
-            values = _with_lengths(array, self._padding)
+            values = _append_lengths(array, self._padding)
         self.gaps = np.isnan(values)
         self.gaps &= self.gaps.sum(axis=0) >= MIN_HOLDERS
-        values = _fill(values)
+        values = _impute(values)
         is_whole = (values == np.round(values)).all(axis=0) & values.any(axis=0)
+        # The whole numbers of a float image or series are measurements, and not categories.
         self.is_discrete = is_whole & (array.ndim <= 2 or array.dtype.kind == "i")
-        self.is_discrete[-1] |= self._padding is not None
+        if self._padding is not None:
+            self.is_discrete[-1] = True
         concealed = self.is_discrete | (is_whole & has_ids)
         if concealed.any():
             values[:, concealed] = conceal(values[:, concealed])
-        self.choices = _one_hot_runs(values) if array.ndim == 2 else []
-        # Large ids are replaced by their ranks, among which that of 0 is 0.
+        self.choices = _find_one_hot_runs(values) if array.ndim == 2 else []
+        # Ids that float32 would round are replaced by their ranks, shifted so that 0 stays 0.
         self._ids = None
         if values.dtype.kind == "i" and np.abs(values).max() > MAX_EXACT:
             self._ids = np.union1d(values, [0])
@@ -110,33 +112,37 @@ def _is_padding(array: np.ndarray, value: float) -> np.ndarray:
     return (array == value).reshape(*array.shape[:2], -1).all(axis=2)
 
 
-def _padding_of(array: np.ndarray) -> float | None:
+def _find_padding(array: np.ndarray) -> float | None:
     """Returns the value with which sequences of tokens or of vectors are padded, if any."""
     if array.ndim < 2 or array.shape[1] < 2:
         return None
     if array.ndim == 2 and (array != np.round(array)).any():
         return None
-    for value in (0,) if array.ndim == 2 else (0, array.min()):
+    candidates = [0]
+    if array.ndim > 2:
+        candidates.append(array.min())
+    for value in candidates:
         padded = _is_padding(array, value)
-        if padded.any() and not padded[:, 0].all() and (padded[:, 1:] >= padded[:, :-1]).all():
+        is_only_at_ends = (padded[:, 1:] >= padded[:, :-1]).all()
+        if padded.any() and is_only_at_ends and not padded[:, 0].all():
             return value
     return None
 
 
 def padding_last(array: np.ndarray, value: float) -> np.ndarray:
-    """Closes the holes that draws have by chance."""
+    """Moves each sequence's padding to its end, as a draw may have some in the middle."""
     order = np.argsort(_is_padding(array, value), axis=1, kind="stable")
     return array[np.arange(len(array))[:, None], order]
 
 
-def _with_lengths(array: np.ndarray, padding: float) -> np.ndarray:
+def _append_lengths(array: np.ndarray, padding: float) -> np.ndarray:
     """Fills a series' padding with its own first steps, and adds its length as a last column."""
     lengths = (~_is_padding(array, padding)).sum(axis=1, keepdims=True)
     steps = np.arange(array.shape[1]) % np.maximum(lengths, 1)
     return flatten([array[np.arange(len(array))[:, None], steps], lengths.astype(array.dtype)])
 
 
-def _fill(values: np.ndarray) -> np.ndarray:
+def _impute(values: np.ndarray) -> np.ndarray:
     """Puts a column's median for what is not finite in it."""
     is_finite = np.isfinite(values)
     if is_finite.all():
@@ -146,18 +152,18 @@ def _fill(values: np.ndarray) -> np.ndarray:
     return np.where(is_finite, values, np.nan_to_num(usual))
 
 
-def _one_hot_runs(values: np.ndarray) -> list[slice]:
+def _find_one_hot_runs(values: np.ndarray) -> list[slice]:
     """Finds the runs of columns of which each row has exactly one on."""
     is_binary = ((values == 0) | (values == 1)).all(axis=0)
     runs: list[slice] = []
     for start in np.flatnonzero(is_binary & values.any(axis=0)):
         if runs and start < runs[-1].stop:
             continue
-        ones = np.zeros(len(values))
+        ones_per_row = np.zeros(len(values))
         for end in itertools.takewhile(is_binary.__getitem__, range(start, len(is_binary))):
-            ones += values[:, end]
-            if ones.max() > 1 or ones.all():
+            ones_per_row += values[:, end]
+            if ones_per_row.max() > 1 or ones_per_row.all():
                 break
-        if end > start and (ones == 1).all():
+        if end > start and (ones_per_row == 1).all():
             runs.append(slice(start, end + 1))
     return runs

@@ -1,9 +1,9 @@
-"""What a network's layers make of some inputs. That tells how well stand-ins stand in."""
+"""Compares stand-ins with real inputs, by the activations that they cause in a network."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -38,29 +38,16 @@ class Features:
         self._start = start
         self._place = place
         self.has_positions: list[bool] = []
-        inside = {id(layer) for layer in chain.layers(start)}
-        loops = [x for x in internals.all_layers(chain.model) if isinstance(x, keras.layers.RNN)]
-        cells = {id(cell) for loop in loops for cell in internals.all_layers(loop.cell)}
-        layers = [
-            layer
-            for layer in chain.layers(start) + [x for x in loops if id(x.cell) in inside]
-            if id(layer) not in cells and any(w.ndim > 1 for w in layer.weights)
-        ]
-        places = np.linspace(0, len(layers) - 1, min(DEPTHS, len(layers)))
-        self._layers = [layers[round(place)] for place in places]
+        self._layers = _choose_layers(chain, start)
 
     def tensors(self, values: list[Tensor]) -> list[Tensor]:
         """Returns a matrix for each depth, with a row for each example of a batch."""
-        rows = values[0]
-        seen: dict[int, Tensor] = {}
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(internals.stateless_scope({}))
-            for layer in self._layers:
-                stack.enter_context(noting_inputs(layer, rows, seen))
+        batch = values[0]
+        with noting_inputs(self._layers, batch) as inputs:
             self._chain.outputs(self._place.nest(values), self._start, {})
-        fitting = [layer for layer in self._layers if _fits(seen.get(id(layer)), rows)]
-        self.has_positions = [len(seen[id(layer)].shape) > 2 for layer in fitting]
-        return [_statistics(seen[id(layer)], layer) for layer in fitting]
+        usable = [layer for layer in self._layers if _is_usable(inputs.get(id(layer)), batch)]
+        self.has_positions = [len(inputs[id(layer)].shape) > 2 for layer in usable]
+        return [_summarise(inputs[id(layer)], layer) for layer in usable]
 
     def of(self, arrays: Arrays) -> list[np.ndarray]:
         """As `tensors`, for any number of examples."""
@@ -72,27 +59,59 @@ class Features:
             return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 
+def _choose_layers(chain: Chain, start: int) -> list[keras.Layer]:
+    """Returns up to `DEPTHS` layers that have a matrix, from stage `start` on.
+
+    A recurrent layer takes the place of its cell, which only runs within a loop.
+    """
+    weighted = chain.layers(start)
+    weighted_ids = set(map(id, weighted))
+    all_layers = internals.all_layers(chain.model)
+    rnns = [layer for layer in all_layers if isinstance(layer, keras.layers.RNN)]
+    cell_ids = {id(cell) for rnn in rnns for cell in internals.all_layers(rnn.cell)}
+    candidates = weighted + [rnn for rnn in rnns if id(rnn.cell) in weighted_ids]
+    layers = [
+        layer
+        for layer in candidates
+        if id(layer) not in cell_ids and any(weight.ndim > 1 for weight in layer.weights)
+    ]
+    depths = np.linspace(0, len(layers) - 1, min(DEPTHS, len(layers)))
+    return [layers[round(depth)] for depth in depths]
+
+
 @contextlib.contextmanager
-def noting_inputs(layer: keras.Layer, rows: Tensor, seen: dict[int, Tensor]) -> Iterator[None]:
-    original = layer.call
+def noting_inputs(layers: Iterable[keras.Layer], batch: Tensor) -> Iterator[dict[int, Tensor]]:
+    """Yields the input of each layer's first call, by its id, for a pass that changes no state.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        first = tree.flatten([*args, *kwargs.values()])[0]
-        if ops.is_tensor(first) and backend.is_beside(first, rows):
-            seen.setdefault(id(layer), first)
-        return original(*args, **kwargs)
+    A tensor within a traced loop or branch is left out, as it could not be used beside the `batch`.
+    """
+    inputs: dict[int, Tensor] = {}
 
-    with internals.hooked(layer, "call", call):
-        yield
+    def with_note(layer: keras.Layer) -> Callable[..., Any]:
+        original = layer.call
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            first = tree.flatten([*args, *kwargs.values()])[0]
+            if ops.is_tensor(first) and backend.is_beside(first, batch):
+                inputs.setdefault(id(layer), first)
+            return original(*args, **kwargs)
+
+        return call
+
+    with internals.stateless_scope({}), contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(internals.hooked(layer, "call", with_note(layer)))
+        yield inputs
 
 
-def _fits(value: Tensor, rows: Tensor) -> bool:
-    """Whether a layer's input has real numbers for each example."""
-    numbers = value is not None and backend.is_dense(value) and "float" in str(value.dtype)
-    return numbers and len(value.shape) > 1 and value.shape[0] == rows.shape[0]
+def _is_usable(value: Tensor, batch: Tensor) -> bool:
+    """Whether a layer's input has real numbers for each example of the batch."""
+    is_real = value is not None and backend.is_dense(value) and "float" in str(value.dtype)
+    return is_real and len(value.shape) > 1 and value.shape[0] == batch.shape[0]
 
 
-def _statistics(value: Tensor, layer: keras.Layer) -> Tensor:
+def _summarise(value: Tensor, layer: keras.Layer) -> Tensor:
+    """Returns a row for each example: its input, or each channel's mean and deviation."""
     value = ops.cast(value, "float32")
     if len(value.shape) == 2:
         return value
@@ -112,9 +131,13 @@ def mismatch(real: list[np.ndarray], made: list[np.ndarray]) -> float:
     At each depth it is the squared difference of their means and of their deviations, as a share of
     the real features' variance, less what chance gives. The worst depth counts.
     """
-    found = [0.0]
-    for a, b in zip(real, made, strict=True):
-        gap = np.square(a.mean(0) - b.mean(0)).sum() + np.square(a.std(0) - b.std(0)).sum()
-        if (variance := a.var(axis=0).sum()) > 1e-10 * np.square(a).mean():
-            found.append(float(gap / variance) - 1.5 / len(a) - 1.5 / len(b))
-    return max(found)
+    worst = 0.0
+    for expected, actual in zip(real, made, strict=True):
+        mean_gap = np.square(expected.mean(0) - actual.mean(0)).sum()
+        deviation_gap = np.square(expected.std(0) - actual.std(0)).sum()
+        variance = expected.var(axis=0).sum()
+        if variance > 1e-10 * np.square(expected).mean():  # Constant features tell nothing.
+            share = float((mean_gap + deviation_gap) / variance)
+            # Sampling gives a mean a squared error of variance / n, and a deviation half of that.
+            worst = max(worst, share - 1.5 / len(expected) - 1.5 / len(actual))
+    return worst

@@ -57,15 +57,16 @@ class Gaussian:
     gaps: np.ndarray | float = 0.0
 
     def draw(self, count: int, columns: Columns, rng: np.random.Generator) -> np.ndarray:
-        """Categories come through a Gaussian copula, and so keep their correlations."""
-        rest, low, high = self.margins
-        change = rng.standard_normal((count, len(self.directions)), np.float32) @ self.directions
-        change += rest * rng.standard_normal(change.shape, np.float32)
+        """Returns `count` rows. Categories keep their correlations, through a Gaussian copula."""
+        residual, low, high = self.margins
+        change = draw_along(self.directions, count, rng)
+        change += residual * rng.standard_normal(change.shape, np.float32)
         rows = np.clip(self.mean + change, low, high)
-        deviations = np.sqrt(np.square(self.directions).sum(axis=0) + rest**2)
-        scores = change[:, columns.discrete] / np.maximum(deviations[columns.discrete], 1e-30)
+        # A discrete column takes the quantile of its table at which the Gaussian draw lies.
+        deviations = np.sqrt(np.square(self.directions).sum(axis=0) + residual**2)
+        z_scores = change[:, columns.discrete] / np.maximum(deviations[columns.discrete], 1e-30)
         steps = self.table.shape[1]
-        levels = np.minimum((scipy.special.ndtr(scores) * steps).astype(int), steps - 1)
+        levels = np.minimum((scipy.special.ndtr(z_scores) * steps).astype(int), steps - 1)
         rows[:, columns.discrete] = self.table[np.arange(len(self.table)), levels]
         for run in columns.choices:
             rows[:, run] = _choose(self.mean[run], change[:, run], high[run])
@@ -86,16 +87,25 @@ class Mixture:
         """Returns rows in an order in which any first part has each Gaussian's share."""
         counts = apportion(self.shares, count, rng)
         pairs = zip(self.gaussians, counts, strict=True)
-        rows = np.concatenate([gaussian.draw(n, self.columns, rng) for gaussian, n in pairs])
+        rows = np.concatenate([gaussian.draw(size, self.columns, rng) for gaussian, size in pairs])
         return rows[interleave(counts, counts)]
 
     @property
     def missed(self) -> float:
         """The share of the groups' variance that their directions leave to independent noise."""
-        along = [np.square(g.directions, dtype=np.float64).sum() for g in self.gaussians]
-        rest = [np.square(g.margins[0], dtype=np.float64).sum() for g in self.gaussians]
-        whole = np.dot(self.shares, np.add(along, rest))
-        return float(np.dot(self.shares, rest) / (whole or 1))
+        explained = [_sum_squares(gaussian.directions) for gaussian in self.gaussians]
+        residual = [_sum_squares(gaussian.margins[0]) for gaussian in self.gaussians]
+        total = np.dot(self.shares, np.add(explained, residual))
+        return float(np.dot(self.shares, residual) / (total or 1))
+
+
+def _sum_squares(array: np.ndarray) -> float:
+    return np.square(array, dtype=np.float64).sum()
+
+
+def draw_along(directions: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns `count` Gaussian rows of mean 0, whose deviations are the `directions`."""
+    return rng.standard_normal((count, len(directions)), np.float32) @ directions
 
 
 def _choose(shares: np.ndarray, change: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -107,6 +117,7 @@ def _choose(shares: np.ndarray, change: np.ndarray, high: np.ndarray) -> np.ndar
     tails = scipy.special.ndtr(-change / spread)
     if len(shares) == 1:
         return tails < shares
+    # In a race of exponential waiting times, each column wins in proportion to its rate.
     waits = np.where(high > 0, -np.log1p(-0.999999 * tails) / np.maximum(shares, 1e-12), np.inf)
     return waits.argmin(axis=1)[:, None] == np.arange(len(shares))
 
@@ -129,36 +140,42 @@ def fit(
     """
     usable = rows[np.concatenate([indices for indices, _ in strata])]
     unit = column_units(usable.var(axis=0))
-    unit[list(columns.lengths)] /= len(unit) ** 0.5  # So a group's series are of like length.
+    # A length counts as much as all other columns, so that a group's series are of like length.
+    unit[list(columns.lengths)] /= len(unit) ** 0.5
     usual = np.median(usable[:: max(1, len(usable) // MIN_EXAMPLES)], axis=0)
-    is_rare = (usable != usual).sum(axis=0) < MIN_HOLDERS  # Only a few rows have another value.
+    # A column in which only a few rows differ would give those away, so it becomes constant.
+    is_rare = (usable != usual).sum(axis=0) < MIN_HOLDERS
     size = max(GROUP_EXAMPLES, len(usable) // MAX_GROUPS)
     gaussians = []
     shares = []
     for indices, share in strata:
-        for group in groups(rows[indices] / unit, size, rng):
+        for group in cluster(rows[indices] / unit, size, rng):
             shares.append(share * len(group) / len(indices))
             members = indices[group]
             members = members[screened(rows[members])]
             values = np.where(is_rare, usual, rows[members])
             table = np.sort(values[:, columns.discrete], axis=0).T
-            gaussians.append(Gaussian(*moments(values, unit, rng), table, gaps[members].mean(0)))
+            moments = estimate_moments(values, unit, rng)
+            gaussians.append(Gaussian(*moments, table, gaps[members].mean(0)))
     return Mixture(gaussians, shares, columns)
 
 
-def leading(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
-    """Returns the rows' principal directions, each as long as the rows are along it."""
+def find_directions(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns the rows' principal directions, each as long as the rows are along it.
+
+    This is a randomized SVD, with two steps of power iteration.
+    """
     span = rng.standard_normal((len(rows), min(rank + 8, *rows.shape)), np.float32)
     for _ in range(2):
         span = np.linalg.qr(rows @ (rows.T @ span)).Q
-    inside = span.T @ rows
-    return np.linalg.eigh(inside @ inside.T).eigenvectors.T[::-1][:rank] @ inside
+    projected = span.T @ rows
+    return np.linalg.eigh(projected @ projected.T).eigenvectors.T[::-1][:rank] @ projected
 
 
-def groups(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
+def cluster(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Splits rows by k-means into groups of about `size`. One that is too small is shared out."""
     rows = rows - rows.mean(axis=0)
-    axes = leading(rows, 2 * MAX_RANK, rng)
+    axes = find_directions(rows, 2 * MAX_RANK, rng)
     points = rows @ (axes / np.maximum(np.linalg.norm(axes, axis=1, keepdims=True), 1e-30)).T
     starts = rng.choice(points, max(1, len(rows) // size), replace=False)
     with warnings.catch_warnings(action="ignore"):  # It warns of an empty group.
@@ -171,21 +188,22 @@ def groups(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.nda
         centres = np.delete(centres, sizes.argmin(), axis=0)
 
 
-def moments(
+def estimate_moments(
     rows: np.ndarray, unit: np.ndarray, rng: np.random.Generator, max_rank: int = MAX_RANK
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns a group's mean, directions and margins, as a `Gaussian` has them.
 
-    An example that stands out would be a direction by itself, so such are first drawn in. There are
-    at least `MIN_HOLDERS` examples for each direction.
+    An outlier would be a direction by itself. So each column is winsorized first, and the longest
+    rows are shortened. There are at least `MIN_HOLDERS` examples for each direction.
     """
-    outer = max(2, len(rows) // 200)
-    low, high = np.partition(rows, (outer, -1 - outer), axis=0)[[outer, -1 - outer]]
+    trimmed = max(2, len(rows) // 200)
+    low, high = np.partition(rows, (trimmed, -1 - trimmed), axis=0)[[trimmed, -1 - trimmed]]
     rows = np.clip(rows, low, high)
     mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
     rows = (rows - mean) / unit
     lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     rows *= np.minimum(1, np.quantile(lengths, 0.95) / lengths) / len(rows) ** 0.5
-    directions = leading(rows, min(max_rank, len(rows) // MIN_HOLDERS), rng)
-    rest = np.sqrt(np.maximum(np.square(rows).sum(axis=0) - np.square(directions).sum(axis=0), 0))
-    return mean, directions * unit, np.stack([rest * unit, low, high])
+    directions = find_directions(rows, min(max_rank, len(rows) // MIN_HOLDERS), rng)
+    residual_variance = np.square(rows).sum(axis=0) - np.square(directions).sum(axis=0)
+    residual = np.sqrt(np.maximum(residual_variance, 0))
+    return mean, directions * unit, np.stack([residual * unit, low, high])

@@ -8,7 +8,6 @@ have the edges and the range of scales that photographs have.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
@@ -54,7 +53,9 @@ def kind_of_classifier(model: keras.Layer, given: outputs.Kinds) -> str | None:
     takes_images = len(model.inputs[0].shape) == 4 and model.inputs[0].shape[-1] in (1, 3)
     (output,) = outputs.describe(model, internals.graph_ends(model)[1], given)
     gives_a_class = output.kind in outputs.SOFTMAX and len(model.outputs[0].shape) == 2
-    return output.kind if takes_images and gives_a_class else None
+    if takes_images and gives_a_class:
+        return output.kind
+    return None
 
 
 def invert(model: keras.Model, kind: str, seed: int, verbose: bool) -> list[np.ndarray]:
@@ -74,38 +75,38 @@ def invert(model: keras.Model, kind: str, seed: int, verbose: bool) -> list[np.n
     batches = np.split(np.stack(starts), BATCHES)
     black, white = _pixel_range(model, run, batches[0])
 
-    def slope(pair: tuple[Tensor, Tensor]) -> Tensor:
+    def gradient_of(pair: tuple[Tensor, Tensor]) -> Tensor:
+        images, labels = pair
+
         def loss(values: list[Tensor]) -> list[Tensor]:
             result, distance = run(values[0])
             logits = ops.cast(outputs.scores(result, kind), "float32")
-            errors = ops.sparse_categorical_crossentropy(pair[1], logits, from_logits=True)
+            errors = ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)
             return [ops.mean(errors) + STATISTICS_WEIGHT * distance]
 
-        return backend.differentiate(loss, [pair[0]])([ops.ones(())])[0]
+        return backend.differentiate(loss, [images])([ops.ones(())])[0]
 
-    compiled = compiled_if_possible(slope, backend.compiled)
+    compiled = compiled_if_possible(gradient_of, backend.compiled)
     classes = np.resize(rng.permutation(model.outputs[0].shape[-1]), (BATCHES, BATCH_SIZE))
     step = RATE * (white - black)
-    images = []
+    inverted = []
     for batch, wanted in zip(progress(batches, "Making images", verbose), classes, strict=True):
         start = black + batch * (white - black)
-        images.append(refining.descend(compiled, start, wanted.astype("int32"), step, black, white))
-    return images
+        labels = wanted.astype("int32")
+        inverted.append(refining.descend(compiled, start, labels, step, black, white))
+    return inverted
 
 
 def _run(model: keras.Model, norms: list[Any], images: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the model's output, and how far the batch's statistics are from the stored ones."""
-    seen: dict[int, Tensor] = {}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(internals.stateless_scope({}))
-        for norm in norms:
-            stack.enter_context(noting_inputs(norm, images, seen))
+    with noting_inputs(norms, images) as seen:
         inputs = keras.tree.pack_sequence_as(internals.graph_ends(model)[0], [images])
         (result,) = keras.tree.flatten(model(inputs, training=False))
     return result, sum(_distance(norm, seen[id(norm)]) for norm in norms if id(norm) in seen)
 
 
 def _distance(norm: Any, values: Tensor) -> Tensor:
+    """Returns how far the moments of a batch norm's inputs are from its moving averages."""
     channels = ops.moveaxis(ops.cast(values, "float32"), norm.axis, -1)
     mean, variance = ops.moments(ops.reshape(channels, [-1, channels.shape[-1]]), [0])
     deviation = ops.sqrt(variance + norm.epsilon)
@@ -121,7 +122,7 @@ def _image_shape(model: keras.Model) -> tuple[int, ...]:
 
 
 def _black_and_white(model: keras.Model) -> np.ndarray:
-    """Returns two such images, after any preprocessor."""
+    """Returns a black image and a white one, after any preprocessor."""
     shape = [size or USUAL_SIZE for size in model.inputs[0].shape[1:]]
     images = np.stack([np.zeros(shape, np.float32), np.full(shape, 255, np.float32)])
     return backend.to_numpy(hub.preprocessed(model, backend.to_tensor(images)))
@@ -134,7 +135,8 @@ def _pixel_range(model: keras.Model, run: Any, images: np.ndarray) -> np.ndarray
 
     def distance(ends: np.ndarray) -> float:
         with backend.in_step():
-            return float(run(backend.to_tensor(ends[0] + images * (ends[1] - ends[0])))[1])
+            black, white = ends
+            return float(run(backend.to_tensor(black + images * (white - black)))[1])
 
     columns = (np.array(ends, np.float32).reshape(2, -1) for ends in RANGES)
     return min((ends[:, : images.shape[-1]] for ends in columns), key=distance)

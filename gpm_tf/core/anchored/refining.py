@@ -7,6 +7,7 @@ Nothing but the moments of groups of examples goes into a stand-in.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -21,10 +22,17 @@ from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES
 from gpm_tf.core.privacy.screening import screened
 
-# A task has this many stand-ins, which take this many steps of Adam, each of this share of the
-# inputs' deviation. They were set on validation images of CIFAR-100, with few trials.
-COUNT, STEPS, RATE = 256, 10, 0.15
-BETAS = 0.5, 0.9
+# A task has this many refined stand-ins. This and the next two were set on validation images of
+# CIFAR-100, with few trials.
+COUNT = 256
+# Each stand-in takes this many steps of Adam.
+STEPS = 10
+# A step moves a number by about this share of the real inputs' deviation.
+RATE = 0.15
+# Adam's running mean of the gradient keeps this share at each step.
+BETA_1 = 0.5
+# Its running mean of the squared gradient keeps this share.
+BETA_2 = 0.9
 # Gaussians that leave less than this share of the variance to independent noise, as for a table,
 # cover the inputs better than a few hundred refined ones would.
 LEAST_MISSED = 0.1
@@ -33,79 +41,103 @@ EXAMPLES = 1024
 # Against the features, the inputs have this little say in which directions are kept.
 INPUT_WEIGHT = 1e-2
 
-# From rows and their wanted features to the gradient of the squared error between the two.
-Slope = Callable[[tuple[Tensor, Tensor]], Tensor]
+# Takes a batch of inputs and their targets, and returns the gradient of a loss for the inputs.
+Gradient = Callable[[tuple[Tensor, Tensor]], Tensor]
 
 
 def can_improve(mixture: gaussians.Mixture) -> bool:
-    """Whether its draws are largely noise."""
+    """Whether a mixture's draws are largely independent noise, which refining can remove."""
     return mixture.missed > LEAST_MISSED
 
 
 def refine(features: Features, place: Place, rows: np.ndarray, rng: np.random.Generator) -> Arrays:
     """Returns stand-ins, in random order, for flat `rows`."""
     real = features.of(tuple(place.split(rows)))
-    spreads = [max(float(np.sqrt(depth.var(axis=0).sum())), 1e-20) for depth in real]
+    spreads = list(map(_total_deviation, real))
     scaled = [depth / spread for depth, spread in zip(real, spreads, strict=True)]
-    groups = gaussians.groups(scaled[-1], 2 * MIN_EXAMPLES, rng)
-    wanted, starts, low, high = _draws(np.hstack(scaled), rows, groups, rng)
+    groups = gaussians.cluster(scaled[-1], 2 * MIN_EXAMPLES, rng)
+    targets, starts, low, high = _draw_targets(np.hstack(scaled), rows, groups, rng)
     deviation = np.sqrt(rows.var(axis=0))
     step = RATE * np.maximum(deviation, np.median(deviation))
-    slope = _slope(features, place, spreads)
-    batches = place.batches(len(starts))
-    refined = [descend(slope, starts[b], wanted[b], step, low, high) for b in batches]
+    gradient_of = _compile_gradient(features, place, spreads)
+    refined = [
+        descend(gradient_of, starts[batch], targets[batch], step, low, high)
+        for batch in place.batches(len(starts))
+    ]
     return tuple(place.split(np.concatenate(refined)))
 
 
-def _draws(
+def _total_deviation(rows: np.ndarray) -> float:
+    """Returns the root of the sum of the columns' variances. It is never 0."""
+    return max(float(np.sqrt(rows.var(axis=0).sum())), 1e-20)
+
+
+def _draw_targets(
     features: np.ndarray, rows: np.ndarray, groups: list[np.ndarray], rng: np.random.Generator
 ) -> tuple[np.ndarray, ...]:
-    """Returns features to aim for, a smooth input that goes with each, and the inputs' range."""
-    joined, width = np.hstack([features, rows]), features.shape[1]
-    unit = np.ones(joined.shape[1], np.float32)
-    unit[width:] = max(float(np.sqrt(rows.var(axis=0).sum())), 1e-20) / INPUT_WEIGHT
-    drawn, ranges = [], []
+    """Returns features to aim for, a smooth input that goes with each, and the inputs' range.
+
+    Features and inputs are drawn together, from one Gaussian for each group.
+    """
+    joint = np.hstack([features, rows])
+    width = features.shape[1]
+    unit = np.ones(joint.shape[1], np.float32)
+    unit[width:] = _total_deviation(rows) / INPUT_WEIGHT
+    draws = []
+    ranges = []
     for members in groups:
-        count = -(-COUNT * len(members) // len(rows))
+        count = math.ceil(COUNT * len(members) / len(rows))
         members = members[screened(rows[members])]
-        mean, directions, margins = gaussians.moments(joined[members], unit, rng)
-        drawn.append(mean + rng.standard_normal((count, len(directions)), np.float32) @ directions)
+        mean, directions, margins = gaussians.estimate_moments(joint[members], unit, rng)
+        draws.append(mean + gaussians.draw_along(directions, count, rng))
         ranges.append(margins[1:, width:])
-    found = rng.permutation(np.concatenate(drawn))[:COUNT]
-    low, high = np.min(ranges, axis=(0, 1)), np.max(ranges, axis=(0, 1))
-    return found[:, :width], np.clip(found[:, width:], low, high), low, high
+    chosen = rng.permutation(np.concatenate(draws))[:COUNT]
+    low = np.min(ranges, axis=(0, 1))
+    high = np.max(ranges, axis=(0, 1))
+    return chosen[:, :width], np.clip(chosen[:, width:], low, high), low, high
 
 
-def _slope(features: Features, place: Place, spreads: list[float]) -> Slope:
-    """Compiling halves TensorFlow's work, as it leaves out the gradients of the weights."""
+def _compile_gradient(features: Features, place: Place, spreads: list[float]) -> Gradient:
+    """Returns the gradient of the squared error between some rows' features and their targets.
 
-    def slope(pair: tuple[Tensor, Tensor]) -> Tensor:
-        def error(values: list[Tensor]) -> list[Tensor]:
-            pairs = zip(features.tensors(place.split(values[0])), spreads, strict=True)
-            found = ops.concatenate([a / b for a, b in pairs], axis=1)
-            return [ops.sum(ops.square(found - pair[1]))]
+    Compiling halves TensorFlow's work, as it leaves out the gradients of the weights.
+    """
 
-        (gradient,) = backend.differentiate(error, [pair[0]])([ops.ones(())])
-        return ops.zeros_like(pair[0]) if gradient is None else gradient
+    def gradient_of(pair: tuple[Tensor, Tensor]) -> Tensor:
+        rows, targets = pair
 
-    return compiled_if_possible(slope, backend.compiled)
+        def squared_error(values: list[Tensor]) -> list[Tensor]:
+            depths = zip(features.tensors(place.split(values[0])), spreads, strict=True)
+            scaled = ops.concatenate([depth / spread for depth, spread in depths], axis=1)
+            return [ops.sum(ops.square(scaled - targets))]
+
+        (gradient,) = backend.differentiate(squared_error, [rows])([ops.ones(())])
+        return ops.zeros_like(rows) if gradient is None else gradient
+
+    return compiled_if_possible(gradient_of, backend.compiled)
 
 
 def descend(
-    slope: Slope,
+    gradient_of: Gradient,
     rows: np.ndarray,
-    wanted: np.ndarray,
+    targets: np.ndarray,
     step: np.ndarray,
     low: np.ndarray,
     high: np.ndarray,
 ) -> np.ndarray:
-    """Moves a batch of rows by Adam, down the `slope` towards what is `wanted`."""
-    target, mean, square = backend.to_tensor(wanted), np.zeros_like(rows), np.zeros_like(rows)
+    """Moves a batch of rows towards their `targets` by Adam, and keeps them within their range.
+
+    The `step` falls linearly in the second half of the steps.
+    """
+    targets = backend.to_tensor(targets)
+    momentum = np.zeros_like(rows)
+    mean_square = np.zeros_like(rows)
     for count in range(1, STEPS + 1):
-        gradient = np.nan_to_num(backend.to_numpy(slope((backend.to_tensor(rows), target))))
-        mean += (1 - BETAS[0]) * (gradient - mean)
-        square += (1 - BETAS[1]) * (np.square(gradient) - square)
-        size = np.sqrt(square / (1 - BETAS[1] ** count)) * (1 - BETAS[0] ** count)
-        fading = min(1.0, 2 * (1 - (count - 1) / STEPS))
-        rows = np.clip(rows - fading * step * mean / (size + 1e-30), low, high)
+        gradient = np.nan_to_num(backend.to_numpy(gradient_of((backend.to_tensor(rows), targets))))
+        momentum += (1 - BETA_1) * (gradient - momentum)
+        mean_square += (1 - BETA_2) * (np.square(gradient) - mean_square)
+        # The divisor has Adam's corrections for the bias of both running means.
+        divisor = np.sqrt(mean_square / (1 - BETA_2**count)) * (1 - BETA_1**count)
+        decay = min(1.0, 2 * (1 - (count - 1) / STEPS))
+        rows = np.clip(rows - decay * step * momentum / (divisor + 1e-30), low, high)
     return rows

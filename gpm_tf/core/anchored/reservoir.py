@@ -44,13 +44,14 @@ class Reservoir:
         classes, priorities, *parts = zip(*self._batches, strict=True)
         labels = np.concatenate(classes)
         keys = np.concatenate(priorities)
+        # Each class keeps the examples whose random priorities rank first within it.
         order = np.lexsort((keys, labels))
         ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
         limit = fair_limit(np.unique_counts(labels).counts, self._room(place))
         chosen = order[ranks < max(1, limit)]
         chosen = chosen[np.argsort(keys[chosen])]
-        shapes = place.shapes * 2
-        arrays = tuple(_pad(part, shapes[n])[chosen] for n, part in enumerate(parts))
+        pairs = zip(parts, place.shapes * 2, strict=False)  # The arrays may be given twice over.
+        arrays = tuple(_pad(part, shape)[chosen] for part, shape in pairs)
         self._batches = [(labels[chosen], keys[chosen], *arrays)]
         self._count = len(chosen)
         return labels[chosen], arrays

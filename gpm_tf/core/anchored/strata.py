@@ -108,10 +108,13 @@ class Sample:
         large: dict[int, np.ndarray] = {}
         present, sizes = np.unique_counts(self.classes)
         for label in present[sizes >= MIN_EXAMPLES]:
-            if len(usable := self._usable(rows, [label])) >= MIN_EXAMPLES:
+            usable = self._usable(rows, [label])
+            if len(usable) >= MIN_EXAMPLES:
                 large[label] = usable
         pool = [label for label in present if label not in large]
-        pooled = self._usable(rows, pool) if pool else np.zeros(0, int)
+        pooled = np.zeros(0, int)
+        if pool:
+            pooled = self._usable(rows, pool)
         while pool and large and len(pooled) < MIN_EXAMPLES:
             pool.append(max(large, key=self.shares.__getitem__))
             del large[pool[-1]]

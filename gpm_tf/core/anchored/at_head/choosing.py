@@ -76,10 +76,13 @@ def candidate(model: keras.Layer, batch: Any, given: outputs.Kinds) -> Candidate
         if getattr(head, "keeps_its_classes", False):
             return Candidate(tap, None)
         (output,) = outputs.describe(model, results[0], given)
-        if (classifier := Classifier.of(head, output.kind)) is None:
+        classifier = Classifier.of(head, output.kind)
+        if classifier is None:
             return None
         expected = outputs.from_scores(classifier.scores(seen), classifier.kind)
-        return Candidate(tap, classifier) if answers.agree(results, [expected], chain) else None
+        if not answers.agree(results, [expected], chain):
+            return None
+        return Candidate(tap, classifier)
 
 
 def needs_it(
@@ -100,19 +103,23 @@ def needs_it(
     if len(classes) < MIN_HOLDERS or np.mean(sizes >= MIN_HOLDERS * share_of_data) < COVERED:
         return False
     encoding = Encoding(place, arrays, lambda values: values, has_ids=False)
+    # A class that is too small for moments of its own joins the largest one.
     classes = np.where(sizes >= 2 * MIN_HOLDERS, classes, np.bincount(classes).argmax())
-    strata = [(np.flatnonzero(classes == c), np.mean(classes == c)) for c in np.unique(classes)]
+    strata = [
+        (np.flatnonzero(classes == label), np.mean(classes == label))
+        for label in np.unique(classes)
+    ]
     mixture = gaussians.fit(encoding.rows, encoding.gaps, encoding.columns, strata, rng)
-    looks = features.Features(tap.chain, entrance.start, place)
-    real = looks.of(encoding.decode(encoding.rows))
-    made = looks.of(encoding.decode(mixture.draw(len(classes), rng)))
-    if not any(looks.has_positions):
+    activations = features.Features(tap.chain, entrance.start, place)
+    real = activations.of(encoding.decode(encoding.rows))
+    made = activations.of(encoding.decode(mixture.draw(len(classes), rng)))
+    if not any(activations.has_positions):
         return features.mismatch(real, made) > POOR_IF_DENSE
     bounds = np.full(len(real), POOR)
     if is_first:
-        bounds[np.flatnonzero(looks.has_positions)[1:]] = POOR_TEXTURE_AT_FIRST
+        bounds[np.flatnonzero(activations.has_positions)[1:]] = POOR_TEXTURE_AT_FIRST
     depths = zip(real, made, bounds, strict=True)
-    return any(features.mismatch([a], [b]) > bound for a, b, bound in depths)
+    return any(features.mismatch([wanted], [drawn]) > bound for wanted, drawn, bound in depths)
 
 
 def _sample(
@@ -122,12 +129,12 @@ def _sample(
     reservoir = Reservoir(0, rng)
     place = None
     for batch in batches:
-        own_place, arrays = entrance.take(batch)
-        place = own_place.holding(place or own_place)
+        batch_place, arrays = entrance.take(batch)
+        place = batch_place.holding(place or batch_place)
         classes = np.zeros(len(arrays[0]), int)
         if classifier := candidate.classifier:
             with backend.in_step():
-                seen, _ = candidate.tap.run(own_place.nest(arrays), {})
+                seen, _ = candidate.tap.run(batch_place.nest(arrays), {})
                 classes = classifier.decisions(classifier.scores(seen))
         reservoir.add(arrays, classes, place)
     assert place is not None

@@ -17,7 +17,9 @@ from gpm_tf.core.backend.base import Tensor
 def learns_as_keras_does(model: keras.Layer) -> bool:
     """Whether a step is Keras' own: one forward pass, and then the compiled loss."""
     methods = "train_step", "compute_loss"
-    is_stock = all(getattr(type(model), m, None) is getattr(keras.Model, m) for m in methods)
+    is_stock = all(
+        getattr(type(model), name, None) is getattr(keras.Model, name) for name in methods
+    )
     return is_stock and internals.loss_function(model) is not None
 
 
@@ -38,7 +40,8 @@ class Classifier:
         if type(layer).call is not keras.layers.Dense.call or not kind:
             return None
         weights = internals.own_weights(layer)
-        if set(weights) != {"kernel", "bias"} or any(w.constraint for w in weights.values()):
+        is_constrained = any(weight.constraint for weight in weights.values())
+        if set(weights) != {"kernel", "bias"} or is_constrained:
             return None
         if kind in outputs.CONTINUOUS or (kind in outputs.SOFTMAX) != (layer.units > 1):
             return None
@@ -59,11 +62,15 @@ class Classifier:
 
     def by_class(self, scores: Tensor) -> Tensor:
         """Returns a logit for each class."""
-        return scores if self.layer.units > 1 else ops.pad(scores, [(0, 0), (1, 0)])
+        if self.layer.units > 1:
+            return scores
+        return ops.pad(scores, [(0, 0), (1, 0)])
 
     def by_unit(self, values: Any) -> Any:
         """Undoes `by_class`, along the last axis of logits or of weights."""
-        return values if self.layer.units > 1 else values[..., 1:] - values[..., :1]
+        if self.layer.units > 1:
+            return values
+        return values[..., 1:] - values[..., :1]
 
     def weights(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns a kernel and a bias with a column for each class."""
@@ -85,4 +92,6 @@ class Classifier:
         if len(y.shape) > 1 and y.shape[-1] == self.layer.units > 1:
             return ops.cast(ops.argmax(y, axis=-1), "int32")
         y = ops.reshape(y, [-1])
-        return ops.cast(y if self.layer.units > 1 else ops.cast(y, "float32") > 0.5, "int32")
+        if self.layer.units == 1:
+            y = ops.cast(y, "float32") > 0.5
+        return ops.cast(y, "int32")

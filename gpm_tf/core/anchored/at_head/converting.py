@@ -59,7 +59,7 @@ def show_their_classes(parts: list[Labelled]) -> bool:
     return bool(np.mean(np.bincount(labels)[labels] >= MIN_HOLDERS) >= COVERED)
 
 
-def converted(
+def convert_task(
     task: Task,
     tap: Tap,
     classifier: Classifier,
@@ -81,7 +81,8 @@ def converted(
     features = np.concatenate([part.features for part in parts])
     labels = np.concatenate([part.labels for part in parts])
     counts = np.bincount(labels)
-    groups = {c: features[labels == c] for c in np.flatnonzero(counts >= MIN_HOLDERS).tolist()}
+    large_classes = np.flatnonzero(counts >= MIN_HOLDERS).tolist()
+    groups = {label: features[labels == label] for label in large_classes}
     drawn = rows.draw(groups, counts, objective.TUNING.spread, rng)
     return dataclasses.replace(
         task,

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpm_tf.core.anchored import answers, signatures
 from gpm_tf.core.anchored.at_head.classifier import Classifier
-from gpm_tf.core.anchored.at_head.converting import converted
+from gpm_tf.core.anchored.at_head.converting import convert_task
 from gpm_tf.core.anchored.at_head.old_classes import DRIFT_EXAMPLES
 from gpm_tf.core.anchored.at_head.rows import Drift
 from gpm_tf.core.anchored.at_head.taps import Tap
@@ -50,7 +50,7 @@ class Follower:
     def convert(self, classifier: Classifier) -> None:
         """Has the earlier tasks of this head rehearsed at the head too."""
         self._earlier = tuple(
-            converted(task, self._tap, classifier, self._weights, self._rng)
+            convert_task(task, self._tap, classifier, self._weights, self._rng)
             for task in self._earlier
         )
 
@@ -62,7 +62,7 @@ class Follower:
         return self._features(self._tap.entering(batch), {})
 
     def run(self, batch: Any) -> np.ndarray:
-        """As `features`. Ever fewer batches also go to the teacher."""
+        """As `features`. A falling share of the batches also go to the teacher, for the drift."""
         entering = self._tap.entering(batch)
         after = self._features(entering, {})
         if self.has_rows and self._rng.random() * self._examples < DRIFT_EXAMPLES / 2:
@@ -94,18 +94,19 @@ class Follower:
                 rows = drift.follow(task.features, self._rng, is_held_out=False)
                 task = dataclasses.replace(task, features=rows)
                 # Rows that are left as they are no longer fit their checksum, as a check will say.
-                if task.held_out and self._is_as_it_was(task, task.held_out.place.width):
+                if task.held_out and self._is_unchanged(task, task.held_out.place.width):
                     rows = drift.follow(task.held_out, self._rng, is_held_out=True)
                     task = self.signed(dataclasses.replace(task, held_out=rows))
                 moved[task.name] = task
         return moved
 
-    def _is_as_it_was(self, task: Task, width: int) -> bool:
+    def _is_unchanged(self, task: Task, width: int) -> bool:
         """Whether the teacher still gives the features that a task's rows stand for."""
         return not signatures.differs(task, self._signature(True, width), self._tap.chain)
 
     def _sign(self, is_anchored: bool, width: int) -> signatures.Signature:
-        return signatures.of_features(self._tap, self._weights if is_anchored else {}, width)
+        weights = self._weights if is_anchored else {}
+        return signatures.of_features(self._tap, weights, width)
 
     def signed(self, task: Task) -> Task:
         """Returns a record whose held-out rows are known to be of the model as it is now."""

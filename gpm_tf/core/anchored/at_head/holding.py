@@ -67,7 +67,8 @@ class Holding:
         if not any(task.holds_features for task in records):
             return None
         chain = Chain(model)
-        if (head := head_of(chain)) is None:
+        head = head_of(chain)
+        if head is None:
             return None
         tap = Tap(chain, head)
         for output in held:
@@ -82,8 +83,10 @@ class Holding:
 
     @property
     def variables(self) -> list[Any]:
-        own = [self._weight, self._scarcity]
-        return [*own, *self.old_classes.variables] if self.old_classes else own
+        variables = [self._weight, self._scarcity]
+        if self.old_classes:
+            variables += self.old_classes.variables
+        return variables
 
     @property
     def scarcity(self) -> Tensor:
@@ -91,7 +94,7 @@ class Holding:
         return backend.read(self._scarcity)[0]
 
     def expect(self, examples: float) -> None:
-        """Hears how many examples the new task has."""
+        """Takes note of how many examples the new task has."""
         self._scarcity.assign(np.array([objective.scarcity(examples)], np.float32))
 
     def fill(self, records: Tasks, weights: dict[str, float], in_refit: dict[str, float]) -> None:
@@ -115,7 +118,7 @@ class Holding:
         features, _ = self.tap.run(entering, {})
         if features is None:
             return None
-        return Terms(self._rehearsal(features, self._anchored(entering), step))
+        return Terms(self._rehearsal(features, self._teacher_features(entering), step))
 
     def in_fit(self, x: Any, batch: tuple[Any, ...], step: Tensor) -> Terms | None:
         """Likewise for Keras' loss of a `batch` of labels, outputs and sample weights.
@@ -125,14 +128,15 @@ class Holding:
         seen = self.tap.latest()
         if seen is None or not learns_as_keras_does(self.tap.chain.model):
             return self.in_a_loop(x, step)
-        before = self._anchored(seen.entering or self.tap.entering(x))
+        before = self._teacher_features(seen.entering or self.tap.entering(x))
         rehearsal = self._rehearsal(seen.features, before, step)
-        y, _, sample_weights = batch
-        if self.old_classes is None or y is None or len(tree.flatten(batch[1])) > 1:
+        y, predictions, sample_weights = batch
+        if self.old_classes is None or y is None or len(tree.flatten(predictions)) > 1:
             return Terms(rehearsal)
         labels = self.old_classes.classifier.labels(y)
         weights = ops.ones(ops.shape(labels))
-        if (given := next(iter(tree.flatten(sample_weights)), None)) is not None:
+        given = next(iter(tree.flatten(sample_weights)), None)
+        if given is not None:
             weights *= ops.reshape(ops.cast(given, "float32"), [-1])
         addition = self.old_classes.recent.addition(before, seen.features, labels, weights)
         return Terms(rehearsal, self._correction(seen, batch, addition.tallies[1]), addition)
@@ -142,7 +146,7 @@ class Holding:
         with backend.in_step():
             self.old_classes.recent.add(addition)
 
-    def _anchored(self, entering: Any) -> Tensor:
+    def _teacher_features(self, entering: Any) -> Tensor:
         """Returns the teacher's features."""
         with backend.in_step():
             features, _ = self.tap.run(

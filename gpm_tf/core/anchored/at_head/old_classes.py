@@ -29,7 +29,7 @@ DRIFT_EXAMPLES = 2**10
 
 
 class OldClasses:
-    """Call `fill` next.
+    """Rehearses one head on the old tasks' rows of features. Call `fill` before it is used.
 
     Args:
         classifier: The head.
@@ -60,41 +60,50 @@ class OldClasses:
 
     def fill(self, records: Tasks, weights: dict[str, float], in_refit: dict[str, float]) -> None:
         """See `Holding.fill`."""
-        own = [t for t in records if any(a.key == self._key and a.trained for a in t.answers)]
-        self._tasks = [(task, in_refit[task.name]) for task in own]
-        sets = [(task.features, weights[task.name] + 1e-30) for task in own if task.features]
+        self._tasks = []
+        sets = []
+        for task in records:
+            if any(answer.key == self._key and answer.trained for answer in task.answers):
+                self._tasks.append((task, in_refit[task.name]))
+                if task.features:
+                    sets.append((task.features, weights[task.name] + 1e-30))
         buffer = np.zeros((BUFFER_ROWS, self.classifier.width + 2), np.float32)
         if sets:
-            buffer = self._mixed(sets)
+            buffer = self._mix_rows(sets)
         if self._buffer is None:
             self._buffer = backend.variable(buffer, self.classifier.layer.kernel)
         else:
             self._buffer.assign(buffer)
 
-    def _mixed(self, sets: list[tuple[StandIns, float]]) -> np.ndarray:
+    def _mix_rows(self, sets: list[tuple[StandIns, float]]) -> np.ndarray:
         """Returns the buffer's rows, of which each set has a part in proportion to its weight."""
         total = sum(weight for _, weight in sets)
         counts = apportion([weight for _, weight in sets], BUFFER_ROWS, np.random.default_rng(0))
         parts = []
         for (stored, _), count in zip(sets, counts, strict=True):
-            some = Labelled.of(stored.take(np.arange(count) % len(stored)), self.classifier.width)
-            parts.append(np.c_[some.features, some.labels, np.full(count, total)])
+            labelled = Labelled.of(
+                stored.take(np.arange(count) % len(stored)), self.classifier.width
+            )
+            parts.append(np.c_[labelled.features, labelled.labels, np.full(count, total)])
         return np.concatenate(parts, dtype=np.float32)[interleave(counts, counts)]
 
     def loss(self, step: Tensor) -> Tensor:
         """Returns the old tasks' weighted cross-entropy, on the rows of a step."""
         start = ops.cast(step % (BUFFER_ROWS // STEP_ROWS), "int32") * STEP_ROWS
-        some = backend.gather(self._buffer, start + ops.arange(STEP_ROWS, dtype="int32"))
-        logits = self.classifier.by_class(self.classifier.scores(some[:, :-2]))
-        targets = ops.one_hot(ops.cast(some[:, -2], "int32"), self.classifier.classes)
-        return -ops.mean(some[:, -1] * ops.sum(targets * ops.log_softmax(logits), axis=1))
+        batch = backend.gather(self._buffer, start + ops.arange(STEP_ROWS, dtype="int32"))
+        features = batch[:, :-2]
+        labels = ops.cast(batch[:, -2], "int32")
+        weights = batch[:, -1]
+        logits = self.classifier.by_class(self.classifier.scores(features))
+        targets = ops.one_hot(labels, self.classifier.classes)
+        return -ops.mean(weights * ops.sum(targets * ops.log_softmax(logits), axis=1))
 
     def drift(self) -> Drift | None:
         """Returns how the features have moved, as the `recent` steps show."""
         groups = self.recent.by_class()
-        return self._drift(groups) if groups else None
+        return self._fit_drift(groups) if groups else None
 
-    def _drift(self, groups: dict[int, np.ndarray]) -> Drift:
+    def _fit_drift(self, groups: dict[int, np.ndarray]) -> Drift:
         pairs = np.random.default_rng(0).permutation(np.concatenate(list(groups.values())))
         return Drift(*np.hsplit(pairs[:DRIFT_EXAMPLES], 2))
 
@@ -108,10 +117,10 @@ class OldClasses:
             return None
         rng = np.random.default_rng(0)
         width = self.classifier.width
-        drift = self._drift(groups)
+        drift = self._fit_drift(groups)
         new = {label: group[:, width:] for label, group in groups.items()}
         parts = [(rows.draw(new, self.recent.shares, objective.TUNING.spread, rng), 1.0)]
-        # Stand-ins that have too few of each class. They only show what no other class may take.
+        # Stand-ins with too few of each class to fit it. They only keep new classes off old inputs.
         sparse: list[tuple[Labelled, float]] = []
         for task, weight in self._tasks:
             sets = features_of(task, self._key, self._tap, self.classifier, self._layers)
@@ -119,18 +128,21 @@ class OldClasses:
                 sets.append(drift.move(task.features, rng))
             if not sets:
                 return None
-            shows_classes = task.features or show_their_classes(sets)
-            (parts if shows_classes else sparse).extend((some, weight) for some in sets)
+            weighted = [(labelled, weight) for labelled in sets]
+            if task.features or show_their_classes(sets):
+                parts += weighted
+            else:
+                sparse += weighted
         kernel, bias = self.classifier.weights()
-        classes = np.unique(np.concatenate([some.labels for some, _ in parts])).tolist()
+        classes = np.unique(np.concatenate([labelled.labels for labelled, _ in parts])).tolist()
         if sparse and len(classes) < len(bias):
-            share = _count(parts) / _count(sparse)
-            parts += [(some, weight * share) for some, weight in sparse]
+            share = _count_rows(parts) / _count_rows(sparse)
+            parts += [(labelled, weight * share) for labelled, weight in sparse]
             kernel, bias = refitting.fit_some_classes(parts, classes, kernel, bias, rng)
         else:
             kernel, bias = refitting.fit_head(parts + sparse, len(bias), rng)
         return self.classifier.by_unit(kernel), self.classifier.by_unit(bias)
 
 
-def _count(parts: list[tuple[Labelled, float]]) -> int:
-    return sum(len(some.labels) for some, _ in parts)
+def _count_rows(parts: list[tuple[Labelled, float]]) -> int:
+    return sum(len(labelled.labels) for labelled, _ in parts)

@@ -14,8 +14,10 @@ from gpm_tf.core.backend.base import Tensor
 
 # All classes together have room for about this many numbers.
 NUMBERS = 2**22
-# A class has room for a number of rows within these bounds.
-FEWEST_ROWS, MOST_ROWS = 8, 256
+# A class has room for at least this many rows.
+FEWEST_ROWS = 8
+# It has room for at most this many.
+MOST_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +56,10 @@ class Recent:
     def addition(self, before: Tensor, after: Tensor, labels: Tensor, weights: Tensor) -> Addition:
         """Describes a batch. An example without a weight, or with no class, does not count."""
         tallies = backend.read(self.tallies)
-        is_member = (labels[:, None] == ops.arange(self._classes, dtype="int32")) & (
-            weights[:, None] > 0
-        )
+        is_of_class = labels[:, None] == ops.arange(self._classes, dtype="int32")
+        is_member = is_of_class & (weights[:, None] > 0)
         members = ops.cast(is_member, "float32")
+        # An example's turn is the number of earlier examples of its class.
         turns = ops.sum(members * (ops.cumsum(members, axis=0) - 1 + tallies[0]), axis=1)
         places = labels * self._room + ops.cast(turns, "int32") % self._room
         places = ops.where(ops.any(is_member, axis=1), places, self._classes * self._room)

@@ -107,8 +107,10 @@ class FeatureRecorder:
         is_rare = counts < tuning.rare_below * (counts @ counts / counts.sum())
         is_present = (counts > 0) & ~(is_known & is_rare)
         groups = self._training.groups(is_present)
-        small = [c for c in np.flatnonzero(is_present & ~is_known).tolist() if c not in groups]
-        self.caution = _too_small(small)
+        new_classes = np.flatnonzero(is_present & ~is_known).tolist()
+        self.caution = _warn_of_small_classes(
+            [label for label in new_classes if label not in groups]
+        )
         answer = dataclasses.replace(answer, classes=tuple(groups), rare=())
         task = dataclasses.replace(task, answers=(answer,))
         if not groups:
@@ -122,12 +124,16 @@ class FeatureRecorder:
         assert self._validation is not None and self._classifier is not None
         counts = self._validation.counts
         is_own = np.isin(np.arange(len(counts)), answer.classes)
-        if not counts.any() or not (groups := self._validation.groups(is_own)):
+        if not counts.any():
+            return task
+        groups = self._validation.groups(is_own)
+        if not groups:
             return task
         drawn = rows.draw(groups, np.ones(len(counts)), 1.0, self._rng)
-        some = drawn.features[: HELD_OUT_OF_A_CLASS * len(groups)]
+        count = HELD_OUT_OF_A_CLASS * len(groups)
+        labelled = rows.Labelled(drawn.features[:count], drawn.labels[:count])
         # Rounding must not change a decision, so those are made on the stored values.
-        held_out = rows.Labelled(some, drawn.labels[: len(some)]).stored(self._maker, answer.key)
+        held_out = labelled.stored(self._maker, answer.key)
         (stored,) = held_out.values(slice(None))
         scores = self._classifier.by_unit(self._classifier.logits(stored))
         decisions = {answer.key: answers.decisions(scores, answer.kind)}
@@ -135,7 +141,7 @@ class FeatureRecorder:
         return self._follower.signed(dataclasses.replace(task, held_out=held_out))
 
 
-def _too_small(classes: list[int]) -> str:
+def _warn_of_small_classes(classes: list[int]) -> str:
     if not classes:
         return ""
     return (

@@ -27,7 +27,7 @@ def fit_head(
     The features are whitened first, so the penalty draws the head towards linear discriminant
     analysis. That does better on unseen inputs than a penalty on the plain weights.
     """
-    kernel, bias = _fit(*_joined(parts), np.zeros((1, classes), np.float32), rng)
+    kernel, bias = _fit(*_stack_rows(parts), np.zeros((1, classes), np.float32), rng)
     temperature = objective.TUNING.head_temperature
     return kernel / temperature, bias / temperature
 
@@ -40,20 +40,21 @@ def fit_some_classes(
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `fit_head`, but all other classes keep their weights. In the fit they count as one."""
-    features, labels, weights = _joined(parts)
+    features, labels, weights = _stack_rows(parts)
     head = np.vstack([kernel, bias])
     others = np.delete(head, classes, axis=1)
     logits = features @ others[:-1] + others[-1]
+    # The other classes act as one, whose logit is their mean plus this lead.
     lead = scipy.special.logsumexp(logits, axis=1) - logits.mean(axis=1)
     offsets = np.zeros((len(labels), len(classes) + 1), np.float32)
     offsets[:, -1] = lead - weights @ lead
-    places = np.full(len(bias), len(classes))
-    places[classes] = np.arange(len(classes))
-    fitted = np.vstack(_fit(features, places[labels], weights, offsets, rng))
+    columns = np.full(len(bias), len(classes))
+    columns[classes] = np.arange(len(classes))
+    fitted = np.vstack(_fit(features, columns[labels], weights, offsets, rng))
     fitted[-1, -1] -= weights @ lead
     head[:, classes] = others.mean(axis=1, keepdims=True) + fitted[:, :-1] - fitted[:, -1:]
-    is_other = places[labels] == len(classes)
-    if is_other.any():
+    is_other = columns[labels] == len(classes)
+    if is_other.any():  # The fitted classes gain a share of the margin by which the others win.
         best = (features[is_other] @ head[:-1, classes] + head[-1, classes]).max(axis=1)
         gaps = logits[is_other].max(axis=1) - best
         head[-1, classes] += objective.TUNING.head_start * np.median(gaps).clip(0)
@@ -67,7 +68,7 @@ def _fit(
     offsets: np.ndarray,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`offsets` are added to the logits, and have a column for each class."""
+    """Returns a kernel and a bias. `offsets` are added to the logits, with a column per class."""
     centre = weights @ features
     features = features - centre
     whitening = _Whitening(features, labels, rng)
@@ -76,10 +77,14 @@ def _fit(
     return kernel, bias - centre @ kernel
 
 
-def _joined(parts: Sequence[tuple[Labelled, float]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _stack_rows(
+    parts: Sequence[tuple[Labelled, float]],
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns features, labels, and weights that sum to 1."""
     share = min(1.0, MAX_ROWS / sum(len(rows.labels) for rows, _ in parts))
-    features, labels, weights = [], [], []
+    features = []
+    labels = []
+    weights = []
     for rows, weight in parts:
         count = int(np.ceil(share * len(rows.labels)))
         features.append(rows.features[:count])
@@ -99,15 +104,15 @@ class _Whitening:
             residuals[labels == label] -= features[labels == label].mean(axis=0)
         residuals = residuals[rng.permutation(len(residuals))[:WHITENING_ROWS]]
         residuals /= len(residuals) ** 0.5
-        directions = gaussians.leading(residuals, MAX_RANK, rng)
-        values = np.square(directions).sum(axis=1)
+        directions = gaussians.find_directions(residuals, MAX_RANK, rng)
+        variances = np.square(directions).sum(axis=1)
         width = features.shape[1]
         trace = float(np.square(residuals).sum()) or float(features.var(axis=0).sum()) or 1.0
-        rest = max(0.0, trace - values.sum()) / max(1, width - len(values))
+        rest = max(0.0, trace - variances.sum()) / max(1, width - len(variances))
         floor = objective.TUNING.shrinkage * trace / width
-        self._axes = directions / np.sqrt(np.maximum(values, 1e-6 * floor))[:, None]
+        self._axes = directions / np.sqrt(np.maximum(variances, 1e-6 * floor))[:, None]
         self._outside = np.float32((rest + floor) ** -0.5)
-        self._along = (values + floor) ** -0.5 - self._outside
+        self._along = (variances + floor) ** -0.5 - self._outside
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         return self._outside * rows + (rows @ self._axes.T * self._along) @ self._axes
@@ -118,16 +123,18 @@ def _logistic_regression(
 ) -> tuple[np.ndarray, np.ndarray]:
     classes = offsets.shape[1]
     decay = objective.TUNING.head_decay
-    own_class = np.arange(len(labels)), labels
+    true_class = np.arange(len(labels)), labels
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         matrix = flat.reshape(-1, classes).astype(np.float32)
         kernel = matrix[:-1]
-        logarithms = scipy.special.log_softmax(features @ kernel + matrix[-1] + offsets, axis=1)
-        errors = np.exp(logarithms)
-        errors[own_class] -= 1
+        log_probabilities = scipy.special.log_softmax(
+            features @ kernel + matrix[-1] + offsets, axis=1
+        )
+        errors = np.exp(log_probabilities)
+        errors[true_class] -= 1
         errors *= weights[:, None]
-        loss = decay / 2 * np.square(kernel).sum() - weights @ logarithms[own_class]
+        loss = decay / 2 * np.square(kernel).sum() - weights @ log_probabilities[true_class]
         gradient = np.vstack([features.T @ errors + decay * kernel, errors.sum(axis=0)])
         return float(loss), gradient.ravel().astype(np.float64)
 

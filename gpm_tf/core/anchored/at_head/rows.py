@@ -37,7 +37,8 @@ class Labelled:
         """Returns the rows as a task keeps them. `maker` is the last layer before the head."""
         place = Place(maker, (Leaf(self.features.shape[1:], "float32"),), "0")
         fits = np.abs(self.features).max() < np.finfo(np.float16).max
-        features = self.features.astype(np.float16 if fits else np.float32)
+        dtype = np.float16 if fits else np.float32
+        features = self.features.astype(dtype)
         return StandIns("features", place, (features,), scores={head: self.labels})
 
 
@@ -64,26 +65,27 @@ def draw(
     wanted = tuning.rows_per_class * np.exp(scipy.stats.entropy(present))
     total = min(wanted, tuning.most_numbers // pooled.shape[1])
     counts = np.maximum(FEWEST_ROWS, np.round(total * present).astype(int))
-    common = np.split(_noise(pooled, counts.sum(), rng), np.cumsum(counts)[:-1])
+    common = np.split(_draw_noise(pooled, counts.sum(), rng), np.cumsum(counts)[:-1])
     parts = []
     for label, noise in zip(groups, common, strict=True):
         if len(groups[label]) >= MIN_EXAMPLES:
-            own = _noise(residuals[label], len(noise), rng)
-            noise = tuning.own_covariance**0.5 * own + (1 - tuning.own_covariance) ** 0.5 * noise
+            specific = _draw_noise(residuals[label], len(noise), rng)
+            share = tuning.own_covariance
+            noise = share**0.5 * specific + (1 - share) ** 0.5 * noise
         parts.append(means[label] + spread * (noise - noise.mean(axis=0)))
     order = interleave(counts, counts)
     labels = np.repeat(list(groups), counts).astype(np.int32)
     return Labelled(np.concatenate(parts, dtype=np.float32)[order], labels[order])
 
 
-def _noise(residuals: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def _draw_noise(residuals: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Returns Gaussian draws with the covariance of some rows, in which none can be made out."""
     width = residuals.shape[1]
     if len(residuals) < MIN_HOLDERS:
         return np.zeros((count, width), np.float32)
     unit = np.ones(width, np.float32)
-    _, directions, (rest, *_) = gaussians.moments(residuals, unit, rng, MAX_RANK)
-    along = rng.standard_normal((count, len(directions)), np.float32) @ directions
+    _, directions, (rest, *_) = gaussians.estimate_moments(residuals, unit, rng, MAX_RANK)
+    along = gaussians.draw_along(directions, count, rng)
     return along + rest * rng.standard_normal((count, width), np.float32)
 
 
@@ -110,7 +112,10 @@ class Drift:
         return centre, drift.fit(before - centre, self._after - self._after.mean(axis=0), scale)
 
     def _errors_from(self, width: int, is_held_out: bool) -> np.ndarray:
-        """A check must allow for the map's full error on classes that it has not seen."""
+        """Returns the map's errors on inputs that it was not fitted to.
+
+        Held-out rows take its larger errors on whole unseen classes, which a check must allow for.
+        """
         _, moved = self._fit(width)
         if not is_held_out:
             return (moved.left_out @ moved.change).astype(np.float32)
@@ -126,7 +131,7 @@ class Drift:
             return old
         centre, moved = self._fit(width)
         features = moved(old.features - centre) + self._after.mean(axis=0)
-        features += _noise(self._errors(width, is_held_out), len(features), rng)
+        features += _draw_noise(self._errors(width, is_held_out), len(features), rng)
         return Labelled(features.astype(np.float32), old.labels)
 
     def follow(self, rows: StandIns, rng: np.random.Generator, is_held_out: bool) -> StandIns:

@@ -19,7 +19,7 @@ from gpm_tf.core.backend.base import Tensor
 _LATEST = threading.local()
 
 
-def _noting(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _note_call(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = call(*args, **kwargs)
     vars(_LATEST)[str(id(layer))] = [*args, *kwargs.values()][0], result
     return result
@@ -68,7 +68,7 @@ class Tap:
         self._feeder = chain.feeder(self.start)
         for layer in head, self._dropout, self._feeder:
             if layer is not None:
-                internals.extend(layer, "call", _noting)
+                internals.extend(layer, "call", _note_call)
 
     def latest(self) -> Seen | None:
         """Returns what this thread's last pass has shown, once, if the head got real numbers."""
@@ -78,7 +78,9 @@ class Tap:
         if not outputs.is_scored(head_input):
             return None
         undropped, dropped = calls.get(str(id(self._dropout)), (None, None))
-        features = undropped if dropped is head_input else head_input
+        features = head_input
+        if dropped is head_input:  # The last dropout comes just ahead of the head.
+            features = undropped
         _, fed = calls.get(str(id(self._feeder)), (None, None))
         entering = None if fed is None else tree.flatten(fed)
         return Seen(ops.cast(head_input, "float32"), ops.cast(features, "float32"), entering)
@@ -92,10 +94,14 @@ class Tap:
         self, values: Any, weights: dict[int, Tensor], start: int | None = None
     ) -> tuple[Tensor | None, list[Tensor]]:
         """Returns the features and the outputs in inference mode, with other `weights`."""
+        if start is None:
+            start = self.start
         with (
             internals.stateless_scope(internals.scope_values() | weights),
             internals.keeping_losses(self.chain.model),
         ):
-            results = self.chain.outputs(values, self.start if start is None else start, {})
+            results = self.chain.outputs(values, start, {})
         seen = self.latest()
-        return seen and seen.features, results
+        if seen is None:
+            return None, results
+        return seen.features, results
