@@ -17,8 +17,9 @@ import keras
 from gpm_tf.core.backend import internals
 from gpm_tf.core.backend.internals import saving_lib
 from gpm_tf.core.classes import keras_methods
-from gpm_tf.core.memory import carrying, hub_files
-from gpm_tf.core.memory.live import Slot, memories_in
+from gpm_tf.core.memory import binding, carrying, hub_files
+from gpm_tf.core.memory.live import memories_in
+from gpm_tf.core.memory.slots import Slot, watch_new_slots
 from gpm_tf.core.messages import warn
 from gpm_tf.core.optimizer import checks, fitting
 from gpm_tf.core.optimizer.optimizer import optimizer_of
@@ -86,7 +87,7 @@ def _on_new_slots(layers: list[keras.Layer]) -> None:
         _extend(layer)
 
 
-Slot.on_new = _on_new_slots
+watch_new_slots(_on_new_slots)
 
 
 def _meet(model: keras.Model) -> None:
@@ -211,7 +212,7 @@ if keras.config.backend() == "tensorflow":
         status, (layers, memories) = run(), _parts(checkpoint)
         for memory in memories if layers else ():
             if memory.live.waiting:
-                memory.live.attach(*layers, restored=True)
+                binding.attach(memory.live, *layers, restored=True)
         return status
 
     @wrap(tf.train.Checkpoint, "_write", "A checkpoint that lacks the memory is not noticed.")

@@ -14,6 +14,7 @@ from gpm_tf.core.anchored import tasks
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.memory import (
+    binding,
     checking,
     forgetting,
     growth,
@@ -24,7 +25,8 @@ from gpm_tf.core.memory import (
     widening,
 )
 from gpm_tf.core.memory.check import Check
-from gpm_tf.core.memory.live import LiveMemory, Slot, memories_in
+from gpm_tf.core.memory.live import LiveMemory, memories_in
+from gpm_tf.core.memory.slots import Slot
 from gpm_tf.core.memory.state import LayerMemory, anchor_values, current, named_matrices
 from gpm_tf.core.messages import warn
 from gpm_tf.core.outputs import Kinds
@@ -92,7 +94,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
 
     @rule.setter
     def rule(self, rule: rules.RuleLike) -> None:
-        self.live.choose(rule)
+        self.live.choose_rule(rule)
 
     @property
     def tasks(self) -> int:
@@ -205,7 +207,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         model = survey.model
         live, statistics = self.live, self.live.keep_statistics
         if live.waiting:
-            live.attach(model)
+            binding.attach(live, model)
         old = widening.with_widened(live.layers, model)
         earlier = widening.with_new_columns(live.tasks, old, [model])
         ids = {bound.memory.name: str(id(bound.layer)) for bound in current(old)}
@@ -213,11 +215,8 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         recordings = record(survey, data, statistics, by_ids, lambda: anchor_values(old))
         grown = growth.grow(old, earlier, survey, recordings, live.unprojectable, statistics)
         live.commit(grown.layers, grown.tasks, [model])
-        if not live.tasks[-1].can_be_rehearsed and survey.rehearses:
-            live.told.add(live.tasks[-1].fingerprint)
-        live.input_specs = {id(model): grown.input_spec}
-        live.learning = live.unrecorded = False
-        if not live.take_if_free(model):
+        live.note_recorded(model, grown.input_spec, survey.rehearses)
+        if not binding.bind_if_free(live, model):
             warn(
                 f"Model '{model.name}' is protected by another memory, which stays in force and "
                 "lacks this task. To use this one, pass it to GPMOptimizer as `memory=`. To add "
@@ -387,14 +386,14 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             ValueError: The memory belongs to another model.
         """
         ousted = [one for one in memories_in(Slot.within(model)) if one is not self.live]
-        self.live.attach(model)
+        binding.attach(self.live, model)
         for reader in (reader for one in ousted for reader in list(one.readers)):
             reader.follow(self, model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the memory to the file `path`, atomically. Save the model's weights too."""
         stores.write(path, self.to_bytes())
-        self.live.saved = True
+        self.live.note_saved()
 
     @classmethod
     def load(
@@ -417,8 +416,8 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
         snapshot, memory = stores.read(path), cls()
         memory.live.restore(snapshot, matching.matched(snapshot, [model], skip_missing), [model])
-        memory.live.take_if_free(model)
-        memory.live.saved = True
+        binding.bind_if_free(memory.live, model)
+        memory.live.note_saved()
         return memory
 
     def to_bytes(self) -> bytes:
@@ -449,10 +448,14 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         return ValueError(f"The memory has no statistics for {memory.name!r}: {cause}.")
 
 
+def make_handle(live: LiveMemory) -> ProjectionMemory:
+    """Returns a new `ProjectionMemory` that stands for `live`."""
+    memory = ProjectionMemory()
+    memory.live = live
+    return memory
+
+
 def memory_of(model: keras.Layer) -> ProjectionMemory | None:
     """Returns the memory that is in force on a model, if any."""
-    memory, found = ProjectionMemory(), memories_in(Slot.within(model))
-    for other in found[1:]:
-        found[0].absorb(other)
-    memory.live = found[0] if found else memory.live
-    return memory if found else None
+    live = binding.unite_memories(model)
+    return make_handle(live) if live else None

@@ -15,8 +15,9 @@ import keras
 
 from gpm_tf.core.adapters import lora, vocabularies
 from gpm_tf.core.backend import internals
-from gpm_tf.core.memory import freezing, matching, storage, stores
-from gpm_tf.core.memory.live import LiveMemory, Slot, memories_in, slots_for
+from gpm_tf.core.memory import binding, freezing, matching, storage, stores
+from gpm_tf.core.memory.live import LiveMemory, memories_in
+from gpm_tf.core.memory.slots import Slot, mark_copied, mark_folded
 from gpm_tf.core.memory.state import Identity
 from gpm_tf.core.messages import warn
 
@@ -68,7 +69,7 @@ def loaded(root: keras.Layer, store: Any, from_config: bool) -> None:
     layers = passed(store)
     for slot in filter(None, map(Slot.of, layers.values())):
         if slot.live:  # Without a memory, a layer stays as Keras has loaded it.
-            slot.revive()
+            slot.revive_lora()
     found = stores.get(store, tuple(p for p, one in layers.items() if isinstance(one, keras.Model)))
     if found is not None:
         live = _restore(layers.get(found[0], root), found[1], layers, from_config)
@@ -76,8 +77,8 @@ def loaded(root: keras.Layer, store: Any, from_config: bool) -> None:
             freezing.restore(root, freezing.flags_from_memory(root, live.layers))
     copies = stores.get_list(store, stores.COPIES)
     for slot in filter(None, map(Slot.of, layers.values())):
-        slot.copied = False
-    _mark_copies([layer for path, layer in layers.items() if path in copies])
+        slot.clear_copied()
+    mark_copied([layer for path, layer in layers.items() if path in copies])
 
 
 def _restore(
@@ -86,20 +87,18 @@ def _restore(
     snapshot = storage.decode(blob, "The saved memory")
     for path, setup in snapshot.lora.items() if from_config else ():
         lora.set_up(layers[path], setup)
-        slots_for([layers[path]])[0].folded = True  # Saving has merged the factors that it had.
+        mark_folded([layers[path]])  # Saving has merged the factors that it had.
     if all(one.path is not None for one in snapshot.identities):
         pairs = [(one, layers.get(one.path or "")) for one in snapshot.identities]
         found = [b if b is not None and a.fits(Identity.of(b)) else None for a, b in pairs]
         placed = matching.place(snapshot, found)
     else:  # The format's earlier versions have no paths.
         placed = matching.matched(snapshot, [model], skip_missing=False, check=False)
-    live, *others = memories_in(Slot.within(model)) or [LiveMemory(provisional=True)]
-    for other in others:
-        live.absorb(other)
+    live = binding.unite_memories(model) or LiveMemory(provisional=True)
     read = set(map(id, layers.values()))
     kept = {key: bound for key, bound in live.layers.items() if key not in read}
     live.restore(snapshot, placed | kept, [model])
-    live.take(internals.all_layers(model))
+    live.bind(internals.all_layers(model))
     return live
 
 
@@ -108,12 +107,7 @@ def weights_were_set(model: keras.Layer, arrays: Any) -> None:
     pairs = zip(arrays, model.weights, strict=True) if _HANDED_OUT else ()
     copies = {id(w) for a, w in pairs if id(a) in _HANDED_OUT and _HANDED_OUT[id(a)]() is not w}
     layers = internals.all_layers(model) if copies else []
-    _mark_copies([x for x in layers if copies & set(map(id, internals.own_weights(x).values()))])
-
-
-def _mark_copies(layers: list[keras.Layer]) -> None:
-    for slot in slots_for(layers):
-        slot.copied, Slot.changes = not slot.protects, Slot.changes + 1
+    mark_copied([x for x in layers if copies & set(map(id, internals.own_weights(x).values()))])
 
 
 def extend(layer: keras.Layer) -> None:

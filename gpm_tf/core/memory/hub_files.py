@@ -9,7 +9,7 @@ import keras
 
 from gpm_tf.core.adapters import lora
 from gpm_tf.core.backend import internals
-from gpm_tf.core.memory.live import Slot
+from gpm_tf.core.memory.slots import Slot
 from gpm_tf.core.messages import named, warn
 
 Method = Callable[..., Any]

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from gpm_tf.core.adapters.base import known_sites, loose_sites
-from gpm_tf.core.adapters.layers import SKIPPED, rewrites_itself
+from gpm_tf.core.adapters.layers import SKIPPED, rewrites_itself, weighted_layers
 from gpm_tf.core.adapters.sites import Site
 from gpm_tf.core.anchored import tasks
 from gpm_tf.core.anchored.tasks import Tasks
@@ -145,22 +145,41 @@ def free_name(layers: Layers, wanted: str) -> str:
     return next(name for name in names if name not in taken)
 
 
-def joined(layers: Layers, more: Layers) -> Layers:
+def list_matrices(layers: Layers) -> list[MatrixMemory]:
+    """Returns the memory of every matrix in these layers."""
+    return [matrix for bound in layers.values() for matrix in bound.memory.matrices.values()]
+
+
+def _join_layers(layers: Layers, more: Layers) -> Layers:
     """Adds those of `more` that `layers` lacks, under names of their own."""
     layers = dict(layers)
     for key, bound in more.items():
-        if key not in layers:
-            name = bound.memory.name if bound.superseded else free_name(layers, bound.memory.name)
-            memory = dataclasses.replace(bound.memory, name=name)
-            layers[key] = dataclasses.replace(bound, memory=memory)
+        if key in layers:
+            continue
+        memory = bound.memory
+        if not bound.superseded:
+            memory = dataclasses.replace(memory, name=free_name(layers, memory.name))
+        layers[key] = dataclasses.replace(bound, memory=memory)
     return layers
 
 
-def with_part(layers: Layers, records: Tasks, more: Layers, theirs: Tasks) -> tuple[Layers, Tasks]:
-    """Adds the layers in `more`, which another memory has recorded, with `theirs` task records."""
-    whole = joined(layers, more)
-    names = {one.memory.name: whole[k].memory.name for k, one in more.items() if k not in layers}
-    return whole, tasks.join(records, tuple(task.on_layers(names) for task in theirs))
+def replace_within(old: Layers, new: Layers, models: Sequence[keras.Layer]) -> Layers:
+    """Returns `new`, with what `old` has of layers outside `models`."""
+    inside = set(map(id, weighted_layers(*models)))
+    return _join_layers(new, {key: bound for key, bound in old.items() if key not in inside})
+
+
+def add_part(
+    layers: Layers, records: Tasks, part: Layers, part_records: Tasks
+) -> tuple[Layers, Tasks]:
+    """Adds a `part` of a model that another memory has recorded, with that memory's tasks."""
+    whole = _join_layers(layers, part)
+    new_names = {
+        bound.memory.name: whole[key].memory.name
+        for key, bound in part.items()
+        if key not in layers
+    }
+    return whole, tasks.join(records, tuple(task.on_layers(new_names) for task in part_records))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,8 +16,9 @@ from gpm_tf.core.adapters.sites import split_rows
 from gpm_tf.core.anchored import tasks as records
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.backend import internals
-from gpm_tf.core.memory import rebuilding, widening
-from gpm_tf.core.memory.live import LiveMemory, Slot, memories_in, slots_for
+from gpm_tf.core.memory import binding, rebuilding, widening
+from gpm_tf.core.memory.live import LiveMemory, memories_in
+from gpm_tf.core.memory.slots import Slot, mark_folded
 from gpm_tf.core.messages import listed
 
 
@@ -70,7 +71,7 @@ def widen(
     if hub.is_vocabulary(model, old):
         wide = hub.with_vocabulary(model, rebuilding.checked_size(old, size))
         if live is not None:
-            live.attach(wide)
+            binding.attach(live, wide)
         compile_like(wide, model)
         return wide
     is_classifier = _scores_classes(model, old, live)
@@ -91,7 +92,7 @@ def widen(
                     layers = widening.handed_over(layers, layers[id(before)], after, places)
             tasks = widening.with_new_columns(tasks, layers, [step.model])
         live.commit(layers, tasks, [wide])
-        live.take([one for one in internals.all_layers(wide) if Slot.of(one) is None])
+        live.bind([one for one in internals.all_layers(wide) if Slot.of(one) is None])
     for before, after in (pair for step in steps for pair in step.models):
         compile_like(after, before)
         if after.compiled and after.optimizer is not None:
@@ -169,8 +170,7 @@ def merge_lora(model: keras.Layer) -> None:
         raise ValueError(f"Model '{model.name}' has no LoRA factors. Call `enable_lora` first.")
     for layer in layers:
         lora.fold(layer)
-    for slot in slots_for(internals.all_layers(model)):
-        slot.folded = True
+    mark_folded(internals.all_layers(model))
 
 
 def compile_like(new: keras.Model, old: keras.Model) -> None:

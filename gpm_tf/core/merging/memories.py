@@ -13,7 +13,8 @@ from gpm_tf.core.adapters import lora
 from gpm_tf.core.adapters.layers import layer_paths
 from gpm_tf.core.anchored import tasks
 from gpm_tf.core.backend import internals
-from gpm_tf.core.memory.live import LiveMemory, slots_for
+from gpm_tf.core.memory.live import LiveMemory
+from gpm_tf.core.memory.slots import mark_folded
 from gpm_tf.core.memory.state import BoundLayer, LayerMemory
 from gpm_tf.core.merging.sources import Members, Source
 from gpm_tf.core.subspace import Curvature, MatrixMemory
@@ -28,14 +29,15 @@ def remember(merged: keras.Model, sources: list[Source], members: Members) -> No
     records = _records(sources, paths)
     live = LiveMemory(provisional=True)
     live.configure(**sources[0].live.settings)
-    live.unconcealed = any(source.live.unconcealed for source in sources)
+    if any(source.live.unconcealed for source in sources):
+        live.note_unconcealed()
     live.commit(layers, tasks.within_budget(records), [merged])
-    live.take(internals.all_layers(merged))
+    live.bind(internals.all_layers(merged))
     adapted = [layer for layer in members if getattr(layer, "lora_enabled", False)]
     for layer in adapted:
         lora.fold(layer)
-    for slot in slots_for(internals.all_layers(merged)) if adapted else ():
-        slot.folded = True
+    if adapted:
+        mark_folded(internals.all_layers(merged))
 
 
 def _records(sources: list[Source], paths: dict[int, str]) -> tasks.Tasks:

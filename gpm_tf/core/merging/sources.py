@@ -16,6 +16,7 @@ from gpm_tf.core.adapters.layers import made_up_batch
 from gpm_tf.core.anchored import answers, tasks
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.backend import internals
+from gpm_tf.core.memory import binding
 from gpm_tf.core.memory.checking import NEEDS_STAND_INS
 from gpm_tf.core.memory.live import LiveMemory
 from gpm_tf.core.memory.state import BoundLayer, Identity, LayerMemory
@@ -87,7 +88,7 @@ class Source:
             internals.shadowed(self.model, "compiled", False),
         ):
             new = copy.deepcopy(self.model)
-        LiveMemory(provisional=True).attach(new)
+        binding.attach(LiveMemory(provisional=True), new)
         return new
 
 

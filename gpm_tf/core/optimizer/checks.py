@@ -14,8 +14,9 @@ import numpy as np
 from gpm_tf.core.adapters import vocabularies
 from gpm_tf.core.adapters.layers import SKIPPED, weighted_layers
 from gpm_tf.core.backend import backend, internals
-from gpm_tf.core.memory.live import LiveMemory, Slot
+from gpm_tf.core.memory.live import LiveMemory
 from gpm_tf.core.memory.reports import UpdateReport
+from gpm_tf.core.memory.slots import Slot
 from gpm_tf.core.memory.state import Layers, keys_of
 from gpm_tf.core.messages import listed, named, warn
 from gpm_tf.core.optimizer.step import members
@@ -86,7 +87,7 @@ def check_copies(slots: Sequence[Slot]) -> None:
     """Warns, once, of layers that were given protected weights without their memory."""
     if copies := [slot for slot in slots if slot.copied]:
         for slot in copies:
-            slot.copied = False
+            slot.clear_copied()
         warn(
             f"{listed([slot.layer.name for slot in copies], 3)} hold copies of protected weights, "
             "but `set_weights` does not bring their memory. Call `memory.attach(model)` with the "
@@ -128,7 +129,7 @@ def check_coverage(live: LiveMemory, variables: Sequence[Any], model: keras.Laye
             'ProjectionMemory(rule="anchored").'
         )
     if live.unrecorded:
-        live.unrecorded = False
+        live.clear_unrecorded()
         warn(
             "These weights were saved during a `fit`, before its task was recorded, so that task "
             "is not protected. Call `update_memory` on its data before training on another. Ignore "

@@ -201,7 +201,7 @@ class _Training(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         # A callback that has just loaded a file from within a `fit` is resuming that task.
-        self._guard.live.unrecorded, self._guard.live.learning = self._unrecorded, True
+        self._guard.live.begin_learning(self._unrecorded)
         if self.model.optimizer.built:
             self._guard.catch_up()
 
@@ -219,7 +219,7 @@ class _Training(keras.callbacks.Callback):
             self._refit.begin_epoch(rehearsal.holding if rehearsal else None)
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._guard.live.learning = False
+        self._guard.live.end_learning()
 
 
 def _compute_loss(model: keras.Model, compute_loss: Method, *args: Any, **kwargs: Any) -> Any:

@@ -15,9 +15,10 @@ from gpm_tf.core import outputs
 from gpm_tf.core.anchored.rehearsal import Rehearsal
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
-from gpm_tf.core.memory import widening
-from gpm_tf.core.memory.live import LiveMemory, Slot, memories_in
+from gpm_tf.core.memory import binding, widening
+from gpm_tf.core.memory.live import LiveMemory, memories_in
 from gpm_tf.core.memory.reports import UpdateReport
+from gpm_tf.core.memory.slots import Slot
 from gpm_tf.core.messages import listed
 from gpm_tf.core.optimizer import background, checks
 from gpm_tf.core.optimizer.plan import Plan
@@ -81,7 +82,7 @@ class Guard:
         if self._kept is None or self._kept.key != (self.live, self.live.shape_version):
             rehearser = Rehearser(self.live, self.inner, self.told)
             self._kept = _Prepared((self.live, self.live.shape_version), rehearser)
-            self.live.readers.add(self)
+            self.live.add_reader(self)
         return self._kept
 
     # Keeping the memory in force.
@@ -100,42 +101,56 @@ class Guard:
 
         Returns the layers that only now stay in inference mode.
         """
-        slots = Slot.owning(self._variables) if model is None else Slot.within(model)
-        layers = [slot.layer for slot in slots] if model is None else internals.all_layers(model)
-        own, found = self.live, [one for one in memories_in(slots) if one.tasks or one.unrecorded]
-        if own.waiting and model is None:
-            return []
-        if own.waiting:
-            own.attach(model)
-        joins = own.provisional
-        if own.blank and found:
-            if own.chosen_rule is not None:
-                found[0].choose(own.chosen_rule)
-            own = self._optimizer.memory.live = found[0]
-        own.readers.add(self)
-        for other in found if joins else ():
-            own.absorb(other)
-        wider = own.layers if model is None else widening.with_widened(own.layers, model)
-        if wider is not own.layers:
-            own.commit(wider, own.tasks, [model])
-        if own.layers and own.layers.keys().isdisjoint(map(id, layers)) and not recording:
-            layers = []  # It is another model's, which `check_coverage` will say.
+        if model is None:
+            slots = Slot.owning(self._variables)
+            layers = [slot.layer for slot in slots]
+        else:
+            slots = Slot.within(model)
+            layers = internals.all_layers(model)
+        carried = [live for live in memories_in(slots) if live.tasks or live.unrecorded]
+        if self.live.waiting:
+            if model is None:
+                return []
+            binding.attach(self.live, model)
+        live = self._take_up(carried)
+        if model is not None:
+            widened = widening.with_widened(live.layers, model)
+            if widened is not live.layers:
+                live.commit(widened, live.tasks, [model])
+        if live.layers and live.layers.keys().isdisjoint(map(id, layers)) and not recording:
+            layers = []  # The memory is another model's, which `check_coverage` will say.
         elif model is not None:
-            own.roots = [model]
-        for slot in slots if not own.provisional and not own.tasks else ():
-            slot.copied = False  # The user has asked to start afresh.
-        return own.take(layers)
+            live.note_root(model)
+        if not live.provisional and not live.tasks:  # The user has asked to start afresh.
+            for slot in slots:
+                slot.clear_copied()
+        return live.bind(layers)
+
+    def _take_up(self, carried: list[LiveMemory]) -> LiveMemory:
+        """Joins the memories that a model carries, unless the user has given the optimizer one.
+
+        Returns the optimizer's memory from now on.
+        """
+        before = self.live
+        if before.is_blank and carried:
+            if before.chosen_rule is not None:
+                carried[0].choose_rule(before.chosen_rule)
+            self._optimizer.memory.live = carried[0]
+        self.live.add_reader(self)
+        if before.provisional:
+            binding.absorb(self.live, carried)
+        return self.live
 
     def follow(self, handle: Any, model: keras.Layer) -> None:
         """Goes on with the memory that the user has attached to `model`, if it trains only that."""
-        own = self._model()
-        weights = self._variables if own is None else own.weights
-        weights = weights or [weight for root in self.live.roots for weight in root.weights]
-        if set(map(backend.key, weights)) <= set(map(backend.key, model.weights)):
-            old, self._optimizer.memory = self.live, handle
-            old.readers.discard(self)
-            old.traces.retire()
-            self.live.readers.add(self)
+        compiled_model = self._model()
+        trained = self._variables if compiled_model is None else compiled_model.weights
+        if not trained:
+            trained = [weight for root in self.live.roots for weight in root.weights]
+        if set(map(backend.key, trained)) <= set(map(backend.key, model.weights)):
+            self.live.drop_reader(self)
+            self._optimizer.memory = handle
+            self.live.add_reader(self)
 
     def catch_up(self) -> list[keras.Layer]:
         """Takes in any change of the slots or the memory, and checks what will train."""
@@ -267,11 +282,12 @@ class Guard:
         late: list[keras.Layer] = []
         if not self._variables:
             with backend.outside_trace():
-                late = self.live.take()
+                late = self.live.bind()
             build()
         _check_in_time(late + self.catch_up())
         checks.check_known(self.inner, variables)
-        self.live.copied_out |= backend.stateless and not self.live.learning
+        if backend.stateless and not self.live.learning:
+            self.live.note_copied_out()
         for copy in self._prepared.copies:
             copy.stand_in()
         token = checks.GUARDED.set(True)

@@ -9,12 +9,13 @@ from typing import Any
 import keras
 
 from gpm_tf.core.backend import backend, internals
-from gpm_tf.core.memory.live import Slot
+from gpm_tf.core.memory.live import LiveMemory
 from gpm_tf.core.memory.reports import UpdateReport
+from gpm_tf.core.memory.slots import Slot
 from gpm_tf.core.messages import warn
 from gpm_tf.core.optimizer import checks
 from gpm_tf.core.optimizer.guard import Guard
-from gpm_tf.core.projection_memory import ProjectionMemory
+from gpm_tf.core.projection_memory import ProjectionMemory, make_handle
 from gpm_tf.core.recording.batches import Data
 from gpm_tf.core.subspace.rules import RuleLike
 
@@ -110,8 +111,9 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             )
         super().__init__(learning_rate=0.0, name=name or "gpm_optimizer")
         self.inner_optimizer = inner_optimizer
-        self.memory = ProjectionMemory() if memory is None else memory
-        self.memory.live.provisional |= memory is None
+        if memory is None:
+            memory = make_handle(LiveMemory(provisional=True))
+        self.memory = memory
         if rule is not None:
             self.memory.rule = rule
         self.guard = Guard(self)  # For gpm_tf itself. It is no part of the API.
@@ -143,11 +145,11 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         if isinstance(model, keras.Layer) and backend.is_eager():
             compiled = optimizer_of(model)
             theirs = None if compiled is None else compiled.memory.live
-            if not self.memory.live.blank or self.built:
+            if not self.memory.live.is_blank or self.built:
                 checks.check_model(self.memory.live, self._trainable_variables, model, theirs)
             self.guard.enter(model, recording=True)
             checks.check_copies(Slot.within(model))
-            if theirs is not None and theirs is not self.memory.live and not theirs.blank:
+            if theirs is not None and theirs is not self.memory.live and not theirs.is_blank:
                 warn(
                     f"Model '{model.name}' is compiled with another memory. Compile it with this "
                     "optimizer before the next `fit`, or this task is not protected."
