@@ -59,7 +59,7 @@ class Guard:
         self._optimizer: Any = weakref.proxy(optimizer)
         self.inner, self._variables = optimizer.inner_optimizer, list[Any]()
         self._model: Callable[[], keras.Layer | None] = lambda: None
-        self._kept: _Prepared | None = None
+        self._prepared: _Prepared | None = None
         # The state of the slots, and that of the memory, when it last caught up with them.
         self._slots_seen: int | None = None
         self._memory_seen: tuple[LiveMemory, int] | None = None
@@ -73,17 +73,14 @@ class Guard:
     def live(self) -> LiveMemory:
         return self._optimizer.memory.live
 
-    @property
-    def rehearser(self) -> Rehearser:
-        return self._prepared.rehearser
-
-    @property
-    def _prepared(self) -> _Prepared:
-        if self._kept is None or self._kept.key != (self.live, self.live.shape_version):
-            rehearser = Rehearser(self.live, self.inner, self.told)
-            self._kept = _Prepared((self.live, self.live.shape_version), rehearser)
-            self.live.add_reader(self)
-        return self._kept
+    def _prepare(self) -> _Prepared:
+        """Returns what is derived from the memory's present shape, and starts anew on a new one."""
+        live = self.live
+        key = live, live.shape_version
+        if self._prepared is None or self._prepared.key != key:
+            self._prepared = _Prepared(key, Rehearser(live, self.inner, self.told))
+            live.add_reader(self)
+        return self._prepared
 
     # Keeping the memory in force.
 
@@ -181,7 +178,7 @@ class Guard:
 
     def plan(self, variables: Sequence[Any]) -> Plan:
         """Returns what a step on `variables` must do, and ties the current trace to it."""
-        live, plans, keys = self.live, self._prepared.plans, frozenset(map(backend.key, variables))
+        live, plans, keys = self.live, self._prepare().plans, frozenset(map(backend.key, variables))
         if not (backend.stateless and live.learning):  # `fit` reads `state` anew by itself.
             live.traces.stamp()
         if keys not in plans:
@@ -201,23 +198,24 @@ class Guard:
     def rehearsal(self, model: keras.Layer) -> Rehearsal | None:
         """Returns what a model rehearses, if anything."""
         pull = self._pull(model)
-        return self.rehearser.of(model, pull) if pull else None
+        return self._prepare().rehearser.of(model, pull) if pull else None
 
     def refresh(self) -> None:
         """Takes in a new task that has left the shape of its steps as it was."""
-        for plan in self._prepared.plans.values():
+        for plan in self._prepare().plans.values():
             if plan.pull:
                 plan.pull.weigh(self.live.pull_weights())
-        self.rehearser.fill()
+        self._prepare().rehearser.fill()
 
     def state(self) -> list[Any]:
         """Returns the variables that a stateless step needs beside those of the inner optimizer.
 
         One is empty, and has the memory's `shape_version` in its shape. So JAX traces again after
         such a change, and values that were read before one are known for what they are.
+
+        It only fills caches, and neither commits nor binds. Call `catch_up` first.
         """
-        self.catch_up()
-        prepared, beside = self._prepared, self._variables[0]
+        prepared, beside = self._prepare(), self._variables[0]
         if prepared.state is None:
             plan = self.plan(self._variables)
             model = self._model() or next(iter(self.live.roots), None)
@@ -226,7 +224,11 @@ class Guard:
             prepared.state = [
                 backend.variable(np.zeros((0, self.live.shape_version), np.float32), beside),
                 *self.live.variables,
-                *([self.rehearser.loss_scale(beside).state, *plan.pull.state] if plan.pull else []),
+                *(
+                    [self._prepare().rehearser.loss_scale(beside).state, *plan.pull.state]
+                    if plan.pull
+                    else []
+                ),
                 *(rehearsal.variables if rehearsal else []),
                 *(copy.variable for copy in prepared.copies),
             ]
@@ -236,6 +238,7 @@ class Guard:
 
     def has_new_state(self) -> bool:
         """Whether `state` has other variables than at the last call of this method."""
+        self.catch_up()
         state = self.state()
         changed, self._state_seen = state is not self._state_seen, state
         return changed
@@ -266,14 +269,18 @@ class Guard:
             return loss
         self._before_loss(model)
         pull = self._pull(model)
-        return self.rehearser.added(loss, model, pull, x, batch, self.step_values) if pull else loss
+        return (
+            self._prepare().rehearser.added(loss, model, pull, x, batch, self.step_values)
+            if pull
+            else loss
+        )
 
     def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float) -> Tensor:
         """See `GPMOptimizer.rehearsal_loss`."""
         if not isinstance(scale, int | float) or not 0 < scale < float("inf"):
             raise ValueError(f"`scale` must be a number above 0. Received: {scale!r}")
         self._before_loss(model)
-        return self.rehearser.for_loop(model, self.rehearsal(model), x, float(scale))
+        return self._prepare().rehearser.for_loop(model, self.rehearsal(model), x, float(scale))
 
     # The step.
 
@@ -288,12 +295,14 @@ class Guard:
         checks.check_known(self.inner, variables)
         if backend.stateless and not self.live.learning:
             self.live.note_copied_out()
-        for copy in self._prepared.copies:
+        for copy in self._prepare().copies:
             copy.stand_in()
         token = checks.GUARDED.set(True)
         try:
             with backend.in_step():
-                protected_apply(self.inner, grads, variables, self.plan, self.rehearser.balance)
+                protected_apply(
+                    self.inner, grads, variables, self.plan, self._prepare().rehearser.balance
+                )
         finally:
             checks.GUARDED.reset(token)
 
@@ -301,10 +310,14 @@ class Guard:
         """Makes any pull that is due. Returns the plan of steps on `variables`."""
         self.catch_up()
         result = self.plan(variables)
-        for plan in self._prepared.plans.values():
+        for plan in self._prepare().plans.values():
             if plan.pull:
                 plan.guard(plan.pull.settle, list(plan.variables.values()))
         return result
+
+    def finish(self) -> None:
+        """Ends a run of steps."""
+        self._prepare().rehearser.finish()
 
 
 def _check_in_time(late: list[keras.Layer]) -> None:

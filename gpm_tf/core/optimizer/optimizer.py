@@ -121,8 +121,13 @@ class GPMOptimizer(keras.optimizers.Optimizer):
     @property
     def variables(self) -> list[keras.Variable]:
         """The inner optimizer's variables; under JAX, also all that a protected step reads."""
-        own = self.guard.state() if backend.stateless and self.built else []
-        return [*self.inner_optimizer.variables, *own]
+        if not (backend.stateless and self.built):
+            return list(self.inner_optimizer.variables)
+        # A stateless loop, or `train_on_batch`, calls nothing else of ours before its step. So
+        # only here can the optimizer take up a memory that was loaded or recorded behind its back.
+        self.guard.catch_up()
+        memory_variables = self.guard.state()
+        return [*self.inner_optimizer.variables, *memory_variables]
 
     def update_memory(
         self, model: keras.Layer, data: Data = None, threshold: Any = None, **options: Any
@@ -225,7 +230,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             return  # The first step of a `fit` has failed. Its error must be the one to show.
         with backend.in_step():
             plan = self.guard.settle(variables)
-            self.guard.rehearser.finish()
+            self.guard.finish()
             stock = type(inner).finalize_variable_values is keras.Optimizer.finalize_variable_values
             if self.use_ema or not stock:  # Keras' own method only writes the averages.
                 plan.guard(lambda: inner.finalize_variable_values(variables), variables)
