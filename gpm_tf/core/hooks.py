@@ -1,7 +1,47 @@
-"""The ten functions of Keras and TensorFlow that importing gpm_tf wraps, for all models.
+"""Every patch that gpm_tf makes to Keras and TensorFlow.
 
-Each wrap passes on its arguments as they came, and does nothing to a model that has neither a
-memory nor an `IncrementalHead`. Any other method is extended on the one object that needs it.
+Importing gpm_tf wraps ten functions, for all models. The wraps are in this file. Each passes on
+its arguments as they came, and does nothing to a model that has neither a memory nor an
+`IncrementalHead`. Any other method is extended by `internals.extend`, on the one object that needs
+it. Below, a "model" has a memory or a `GPMOptimizer`, and a "layer" is one with a `Slot`, or such a
+model. The last column names the file that does the work.
+
+Patched                        On             Purpose                           File
+-----------------------------  -------------  --------------------------------  -------------------
+Model._post_build              all            Meets each model, to extend it    hooks.py
+Model.compile                  all            Puts the memory in force          optimizer/guard.py
+Optimizer.apply                all            Warns of a plain optimizer        optimizer/checks.py
+Layer.set_weights              all            Notices copied weights            memory/carrying.py
+saving_lib._save_state         all            Saves the memory (1)              memory/carrying.py
+saving_lib._load_state         all            Loads the memory (1)              memory/carrying.py
+saving_lib._model_from_config  all            Notes a model that is made anew   hooks.py
+tf Function._initialize        all            Lists what may need a new trace   hooks.py
+tf Checkpoint.read             all            Attaches a restored memory        hooks.py
+tf Checkpoint._write           all            Warns if it lacks the memory      hooks.py
+fit                            model          Adds our callbacks                optimizer/fitting.py
+compute_loss or _compute_loss  model          Adds rehearsal to the loss        optimizer/fitting.py
+compute_loss_and_updates       model, JAX     Hands the loss the step's values  optimizer/fitting.py
+predict, evaluate (2)          model, JAX     Waits for an update               recording/threads.py
+get_config                     model          Warns of the .h5 format           memory/carrying.py
+get_state_tree                 model          Warns that it lacks the memory    memory/carrying.py
+get_weights                    layer          Notes the arrays handed out       memory/carrying.py
+adapt                          layer          Keeps what old tasks rely on      memory/carrying.py
+set_vocabulary                 lookup layer   Keeps the known tokens' numbers   memory/carrying.py
+call                           held layer     Runs it in inference mode         memory/slots.py
+call                           tapped (3)     Notes its inputs and outputs      taps.py (3)
+export_to_transformers         KerasHub       Exports with LoRA merged          memory/hub_files.py
+save_lora_weights              KerasHub       Warns of what the adapter lacks   memory/hub_files.py
+enable_lora                    KerasHub       Freezes the adapted biases        memory/hub_files.py
+predict, evaluate (2)          with head (4)  Checks the backbone and columns   keras_methods.py (4)
+fit, train_on_batch            with head (4)  Checks the columns and labels     keras_methods.py (4)
+
+(1) They also tie an `IncrementalHead` to its model, by `classes/keras_methods.py`.
+(2) With `predict_on_batch` and `test_on_batch`.
+(3) The head, the last dropout and the layer that feeds the first stage that trains, where a task is
+    rehearsed at the head. The file is in `anchored/at_head/`.
+(4) Any model that has an `IncrementalHead`. The file is in `classes/`.
+
+What `internals.shadowed` sets lasts only for one `with` block, and is not listed.
 """
 
 from __future__ import annotations
