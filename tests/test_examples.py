@@ -34,8 +34,8 @@ def test_attention_gains_a_head_in_a_new_process(tmp_path):
 
 
 def test_the_service_forgets_its_bad_month(tmp_path, rng):
-    hours = np.arange(4 * 96)
-    table = {"yr": 0, "mnth": 1 + hours // 96, "hr": hours % 24, "weathersit": 1, "workingday": 1}
+    hours = np.arange(4 * 288)  # An hour that under five rows have would be concealed.
+    table = {"yr": 0, "mnth": 1 + hours // 288, "hr": hours % 24, "weathersit": 1, "workingday": 1}
     table |= dict(zip(("temp", "hum", "windspeed"), rng.random((3, len(hours))), strict=True))
     pd.DataFrame(table | {"cnt": 100 + hours % 24}).to_csv(tmp_path / "hour.csv")
     months = bike_rentals.read(tmp_path / "hour.csv")
