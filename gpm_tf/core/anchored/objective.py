@@ -39,8 +39,8 @@ class Tuning:
     """Each was chosen on the validation data that it names."""
 
     # A classifier that is sure shows no change until it errs, so its scores are divided by this.
-    # Turned digits. Scores for each token of a text need none.
-    temperature: float = 3.0
+    # Digits and clothes. Scores for each token of a text need none.
+    temperature: float = 2.0
     # A network could keep its answers to a few refined stand-ins and still lose the features that
     # real inputs need. So on those its last features are held too, with this weight. CIFAR-100.
     feature_weight: float = 4.0
