@@ -14,7 +14,10 @@ from gpm_tf.core.outputs import CONTINUOUS
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One output's change on one task. For numbers, `spread` is how far they varied."""
+    """How far one output has changed on one task.
+
+    For a continuous output, `spread` is the standard deviation of its recorded answers.
+    """
 
     task: str
     answer: Answer | None
@@ -23,6 +26,7 @@ class Row:
 
     @property
     def is_share(self) -> bool:
+        """Whether the figure is the share of decisions that have changed, and not a distance."""
         return self.answer is not None and self.answer.kind not in CONTINUOUS
 
     def __str__(self) -> str:
@@ -51,7 +55,9 @@ class Check(Mapping[str, float]):
     def __init__(self, rows: list[Row]) -> None:
         self._rows = rows
         names = dict.fromkeys(row.task for row in rows)
-        changes = {name: _decisive([row for row in rows if row.task == name]) for name in names}
+        changes = {
+            name: _decisive_change([row for row in rows if row.task == name]) for name in names
+        }
         self._figures = {name: change.figure for name, change in changes.items()}
         self.by_class = {name: change.by_class for name, change in changes.items()}
         self.doubts = {name: change.doubt for name, change in changes.items() if change.doubt}
@@ -66,25 +72,29 @@ class Check(Mapping[str, float]):
         return len(self._figures)
 
     def __repr__(self) -> str:
-        cells = [
-            (row.task, row.answer.head if row.answer else "", str(row), row.change.doubt)
-            for row in self._rows
-        ]
-        has_doubts = any(row.change.doubt for row in self._rows)
-        return table(("Task", "Output", "Since it was recorded", "Why" * has_doubts), cells)
+        cells = []
+        for row in self._rows:
+            head = row.answer.head if row.answer else ""
+            cells.append((row.task, head, str(row), row.change.doubt))
+        last_title = "Why" if any(row.change.doubt for row in self._rows) else ""
+        return table(("Task", "Output", "Since it was recorded", last_title), cells)
 
 
-def _decisive(rows: list[Row]) -> Change:
+def _decisive_change(rows: list[Row]) -> Change:
     """Returns the change that stands for a task with one or several outputs.
 
-    Of those that it trained, an unknown or an infinite one decides. Otherwise the output with the
-    heaviest loss does, or if that is a classifier, the worst classifier.
+    Only the outputs that the task trained count. A change that is unknown or infinite decides.
+    Otherwise the output with the heaviest loss does, or if that is a classifier, the worst one.
     """
     trained = [row for row in rows if row.answer and row.answer.trained] or rows
     for row in trained:
         if not math.isfinite(row.change.figure):
             return row.change
-    heaviest = max(trained, key=lambda row: row.answer.weight if row.answer else 0.0)
+    heaviest = max(trained, key=_loss_weight)
     if not heaviest.is_share:
         return heaviest.change
     return max((row.change for row in trained if row.is_share), key=lambda change: change.figure)
+
+
+def _loss_weight(row: Row) -> float:
+    return row.answer.weight if row.answer else 0.0

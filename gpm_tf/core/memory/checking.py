@@ -20,14 +20,14 @@ from gpm_tf.core.anchored.stand_ins import Place, StandIns
 from gpm_tf.core.anchored.tasks import Answer, Task
 from gpm_tf.core.backend import internals
 from gpm_tf.core.memory.check import Check, Row
-from gpm_tf.core.memory.checking_at_head import HeadChecker, Unknown, inputs_for
+from gpm_tf.core.memory.checking_at_head import HeadChecker, Unknown
 from gpm_tf.core.memory.live import LiveMemory, Slot
 from gpm_tf.core.memory.state import anchor_values, current
 from gpm_tf.core.recording.batches import Data
 
 # The figure that `fit` logs is from about this many stand-ins, so its cost does not grow.
 LOGGED_ROWS = 2**12
-# It takes at least this many of each class.
+# That figure takes at least this many stand-ins of each class, so that no class goes unseen.
 LOGGED_OF_A_CLASS = 16
 
 NEEDS_STAND_INS = (
@@ -36,54 +36,62 @@ NEEDS_STAND_INS = (
 )
 NEEDS_VALIDATION = "It was recorded without held-out inputs. Pass `validation=` to `update_memory`."
 
-# A model, the stage where stand-ins enter it, and their place.
+# One forward pass: a model, the stage where stand-ins enter it, and their place.
 _Run = tuple[Chain, int, Place]
-# An output of a task.
-_Part = tuple[Task, Answer]
+# One output of one task, which is the unit that is checked.
+_TaskOutput = tuple[Task, Answer]
 
 
 class Checker:
     """Finds where each task's stand-ins enter a model, so that it can be checked again and again.
 
-    Another model than the recorded one stands for the model of the last task, layer by layer.
+    A model that has none of the recorded layers, such as a quantized copy, is matched layer by
+    layer with the model of the last task.
     """
 
     def __init__(self, live: LiveMemory, model: keras.Layer) -> None:
         self._live = live
         self._model = model
-        inside = (live.layers.get(id(layer)) for layer in internals.all_layers(model))
-        own = {bound.memory.name: bound.layer for bound in inside if bound}
-        self._layers = {bound.memory.name: bound.layer for bound in current(live.layers)} | own
-        self._is_own = bool(own)
+        self._layers = {bound.memory.name: bound.layer for bound in current(live.layers)}
+        self._has_recorded_layers = False
+        for layer in internals.all_layers(model):
+            if bound := live.layers.get(id(layer)):
+                self._layers[bound.memory.name] = bound.layer
+                self._has_recorded_layers = True
         self._chains: dict[int, Chain] = {}
+        # The checksum and the signature of the layers before a stage, by the model and the stage.
         self._prefixes: dict[Hashable, tuple[int, signatures.Signature]] = {}
         # The outputs that run together, each with its number in the model.
-        self._runs: dict[_Run, dict[_Part, int]] = collections.defaultdict(dict)
+        self._runs: dict[_Run, dict[_TaskOutput, int]] = collections.defaultdict(dict)
         self._answerers: dict[_Run, answers.Answerer] = {}
         # The outputs whose rows are features, by the model and the number of their head.
-        self._heads: dict[tuple[Chain, int], list[_Part]] = collections.defaultdict(list)
-        self._doubts: dict[_Part, str] = {}
+        self._heads: dict[tuple[Chain, int], list[_TaskOutput]] = collections.defaultdict(list)
+        self._doubts: dict[_TaskOutput, str] = {}
         for task in live.tasks:
-            for answer in _checked(task):
+            for answer in _checked_answers(task):
                 try:
                     self._plan(task, answer)
                 except Unknown as doubt:
                     self._doubts[task, answer] = str(doubt)
 
     def _chain(self, model: keras.Layer) -> Chain:
-        return self._chains.get(id(model)) or self._chains.setdefault(id(model), Chain(model))
+        if id(model) not in self._chains:
+            self._chains[id(model)] = Chain(model)
+        return self._chains[id(model)]
 
     def _plan(self, task: Task, answer: Answer) -> None:
+        """Notes how an output of a task will be checked, or raises `Unknown` if it cannot be."""
         assert task.held_out is not None
         place = task.held_out.place
         entry = self._layers[place.entry]
-        chain, start, index = self._place(entry, answer)
+        chain, start, index = self._locate(entry, answer)
         if start is None or index is None:
             raise Unknown("This model lacks that output.")
         if task.held_out.origin == "features":
             self._heads[chain, index].append((task, answer))
             return
-        start = 0 if place.at_inputs else start
+        if place.at_inputs:
+            start = 0
         if not chain.takes(place.shapes, start):
             raise Unknown(f"This model takes other inputs at '{entry.name}'.")
         if (chain, start) not in self._prefixes:
@@ -100,33 +108,39 @@ class Checker:
             raise Unknown("Its stand-ins are too unlike its real inputs. Test on real ones.")
         self._runs[chain, start, place][task, answer] = index
 
-    def _place(self, entry: keras.Layer, answer: Answer) -> tuple[Chain, int | None, int | None]:
+    def _locate(self, entry: keras.Layer, answer: Answer) -> tuple[Chain, int | None, int | None]:
         """Returns the model to run, the stage to start at, and the number of the output."""
         given = self._chain(self._model)
-        chain, index = self._recorded(entry, answer)
+        chain, index = self._find_recorded(entry, answer)
         if chain is None:
             return given, None, None
         start = chain.start(entry)
-        if self._is_own:
+        if self._has_recorded_layers:
             return chain, start, index
         twins = given.layers()[len(chain.layers(0, start)) :]
         has_output = index < len(given.heads(index + 1))
-        return given, given.start(twins[0]) if twins and has_output else None, index
+        if twins and has_output:
+            return given, given.start(twins[0]), index
+        return given, None, index
 
-    def _recorded(self, entry: keras.Layer, answer: Answer) -> tuple[Chain | None, int]:
+    def _find_recorded(self, entry: keras.Layer, answer: Answer) -> tuple[Chain | None, int]:
         """Returns a model that has the recorded layers themselves, and the output's number."""
         head = self._layers[answer.head]
-        last = getattr(Slot.of(head), "model", None)
-        if not self._is_own:
+        last_model = getattr(Slot.of(head), "model", None)
+        if not self._has_recorded_layers:
             owners = self._live.roots[:1]
         elif internals.nodes_of(self._model):
-            owners = [self._model, last]
+            owners = [self._model, last_model]
         else:  # A subclassed model may only hold the recorded one, and take other inputs itself.
-            owners = [last, self._model]
-        for chain in (self._chain(owner) for owner in owners if owner is not None):
-            places = [n for n, one in enumerate(chain.heads(answer.position + 1)) if one is head]
-            if places[answer.position :] and chain.start(entry) is not None:
-                return chain, places[answer.position]
+            owners = [last_model, self._model]
+        for owner in owners:
+            if owner is None:
+                continue
+            chain = self._chain(owner)
+            heads = chain.heads(answer.position + 1)
+            indices = [index for index, layer in enumerate(heads) if layer is head]
+            if len(indices) > answer.position and chain.start(entry) is not None:
+                return chain, indices[answer.position]
         return None, 0
 
     @property
@@ -137,66 +151,60 @@ class Checker:
     def check(
         self, x: Data = None, drift: Drift | None = None, most_rows: float = math.inf
     ) -> Check:
-        """Takes about `most_rows` of each task. `x` or `drift` shows how features have moved."""
-        known = {part: changes.unknown(doubt) for part, doubt in self._doubts.items()}
-        for run, parts in self._runs.items():
-            known |= self._from_stand_ins(run, parts, most_rows)
-        batches = None
-        for (chain, index), of_head in self._heads.items():
-            checker, recorded = self._head_checker(chain, index, *of_head[0])
-            if x is not None and batches is None:
-                batches = inputs_for(recorded, x)
-            known |= _from_features(
-                checker, of_head, batches, drift if chain.model is self._model else None
-            )
-        rows = []
-        for task in self._live.tasks:
-            for answer in _checked(task):
-                rows.append(Row(task.name, answer, known[task, answer], _spread(task, answer)))
-            if task.has_data and not _checked(task):
-                doubt = NEEDS_VALIDATION if task.features else "It has no held-out stand-ins."
-                rows.append(Row(task.name, None, changes.unknown(doubt)))
-        return Check(rows)
+        """Checks each task on about `most_rows` of its held-out rows.
 
-    def _from_stand_ins(
-        self, run: _Run, parts: dict[_Part, int], most_rows: float
-    ) -> dict[_Part, Change]:
-        sets = {task: _some_rows(task, most_rows) for task, _ in parts}
-        ends = dict(zip(sets, np.cumsum(list(map(len, sets.values()))), strict=True))
-        values = (rows.values(slice(None)) for rows in sets.values())
+        For tasks that are rehearsed at the head, current inputs `x` or a measured `drift` show how
+        the features have moved.
+        """
+        measured = {output: changes.unknown(doubt) for output, doubt in self._doubts.items()}
+        for run, indices in self._runs.items():
+            measured |= self._measure_on_stand_ins(run, indices, most_rows)
+        batches = None
+        for (chain, index), task_outputs in self._heads.items():
+            checker = self._head_checker(chain, index, *task_outputs[0])
+            if x is not None and batches is None:
+                batches = checker.read_batches(x)
+            known_drift = drift if chain.model is self._model else None
+            measured |= _measure_on_features(checker, task_outputs, batches, known_drift)
+        return Check([row for task in self._live.tasks for row in _report_rows(task, measured)])
+
+    def _measure_on_stand_ins(
+        self, run: _Run, indices: dict[_TaskOutput, int], most_rows: float
+    ) -> dict[_TaskOutput, Change]:
+        """Runs the held-out stand-ins of several tasks through the model together."""
+        chain, start, place = run
+        samples = {task: _sample_held_out(task, most_rows) for task, _ in indices}
+        ends = dict(zip(samples, np.cumsum(list(map(len, samples.values()))), strict=True))
+        values = (rows.values(slice(None)) for rows in samples.values())
         arrays = tuple(map(np.concatenate, zip(*values, strict=True)))
         if run not in self._answerers:
-            kinds = {index: answer.kind for (_, answer), index in parts.items()}
-            self._answerers[run] = answers.Answerer(*run, kinds)
+            kinds = {index: answer.kind for (_, answer), index in indices.items()}
+            self._answerers[run] = answers.Answerer(chain, start, place, kinds)
         try:
-            now = self._answerers[run](StandIns("drawn", run[2], arrays))
+            decisions = self._answerers[run](StandIns("drawn", place, arrays))
         except Exception as error:  # The user's layers may raise anything.
             doubt = f"The model fails on its stand-ins with {error!r:.200}."
-            return dict.fromkeys(parts, changes.unknown(doubt))
-        known = {}
-        for (task, answer), index in parts.items():
-            rows = sets[task]
-            own = now[index][ends[task] - len(rows) : ends[task]]
-            then = (rows.scores or {})[answer.key]
-            known[task, answer] = changes.between(then, own, answer, rows.origin != "written")
-        return known
+            return dict.fromkeys(indices, changes.unknown(doubt))
+        measured = {}
+        for (task, answer), index in indices.items():
+            rows = samples[task]
+            then = _recorded_decisions(rows, answer)
+            now = decisions[index][ends[task] - len(rows) : ends[task]]
+            measured[task, answer] = changes.between(then, now, answer, rows.origin != "written")
+        return measured
 
-    def _head_checker(
-        self, chain: Chain, index: int, task: Task, answer: Answer
-    ) -> tuple[HeadChecker, Tap]:
+    def _head_checker(self, chain: Chain, index: int, task: Task, answer: Answer) -> HeadChecker:
         assert task.held_out is not None
-        recorded, _ = self._recorded(self._layers[task.held_out.place.entry], answer)
+        recorded, _ = self._find_recorded(self._layers[task.held_out.place.entry], answer)
         head = chain.heads(index + 1)[index]
         assert recorded is not None and head is not None
         old_tap = Tap(recorded, self._layers[answer.head])
-        return HeadChecker(
-            Tap(chain, head), index, old_tap, anchor_values(self._live.layers)
-        ), old_tap
+        return HeadChecker(Tap(chain, head), index, old_tap, anchor_values(self._live.layers))
 
     def forgetting(self, drift: Drift | None = None) -> float | None:
-        """Returns the worst task's figure, less what that task is meant to fade by.
+        """Returns the worst task's figure, discounted by how far that task is meant to fade.
 
-        It is NaN if that of some rehearsed task is. It is `None` if the model has no such task.
+        It is NaN if the figure of any rehearsed task is, and `None` if the model has no such task.
         """
         tasks = [task for task in self._live.tasks if task.held_out or task.features]
         if not self.fits and not any(task.features for task in tasks):
@@ -207,50 +215,71 @@ class Checker:
         return float(np.max([check[task.name] * fades[task.name] / newest for task in tasks]))
 
 
-def _checked(task: Task) -> list[Answer]:
-    decisions = (task.held_out and task.held_out.scores) or {}
-    return [answer for answer in task.answers if answer.key in decisions]
+def _checked_answers(task: Task) -> list[Answer]:
+    """Returns the outputs whose decisions on the task's held-out rows were recorded."""
+    if not task.held_out or not task.held_out.scores:
+        return []
+    return [answer for answer in task.answers if answer.key in task.held_out.scores]
+
+
+def _recorded_decisions(rows: StandIns | None, answer: Answer) -> np.ndarray:
+    assert rows is not None and rows.scores is not None
+    return rows.scores[answer.key]
+
+
+def _report_rows(task: Task, measured: dict[_TaskOutput, Change]) -> list[Row]:
+    """Returns a row for each checked output of a task, or one that says why there is none."""
+    checked = _checked_answers(task)
+    if task.has_data and not checked:
+        doubt = NEEDS_VALIDATION if task.features else "It has no held-out stand-ins."
+        return [Row(task.name, None, changes.unknown(doubt))]
+    return [
+        Row(task.name, answer, measured[task, answer], _spread(task, answer)) for answer in checked
+    ]
 
 
 def _spread(task: Task, answer: Answer) -> float:
-    if answer.kind not in outputs.CONTINUOUS or task.held_out is None:
+    if answer.kind not in outputs.CONTINUOUS:
         return 0.0
-    return float(np.sqrt((task.held_out.scores or {})[answer.key].var(axis=0).mean()))
+    return float(np.sqrt(_recorded_decisions(task.held_out, answer).var(axis=0).mean()))
 
 
-def _some_rows(task: Task, count: float) -> StandIns:
+def _sample_held_out(task: Task, count: float) -> StandIns:
     """Returns a task's first held-out rows, and a few more of each class that is scarce there."""
     rows = task.held_out
     assert rows is not None
     is_taken = np.arange(len(rows)) < count
-    for answer in _checked(task):
+    for answer in _checked_answers(task):
         for label in answer.own:
-            is_member = changes.members((rows.scores or {})[answer.key], answer, label)
+            is_member = changes.members(_recorded_decisions(rows, answer), answer, label)
             is_taken[np.flatnonzero(is_member)[:LOGGED_OF_A_CLASS]] = True
     return rows.take(np.flatnonzero(is_taken))
 
 
-def _from_features(
-    checker: HeadChecker, parts: list[_Part], batches: list[object] | None, drift: Drift | None
-) -> dict[_Part, Change]:
-    try:
-        if batches is not None:
-            drift = checker.drift_on(batches)
-    except Unknown as doubt:
-        return dict.fromkeys(parts, changes.unknown(str(doubt)))
-    known = {}
-    for task, answer in parts:
-        assert task.held_out is not None
-        then = (task.held_out.scores or {})[answer.key]
+def _measure_on_features(
+    checker: HeadChecker,
+    task_outputs: list[_TaskOutput],
+    batches: list[object] | None,
+    drift: Drift | None,
+) -> dict[_TaskOutput, Change]:
+    """Measures the outputs of one head. A drift on `batches` takes the place of the given one."""
+    if batches is not None:
         try:
-            if batches is not None and drift is None:  # Its features are not finite.
+            drift = checker.measure_drift(batches)
+        except Unknown as doubt:
+            return dict.fromkeys(task_outputs, changes.unknown(str(doubt)))
+    measured = {}
+    for task, answer in task_outputs:
+        then = _recorded_decisions(task.held_out, answer)
+        try:
+            if batches is not None and drift is None:  # The model's features are not finite.
                 now = np.full(then.shape, answers.NOT_FINITE)
             else:
-                now = checker.decisions(checker.rows(task, drift).features, answer)
-            known[task, answer] = changes.between(then, now, answer)
+                now = checker.run_head(checker.move_rows(task, drift).features, answer)
+            measured[task, answer] = changes.between(then, now, answer)
         except Unknown as doubt:
-            known[task, answer] = changes.unknown(str(doubt))
-    return known
+            measured[task, answer] = changes.unknown(str(doubt))
+    return measured
 
 
 def check(live: LiveMemory, model: keras.Layer, x: Data) -> Check:

@@ -10,8 +10,6 @@ from gpm_tf.core.anchored.at_head.classifier import Classifier
 from gpm_tf.core.anchored.at_head.old_classes import DRIFT_EXAMPLES
 from gpm_tf.core.anchored.at_head.rows import Drift, Labelled
 from gpm_tf.core.anchored.at_head.taps import Tap
-from gpm_tf.core.anchored.stages import Chain
-from gpm_tf.core.anchored.stand_ins import StandIns
 from gpm_tf.core.anchored.tasks import Answer, Task
 from gpm_tf.core.backend import backend
 from gpm_tf.core.backend.base import Tensor
@@ -23,7 +21,7 @@ NEEDS_INPUTS = (
     "The layers before the head have changed since the last update. Pass some current inputs, as "
     "in `check(model, x)`, to show how its features have moved."
 )
-UNLIKE = (
+RECORDED_MODEL_CHANGED = (
     "The recorded model's preprocessing, or a weight that the memory has no copy of, has changed. "
     "Load the model as it was recorded, and check this one against that one's memory."
 )
@@ -52,63 +50,67 @@ class HeadChecker:
         self._checksum: int | None = None
         self._signatures: dict[tuple[bool, int], signatures.Signature] = {}
 
-    def drift_on(self, batches: list[object]) -> Drift | None:
-        """Returns `None` if the model gives something that is not finite."""
-        models = self._tap.chain.model, self._recorded.chain.model
-        if hub.preprocessing(models[0]) != hub.preprocessing(models[1]):
+    def read_batches(self, x: Data) -> list[object]:
+        """Returns enough batches of `x` to measure a drift on."""
+        batches = Batches(self._recorded.chain.model, x, steps=DRIFT_EXAMPLES, small=True)
+        return batches.leading(DRIFT_EXAMPLES)
+
+    def measure_drift(self, batches: list[object]) -> Drift | None:
+        """Returns how the features have moved, or `None` if the new ones are not finite."""
+        if hub.preprocessing(self._tap.chain.model) != hub.preprocessing(
+            self._recorded.chain.model
+        ):
             raise Unknown("This model has another preprocessor than the recorded one.")
         if sum(map(size_of, batches)) < FEWEST_INPUTS:
             raise Unknown(f"Pass at least {FEWEST_INPUTS} inputs, to show how features have moved.")
-        before = _features(self._recorded, batches, self._anchors)
-        after = _features(self._tap, batches, {})
+        before = _compute_features(self._recorded, batches, self._anchors)
+        after = _compute_features(self._tap, batches, {})
         if before.shape != after.shape:
             raise Unknown("This model has another number of features than the recorded one.")
         if not np.isfinite(before).all():
             raise Unknown("The recorded model's features for these inputs are not finite.")
-        return Drift(before, after) if np.isfinite(after).all() else None
+        if not np.isfinite(after).all():
+            return None
+        return Drift(before, after)
 
-    def rows(self, task: Task, drift: Drift | None) -> Labelled:
+    def move_rows(self, task: Task, drift: Drift | None) -> Labelled:
         """Returns a task's held-out rows as this model's features, if they can be known."""
         assert task.held_out is not None
         width = task.held_out.place.width
         if drift is not None:
             if self._differs(task, self._recorded, self._anchors, width):
-                raise Unknown(UNLIKE)
+                raise Unknown(RECORDED_MODEL_CHANGED)
             return drift.move(task.held_out, np.random.default_rng(0), is_held_out=True)
         if self._checksum is None:
             self._checksum = answers.checksum(self._tap.body)
-        is_known = task.signature or self._tap.chain.model is self._recorded.chain.model
-        if self._checksum != task.checksum or not is_known:
-            raise Unknown(NEEDS_INPUTS)
-        if self._differs(task, self._tap, {}, width):
+        is_comparable = task.signature or self._tap.chain.model is self._recorded.chain.model
+        is_unchanged = self._checksum == task.checksum and is_comparable
+        if not is_unchanged or self._differs(task, self._tap, {}, width):
             raise Unknown(NEEDS_INPUTS)
         return Labelled.of(task.held_out, width)
 
     def _differs(self, task: Task, tap: Tap, weights: dict[int, Tensor], width: int) -> bool:
+        """Whether the layers before the head compute otherwise than when the task was recorded."""
         key = bool(weights), width
         if key not in self._signatures:
             self._signatures[key] = signatures.of_features(tap, weights, width)
         return signatures.differs(task, self._signatures[key], tap.chain)
 
-    def decisions(self, features: np.ndarray, answer: Answer) -> np.ndarray:
-        """Runs the head, and in a graph whatever follows it."""
-        chain: Chain = self._tap.chain
+    def run_head(self, features: np.ndarray, answer: Answer) -> np.ndarray:
+        """Returns the decisions of the head, and in a graph of whatever follows it."""
+        chain = self._tap.chain
         start = chain.start(self._tap.head) or 0
-        rows: StandIns = Labelled(features, np.zeros(0)).stored("", answer.key)
+        rows = Labelled(features, np.zeros(0)).stored("", answer.key)
         if chain.shapes(start) == [features.shape[1:]] and chain.layers(start) == [self._tap.head]:
             answerer = answers.Answerer(chain, start, rows.place, {self._index: answer.kind})
             return answerer(rows)[self._index]
-        if (classifier := Classifier.of(self._tap.head, answer.kind)) is None:
+        classifier = Classifier.of(self._tap.head, answer.kind)
+        if classifier is None:
             raise Unknown("This model's head is no plain Dense layer.")
         return answers.decisions(classifier.by_unit(classifier.logits(features)), answer.kind)
 
 
-def inputs_for(tap: Tap, x: Data) -> list[object]:
-    """Returns enough batches of `x` to measure a drift on."""
-    return Batches(tap.chain.model, x, steps=DRIFT_EXAMPLES, small=True).leading(DRIFT_EXAMPLES)
-
-
-def _features(tap: Tap, batches: list[object], weights: dict[int, Tensor]) -> np.ndarray:
+def _compute_features(tap: Tap, batches: list[object], weights: dict[int, Tensor]) -> np.ndarray:
     with backend.in_step():
         parts = [tap.run(tap.entering(batch), weights)[0] for batch in batches]
     return np.concatenate(list(map(backend.to_numpy, parts)))
