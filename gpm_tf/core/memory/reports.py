@@ -57,13 +57,21 @@ class SiteReport:
         threshold: float,
         cap: int | None,
     ) -> SiteReport:
-        ranks, share = new.ranks, new.share(moment)
-        capped = cap is not None and bool(ranks.max() >= cap)
-        capped = capped and Subspace(new.basis).share(moment) < threshold - 1e-6
-        rank, filled = int(ranks.sum()), (float(one.importances().sum()) for one in (new, old))
-        added, dim = rank - int(old.ranks.sum()), len(ranks) * new.dim
-        positions = moment.form == "counts" and bool((np.diff(moment.values) <= 0).all())
-        return cls(name, rank, added, dim, share, capped, next(filled), next(filled), positions)
+        """Compares a matrix's subspaces. `moment` is that of the inputs that were recorded."""
+        ranks = new.ranks
+        rank = int(ranks.sum())
+        is_at_cap = cap is not None and bool(ranks.max() >= cap)
+        return cls(
+            name=name,
+            rank=rank,
+            added=rank - int(old.ranks.sum()),
+            dim=len(ranks) * new.dim,
+            protected=new.share(moment),
+            capped=is_at_cap and Subspace(new.basis).share(moment) < threshold - 1e-6,
+            filled=float(new.importances().sum()),
+            filled_before=float(old.importances().sum()),
+            positions=moment.form == "counts" and bool((np.diff(moment.values) <= 0).all()),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +111,9 @@ class UpdateReport:
             for row in self.matrices
             if not row.anchored
         ]
-        lines = [table(("Matrix", "Rank", "Added", "Energy protected"), rows)] if rows else []
+        lines = []
+        if rows:
+            lines.append(table(("Matrix", "Rank", "Added", "Energy protected"), rows))
         if anchored := len(self.matrices) - len(rows):
             lines.append(
                 f"Task '{self.name}' is anchored, from {self.examples:,} examples. Anchored "
@@ -115,14 +125,17 @@ class UpdateReport:
         return "\n".join(filter(None, [*lines, self.rehearsal]))
 
 
+def _has_filled_up(row: SiteReport) -> bool:
+    """Whether this update has made a matrix saturated, or has taken the last of its room."""
+    if row.positions:
+        return False
+    became_saturated = row.filled_before < SATURATED * row.dim <= row.filled
+    return became_saturated or row.filled_before < row.dim == row.filled
+
+
 def warn_of_limits(rows: Sequence[SiteReport]) -> None:
-    full = [
-        f"{row.name} ({row.filled:.0f} of {row.dim})"
-        for row in rows
-        if not row.positions
-        if row.filled >= SATURATED * row.dim > row.filled_before
-        or row.filled == row.dim > row.filled_before
-    ]
+    """Warns of the matrices that have filled up, and of those that `max_rank` has cut short."""
+    full = [f"{row.name} ({row.filled:.0f} of {row.dim})" for row in rows if _has_filled_up(row)]
     if full:
         warn(
             f"The memory is saturated, and little or no room is left to learn, in: {listed(full)}. "
@@ -134,5 +147,6 @@ def warn_of_limits(rows: Sequence[SiteReport]) -> None:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Lays out text in columns that are aligned to the left."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows])
