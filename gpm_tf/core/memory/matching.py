@@ -14,15 +14,15 @@ import keras
 
 from gpm_tf.core.adapters.layers import weighted_layers
 from gpm_tf.core.memory import widening
-from gpm_tf.core.memory.state import (
-    Identity,
-    Layers,
-    Snapshot,
-)
+from gpm_tf.core.memory.state import BoundLayer, Identity, Layers, Snapshot
 from gpm_tf.core.messages import listed, warn
 
+# Weights that have drifted further than this are not the recorded ones. Unrelated weights have a
+# drift of about 1.4, and protected training moves them far less.
+UNRELATED = 0.8
 
-def match(
+
+def _find_layers(
     stored: list[Identity], layer_count: int, layers: list[keras.Layer]
 ) -> list[keras.Layer | None]:
     """Returns the layer of each stored identity, or `None` where there is none.
@@ -33,34 +33,43 @@ def match(
         layers: Those of the live model.
     """
     live = [Identity.of(layer) for layer in layers]
-    names = {one.given_name for one in live} - {None}
-    placed = {one: one.position for one in stored if one.position is not None}
-    same_layout = layer_count == len(live) and all(
-        one.fits(live[place], wider=True)
-        and (one.name not in names or one.name == live[place].name)
-        for one, place in placed.items()
-    )
-    found = placed if same_layout else {}
-    free = sorted(set(range(len(live))) - set(found.values()), key=lambda i: (live[i].age, i))
-    waiting = sorted(stored, key=lambda one: (one.position is None, one.age, one.position))
-    for wider in False, True:
-        for one in (one for one in waiting if one not in found):
-            alike = (i for i in free if one.given_name == live[i].given_name)
-            if (place := next((i for i in alike if one.fits(live[i], wider)), None)) is not None:
-                found[one] = free.pop(free.index(place))
-    return [layers[found[one]] if one in found else None for one in stored]
+    positions = _unchanged_positions(stored, layer_count, live)
+    untaken = set(range(len(live))) - set(positions.values())
+    free = sorted(untaken, key=lambda index: (live[index].age, index))
+    waiting = sorted(stored, key=lambda old: (old.position is None, old.age, old.position))
+    for wider in False, True:  # A layer of the same shapes goes before one that has grown.
+        for old in waiting:
+            if old in positions:
+                continue
+            for index in free:
+                if old.given_name == live[index].given_name and old.fits(live[index], wider):
+                    positions[old] = index
+                    free.remove(index)
+                    break
+    return [layers[positions[old]] if old in positions else None for old in stored]
 
 
-# Unrelated weights have a drift of about 1.4. Protected training moves them far less.
-UNRELATED = 0.8
+def _unchanged_positions(
+    stored: list[Identity], layer_count: int, live: list[Identity]
+) -> dict[Identity, int]:
+    """Returns the stored positions if the model is laid out as the saved one was, or else none."""
+    if layer_count != len(live):
+        return {}
+    given_names = {identity.given_name for identity in live}
+    positions = {old: old.position for old in stored if old.position is not None}
+    for old, position in positions.items():
+        has_moved = old.name in given_names and old.name != live[position].name
+        if has_moved or not old.fits(live[position], wider=True):
+            return {}
+    return positions
 
 
 def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
     """Puts each stored memory on its layer, and checks that the layer has the recorded matrices."""
     triples = zip(snapshot.memories, snapshot.identities, live, strict=True)
     layers = {
-        id(layer): widening.fitted(memory, one, layer)
-        for memory, one, layer in triples
+        id(layer): widening.fitted(memory, identity, layer)
+        for memory, identity, layer in triples
         if layer is not None
     }
     for bound in layers.values():
@@ -77,25 +86,25 @@ def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
 def matched(
     snapshot: Snapshot, models: Sequence[keras.Layer], skip_missing: bool, check: bool = True
 ) -> Layers:
-    """Puts a memory on models by `matching`. With `check`, it looks at their weights too."""
-    live = match(snapshot.identities, snapshot.layer_count, weighted_layers(*models))
+    """Puts a memory on models by the module's rules. With `check`, their weights must fit too."""
+    live = _find_layers(snapshot.identities, snapshot.layer_count, weighted_layers(*models))
     triples = zip(snapshot.identities, snapshot.memories, live, strict=True)
-    missing = [str(one) for one, memory, layer in triples if memory.protects and layer is None]
-    if missing and not (skip_missing and live.count(None) < len(live)):
+    missing = [
+        str(identity) for identity, memory, layer in triples if memory.protects and layer is None
+    ]
+    has_any_match = live.count(None) < len(live)
+    if missing and not (skip_missing and has_any_match):
         raise ValueError(
             f"The memory belongs to another model: no layer here is like {listed(missing, 4)}. If "
             "these were removed on purpose, pass `skip_missing=True` to `ProjectionMemory.load`."
         )
     layers = place(snapshot, live)
-    drifts = {
-        key: [d for d in one.drifts().values() if d is not None]
-        for key, one in layers.items()
-        if check
-    }
-    strangers = [key for key, found in drifts.items() if found and min(found) > UNRELATED]
-    if skip_missing and len(strangers) < sum(bool(b.memory.matrices) for b in layers.values()):
+    strangers = [key for key, bound in layers.items() if check and _has_unrelated_weights(bound)]
+    recorded_count = sum(bool(bound.memory.matrices) for bound in layers.values())
+    if skip_missing and len(strangers) < recorded_count:
         return {key: bound for key, bound in layers.items() if key not in strangers}
-    if grown := [layers[key].layer.name for key in strangers if layers[key].old_inputs is not None]:
+    grown = [layers[key].layer.name for key in strangers if layers[key].old_inputs is not None]
+    if grown:
         raise ValueError(
             f"The memory belongs to another model: {listed(grown)} have more inputs than were "
             "recorded, and do not begin with the recorded weights. Add inputs by `gpm_tf.widen`."
@@ -107,3 +116,9 @@ def matched(
             "learned them: load those first. To drop a replaced layer, pass `skip_missing=True`."
         )
     return layers
+
+
+def _has_unrelated_weights(bound: BoundLayer) -> bool:
+    """Whether each matrix whose drift is known is too far from the recorded one."""
+    drifts = [drift for drift in bound.drifts().values() if drift is not None]
+    return min(drifts, default=0) > UNRELATED

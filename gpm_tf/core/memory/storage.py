@@ -16,7 +16,7 @@ import numpy as np
 
 from gpm_tf.core.anchored.stand_ins import FLOAT8, Leaf, Place, StandIns
 from gpm_tf.core.anchored.tasks import Answer, Task
-from gpm_tf.core.memory import migration
+from gpm_tf.core.memory import counted_tasks, migration
 from gpm_tf.core.memory.state import Identity, LayerMemory, Snapshot
 from gpm_tf.core.subspace import (
     AnchoredRule,
@@ -36,13 +36,26 @@ FORMAT = "gpm_tf.memory"
 # Version 5 dropped the sampled weights of each layer, and added Keras' path to it, its pools and
 # answers, and each curvature's number of recordings. An older memory has nothing to rehearse.
 # Version 6 has a record for each task, in place of those counts and of the layers' pools and
-# answers: see `migration`. It added the energy that a history's moment has lost, a pool's missing
+# answers: see `counted_tasks`. It added the energy that a history's moment has lost, a pool's missing
 # values, stand-ins in floats of one byte, and the `unconcealed` flag, which is set for every older
 # memory.
 # Version 7 has each task's stand-ins and their scores, in place of pools of Gaussians. It added the
 # task's time, fingerprint, signature and rows of features, and the list of the arrays' names. It
 # conceals rare tokens, so `unconcealed` is also set for an older memory of an embedding.
 FORMAT_VERSION = 7
+
+# What reading a damaged file may raise. `zipfile` raises a RuntimeError for an entry whose
+# flags say that it is encrypted.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    KeyError,
+    TypeError,
+    ValueError,
+    OSError,
+    EOFError,
+    MemoryError,
+    RuntimeError,
+)
 
 
 class _Writer:
@@ -55,16 +68,25 @@ class _Writer:
 
     def put(self, prefix: str, **arrays: np.ndarray | None) -> None:
         for field, array in arrays.items():
-            if array is not None:
-                name = f"{prefix}.{field}"
-                first = self._names.setdefault(id(array), name)
-                if first == name:
-                    self.arrays[name] = array.view(np.uint8) if array.dtype == FLOAT8 else array
-                else:
-                    self.aliases[name] = first
+            if array is None:
+                continue
+            name = f"{prefix}.{field}"
+            first_name = self._names.setdefault(id(array), name)
+            if first_name != name:
+                self.aliases[name] = first_name
+            elif array.dtype == FLOAT8:  # NumPy's files have no type for floats of one byte.
+                self.arrays[name] = array.view(np.uint8)
+            else:
+                self.arrays[name] = array
 
 
-def _site(matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer) -> dict[str, Any]:
+def _write_matrix(
+    matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer
+) -> dict[str, Any]:
+    """Adds a matrix's arrays, and returns its entry in the manifest.
+
+    `variable` is the key of an export's variable that holds the matrix's directions, if one does.
+    """
     site: dict[str, Any] = {"arrays": prefix, "outputs": matrix.outputs}
     if variable and matrix.directions is matrix.subspace:
         site.update(variable=variable, shape=matrix.subspace.basis.shape)
@@ -84,31 +106,38 @@ def _site(matrix: MatrixMemory, prefix: str, variable: str | None, out: _Writer)
     return site
 
 
-def _rows_entry(rows: StandIns, prefix: str, out: _Writer) -> dict[str, Any]:
+def _write_stand_ins(rows: StandIns | None, prefix: str, out: _Writer) -> dict[str, Any] | None:
+    if rows is None:
+        return None
     out.put(prefix, **{str(number): array for number, array in enumerate(rows.stored)})
     entry = {"arrays": prefix, "origin": rows.origin, "share": rows.share}
     keys = None if rows.scores is None else list(rows.scores)
     return entry | dataclasses.asdict(rows.place) | {"scores": keys}
 
 
-def _task_entry(task: Task, prefix: str, out: _Writer) -> dict[str, Any]:
-    sets = [_rows_entry(rows, f"{prefix}.{n}", out) for n, rows in enumerate(task.stand_ins)]
-    held_out = task.held_out and _rows_entry(task.held_out, f"{prefix}.held_out", out)
-    answers = list(map(vars, task.answers))
-    features = task.features and _rows_entry(task.features, f"{prefix}.features", out)
-    rows = {"stand_ins": sets, "held_out": held_out, "features": features}
-    return vars(task) | rows | {"answers": answers}
+def _write_task(task: Task, prefix: str, out: _Writer) -> dict[str, Any]:
+    return vars(task) | {
+        "stand_ins": [
+            _write_stand_ins(rows, f"{prefix}.{number}", out)
+            for number, rows in enumerate(task.stand_ins)
+        ],
+        "held_out": _write_stand_ins(task.held_out, f"{prefix}.held_out", out),
+        "features": _write_stand_ins(task.features, f"{prefix}.features", out),
+        "answers": list(map(vars, task.answers)),
+    }
 
 
 def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
     """Serialises a snapshot. `external` maps a site to the checkpoint key that has its basis."""
-    out, layers, external = _Writer(), [], external or {}
+    external = external or {}
+    out = _Writer()
+    layers = []
     pairs = zip(snapshot.identities, snapshot.memories, strict=True)
     for index, (identity, memory) in enumerate(pairs):
-        sites = {
-            name: _site(matrix, f"{index}.{number}", external.get(f"{memory.name}/{name}"), out)
-            for number, (name, matrix) in enumerate(memory.matrices.items())
-        }
+        sites = {}
+        for number, (name, matrix) in enumerate(memory.matrices.items()):
+            variable = external.get(f"{memory.name}/{name}")
+            sites[name] = _write_matrix(matrix, f"{index}.{number}", variable, out)
         entry = {"name": memory.name, "frozen": memory.frozen, "free": memory.free, "sites": sites}
         layers.append(entry | {"identity": dataclasses.asdict(identity)})
     manifest = {
@@ -116,7 +145,9 @@ def encode(snapshot: Snapshot, external: dict[str, str] | None = None) -> bytes:
         "format_version": FORMAT_VERSION,
         "settings": snapshot.settings,
         "anchoring": dataclasses.asdict(snapshot.anchoring),
-        "tasks": [_task_entry(task, f"task.{n}", out) for n, task in enumerate(snapshot.tasks)],
+        "tasks": [
+            _write_task(task, f"task.{number}", out) for number, task in enumerate(snapshot.tasks)
+        ],
         "layer_count": snapshot.layer_count,
         "unrecorded": snapshot.unrecorded,
         "lora": snapshot.lora,
@@ -142,7 +173,7 @@ def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
             if version <= FORMAT_VERSION:
                 if lost := set(manifest.get("arrays", ())) - set(arrays.files):
                     raise ValueError(f"it lacks the array {min(lost)}")
-                return _snapshot(manifest, arrays, variables)
+                return _read_snapshot(manifest, arrays, variables)
     except _DAMAGE as error:
         raise damaged(source, error) from error
     raise ValueError(
@@ -151,21 +182,11 @@ def decode(blob: bytes, source: str, variables: Any = None) -> Snapshot:
     )
 
 
-# `zipfile` raises a RuntimeError for an entry whose flags say that it is encrypted.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    KeyError,
-    TypeError,
-    ValueError,
-    OSError,
-    EOFError,
-    MemoryError,
-    RuntimeError,
-)
-
-
 def _check_entries(archive: zipfile.ZipFile) -> None:
-    """A zip has each name twice and no checksum of it. Opening an entry compares the two."""
+    """Refuses compressed entries and damaged names.
+
+    A zip has no checksum of its names, but holds each twice. Opening an entry compares the two.
+    """
     for entry in archive.infolist():
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it is compressed")
@@ -176,20 +197,27 @@ class _Reader:
     """Reads each array once, so that matrices that shared it share it again."""
 
     def __init__(self, arrays: Any, aliases: dict[str, str], variables: Any) -> None:
-        self._arrays, self._aliases, self._variables = arrays, aliases, variables
+        self._arrays = arrays
+        self._aliases = aliases
+        self._variables = variables
         self._read: dict[str, np.ndarray] = {}
 
     def get(self, name: str) -> np.ndarray | None:
-        return self[name] if name in self._aliases or name in self._arrays else None
+        if name in self._aliases or name in self._arrays:
+            return self[name]
+        return None
 
     def __getitem__(self, name: str) -> np.ndarray:
         name = self._aliases.get(name, name)
         if name not in self._read:
-            array = self._arrays[name]  # NumPy's files have no type for floats of one byte.
-            self._read[name] = array.view(FLOAT8) if array.dtype == np.uint8 else array
+            array = self._arrays[name]
+            if array.dtype == np.uint8:
+                array = array.view(FLOAT8)
+            self._read[name] = array
         return self._read[name]
 
     def variable(self, key: str, shape: list[int]) -> np.ndarray:
+        """Reads a basis that an export holds among its variables."""
         if self._variables is None:
             raise ValueError("its bases are in a SavedModel; pass the SavedModel's folder")
         if key not in self._read:
@@ -197,40 +225,56 @@ class _Reader:
         return self._read[key]
 
 
-def _snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
+def _read_snapshot(manifest: Any, stored: Any, variables: Any) -> Snapshot:
     arrays = _Reader(stored, dict(manifest.get("aliases", {})), variables)
-    identities, memories = [], []
-    for layer in manifest["layers"]:
-        # Versions 1 and 2 had bases for LoRA's factors. It is their product that is protected.
-        sites = {n: site for n, site in layer["sites"].items() if n not in ("lora_a", "lora_b")}
-        matrices = {name: _matrix(site, arrays) for name, site in sites.items()}
-        identities.append(Identity(**{k: v for k, v in layer["identity"].items() if k != "sample"}))
-        weights = dict(layer["frozen"]), dict(layer["free"])
-        memories.append(LayerMemory(layer["name"], matrices, *weights))
+    memories = [_read_layer(layer, arrays) for layer in manifest["layers"]]
+    identities = [_read_identity(layer["identity"]) for layer in manifest["layers"]]
     version = manifest["format_version"]
     if version < 6:
-        anchoring, tasks, memories = migration.with_records(manifest, arrays, memories)
+        anchoring, tasks, memories = counted_tasks.make_records(manifest, arrays, memories)
     else:
         anchoring = AnchoredRule(**manifest["anchoring"])
-        tasks = tuple(_task(entry, arrays, version) for entry in manifest["tasks"])
+        tasks = tuple(_read_task(entry, arrays, version) for entry in manifest["tasks"])
     unconcealed = bool(manifest.get("unconcealed", tasks))
     if version < 7:
-        tasks = migration.with_times(tasks)
+        tasks = migration.stamp_in_order(tasks)
         unconcealed |= any("embeddings" in memory.matrices for memory in memories)
-    flags = bool(manifest.get("unrecorded")), unconcealed
-    layers = int(manifest["layer_count"]), identities, memories
-    lora = dict(manifest.get("lora", {}))
-    return Snapshot(dict(manifest["settings"]), anchoring, tasks, *layers, *flags, lora)
+    return Snapshot(
+        settings=dict(manifest["settings"]),
+        anchoring=anchoring,
+        tasks=tasks,
+        layer_count=int(manifest["layer_count"]),
+        identities=identities,
+        memories=memories,
+        unrecorded=bool(manifest.get("unrecorded")),
+        unconcealed=unconcealed,
+        lora=dict(manifest.get("lora", {})),
+    )
 
 
-def _task(entry: Any, arrays: _Reader, version: int) -> Task:
+def _read_layer(entry: Any, arrays: _Reader) -> LayerMemory:
+    matrices = {
+        name: _read_matrix(site, arrays)
+        for name, site in entry["sites"].items()
+        # Versions 1 and 2 had bases for LoRA's factors. It is their product that is protected.
+        if name not in ("lora_a", "lora_b")
+    }
+    return LayerMemory(entry["name"], matrices, dict(entry["frozen"]), dict(entry["free"]))
+
+
+def _read_identity(entry: Any) -> Identity:
+    # Up to version 4, an identity also had a sample of the layer's weights.
+    return Identity(**{field: value for field, value in entry.items() if field != "sample"})
+
+
+def _read_task(entry: Any, arrays: _Reader, version: int) -> Task:
     if not 0 < entry["pull_share"] <= 1:
         raise ValueError("a task's share of the pull is not in (0, 1]")
     task = Task(
         name=str(entry["name"]),
         anchored=tuple(entry["anchored"]),
         continues=bool(entry["continues"]),
-        answers=tuple(map(_answer, entry["answers"])),
+        answers=tuple(map(_read_answer, entry["answers"])),
         pull_share=entry["pull_share"],
         traces=dict(entry["traces"]),
         mismatch=float(entry["mismatch"]),
@@ -238,28 +282,40 @@ def _task(entry: Any, arrays: _Reader, version: int) -> Task:
         vocabularies=tuple((int(size), int(checksum)) for size, checksum in entry["vocabularies"]),
     )
     if version < 7:
-        return migration.with_stand_ins(task, entry, arrays)
+        return migration.convert_pools(task, entry, arrays)
     return dataclasses.replace(
         task,
-        stand_ins=tuple(_stand_ins(rows, arrays) for rows in entry["stand_ins"]),
-        held_out=entry["held_out"] and _stand_ins(entry["held_out"], arrays),
+        stand_ins=tuple(_read_stand_ins(rows, arrays) for rows in entry["stand_ins"]),
+        held_out=_read_optional_rows(entry["held_out"], arrays),
         signature=tuple(map(float, entry["signature"])),
         time=int(entry["time"]),
         fingerprint=str(entry["fingerprint"]),
         awaits_repair=bool(entry["awaits_repair"]),
         holds_features=bool(entry["holds_features"]),
-        features=entry["features"] and _stand_ins(entry["features"], arrays),
+        features=_read_optional_rows(entry["features"], arrays),
         has_data=bool(entry["has_data"]),
     )
 
 
-def _answer(entry: Any) -> Answer:
-    fields = (entry[name] for name in ("head", "position", "kind", "weight", "width", "trained"))
-    classes = tuple(entry.get("classes", ()))
-    return dataclasses.replace(Answer(*fields), classes=classes, rare=tuple(entry.get("rare", ())))
+def _read_answer(entry: Any) -> Answer:
+    return Answer(
+        head=entry["head"],
+        position=entry["position"],
+        kind=entry["kind"],
+        weight=entry["weight"],
+        width=entry["width"],
+        trained=entry["trained"],
+        classes=tuple(entry.get("classes", ())),
+        rare=tuple(entry.get("rare", ())),
+    )
 
 
-def _stand_ins(entry: Any, arrays: _Reader) -> StandIns:
+def _read_optional_rows(entry: Any, arrays: _Reader) -> StandIns | None:
+    return _read_stand_ins(entry, arrays) if entry else None
+
+
+def _read_stand_ins(entry: Any, arrays: _Reader) -> StandIns:
+    """The arrays are numbered: first one for each input, and then one for each output's scores."""
     leaves = tuple(Leaf(tuple(leaf["shape"]), leaf["dtype"]) for leaf in entry["leaves"])
     place = Place(entry["entry"], leaves, entry["structure"], entry["at_inputs"])
     keys = list(map(tuple, entry["scores"] or ()))
@@ -267,51 +323,62 @@ def _stand_ins(entry: Any, arrays: _Reader) -> StandIns:
     inputs = tuple(stored[: len(leaves)])
     if [array.shape[1:] for array in inputs] != place.shapes or len(set(map(len, stored))) != 1:
         raise ValueError("its inputs to rehearse do not fit together")
-    scores = (
-        None if entry["scores"] is None else dict(zip(keys, stored[len(leaves) :], strict=True))
-    )
+    scores = None
+    if entry["scores"] is not None:
+        scores = dict(zip(keys, stored[len(leaves) :], strict=True))
     return StandIns(entry["origin"], place, inputs, float(entry["share"]), scores)
 
 
-def _curvature(site: Any, arrays: _Reader) -> Curvature:
+def _read_factor(prefix: str, arrays: _Reader) -> Factor:
+    vectors = arrays.get(f"{prefix}.vectors")  # A diagonal factor has none.
+    return Factor(vectors, arrays[f"{prefix}.values"], arrays[f"{prefix}.rest"])
+
+
+def _read_curvature(site: Any, arrays: _Reader) -> Curvature:
     prefix = site["arrays"]
-    anchor, sides = arrays[f"{prefix}.curvature.anchor"], []
-    for name in f"{prefix}.inputs", f"{prefix}.outputs":
-        vectors = arrays.get(f"{name}.vectors")
-        sides.append(Factor(vectors, arrays[f"{name}.values"], arrays[f"{name}.rest"]))
-    curvature = Curvature(sides[0], sides[1], anchor, site["curvature"][0])
-    fits = anchor.shape[1:] == (sides[0].dim, sides[1].dim)
+    anchor = arrays[f"{prefix}.curvature.anchor"]
+    inputs = _read_factor(f"{prefix}.inputs", arrays)
+    outputs = _read_factor(f"{prefix}.outputs", arrays)
+    curvature = Curvature(inputs, outputs, anchor, site["curvature"][0])
+    fits = anchor.shape[1:] == (inputs.dim, outputs.dim)
     if not fits or not all(np.isfinite(array).all() for array in curvature.arrays):
         raise ValueError("a curvature does not fit its anchor")
     return curvature
 
 
-def _matrix(site: Any, arrays: _Reader) -> MatrixMemory:
+def _read_subspace(site: Any, arrays: _Reader) -> Subspace:
     prefix = site["arrays"]
     if "variable" in site:
         basis = arrays.variable(site["variable"], site["shape"])
     else:
         basis = arrays[f"{prefix}.basis"]
-    importance = arrays[f"{prefix}.importance"] if site.get("soft") else None
-    subspace = Subspace(basis, importance)
-    if basis.ndim not in (2, 3) or basis.dtype.kind != "f" or not subspace.is_orthonormal():
+    if basis.ndim not in (2, 3) or basis.dtype.kind != "f" or not Subspace(basis).is_orthonormal():
         raise ValueError("a basis is not orthonormal")
-    if importance is not None and not (
-        importance.shape == (len(basis), basis.shape[-1])
-        and ((importance >= 0) & (importance <= 1)).all()
-    ):
+    if not site.get("soft"):
+        return Subspace(basis)
+    importance = arrays[f"{prefix}.importance"]
+    fits = importance.shape == (len(basis), basis.shape[-1])
+    if not fits or not ((importance >= 0) & (importance <= 1)).all():
         raise ValueError("its importances do not fit their basis")
-    history = None
-    if "form" in site:
-        moment = Moment(site["form"], arrays[f"{prefix}.moment"], np.array(site.get("lost", 0.0)))
-        sums = (
-            arrays[f"{prefix}.anchor"],
-            arrays[f"{prefix}.cross"],
-            site["offset"],
-            site["response"],
-        )
-        history = History(moment, *sums, bool(site.get("sketched")))
-    curvature = _curvature(site, arrays) if "curvature" in site else None
+    return Subspace(basis, importance)
+
+
+def _read_history(site: Any, arrays: _Reader) -> History:
+    prefix = site["arrays"]
+    return History(
+        moment=Moment(site["form"], arrays[f"{prefix}.moment"], np.array(site.get("lost", 0.0))),
+        anchor=arrays[f"{prefix}.anchor"],
+        cross=arrays[f"{prefix}.cross"],
+        offset=site["offset"],
+        response=site["response"],
+        sketched=bool(site.get("sketched")),
+    )
+
+
+def _read_matrix(site: Any, arrays: _Reader) -> MatrixMemory:
+    subspace = _read_subspace(site, arrays)
+    history = _read_history(site, arrays) if "form" in site else None
+    curvature = _read_curvature(site, arrays) if "curvature" in site else None
     return MatrixMemory(subspace, history, curvature, site.get("outputs"))
 
 

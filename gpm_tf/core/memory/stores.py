@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
 import pathlib
 import zipfile
@@ -19,13 +20,17 @@ from gpm_tf.core.backend import internals, require_tensorflow
 from gpm_tf.core.memory.state import Snapshot
 from gpm_tf.core.memory.storage import damaged, decode
 
+# In Keras' stores, this names both the memory's group and each array of bytes within it.
 KEY = "gpm_memory"
+# The mark that is written before the weights.
 _BEGUN = f"{KEY}/begun"
+# The mark that is written after the memory.
 _ENDED = f"{KEY}/ended"
 # Lists the saved layers that hold copies of protected weights without their memory.
 COPIES = f"{KEY}/copies"
 # Lists the `trainable` of each layer, from format version 7 on.
 TRAINABLE = f"{KEY}/trainable"
+# Where the memory lies within the folder of a SavedModel.
 EXPORT_FILE = "assets.extra/gpm_memory.npz"
 # Up to format version 4 the optimizer held the memory. Mixed precision puts it within another.
 _OPTIMIZERS = "optimizer", "optimizer/inner_optimizer"
@@ -45,18 +50,21 @@ def writing(store: Any, tasks: int) -> Iterator[None]:
 
 def put(store: Any, blob: bytes, path: str = KEY) -> None:
     """Adds bytes, by default the memory's, to such a store, in pieces that fit its shards."""
-    size = int(min(2**30, getattr(store, "max_shard_size", None) or 2**30))
+    shard_size = getattr(store, "max_shard_size", None) or math.inf
+    size = int(min(shard_size, 2**30))  # No piece is larger than 1 GiB.
     for number, start in enumerate(range(0, len(blob), size)):
         store.make(f"{path}/{number}")[KEY] = np.frombuffer(blob, np.uint8)[start : start + size]
 
 
-def _piece(store: Any, path: str) -> bytes:
+def _read_piece(store: Any, path: str) -> bytes:
     entry = store.get(path)
-    return np.asarray(entry[KEY]).tobytes() if KEY in entry.keys() else b""  # noqa: SIM118
+    if KEY not in entry.keys():  # noqa: SIM118
+        return b""
+    return np.asarray(entry[KEY]).tobytes()
 
 
-def _pieces(store: Any, path: str) -> bytes:
-    pieces = (_piece(store, f"{path}/{number}") for number in itertools.count())
+def _join_pieces(store: Any, path: str) -> bytes:
+    pieces = (_read_piece(store, f"{path}/{number}") for number in itertools.count())
     return b"".join(itertools.takewhile(bool, pieces))
 
 
@@ -67,22 +75,27 @@ def put_list(store: Any, path: str, values: list[Any]) -> None:
 
 
 def get_list(store: Any, path: str) -> list[Any]:
-    return list(json.loads(_pieces(store, path) or b"[]"))
+    return list(json.loads(_join_pieces(store, path) or b"[]"))
 
 
 def get(store: Any, models: tuple[str, ...] = ("",)) -> tuple[str, bytes] | None:
-    """Returns the memory in such a store, after the path, among `models`, of its model."""
-    if _pieces(store, _BEGUN) != _pieces(store, _ENDED):  # Older files have neither mark.
+    """Returns the path of the model that has a memory in such a store, and the memory's bytes.
+
+    `models` has the paths of the models whose optimizers may hold the memory of an older file.
+    """
+    if _join_pieces(store, _BEGUN) != _join_pieces(store, _ENDED):  # Older files have neither mark.
         raise ValueError(
             "The saving of this file was interrupted, so it lacks all or part of its memory. "
             "Save the model again, or restore the file from a copy."
         )
-    if blob := _pieces(store, KEY):
+    if blob := _join_pieces(store, KEY):
         return "", blob
-    if _pieces(store, _BEGUN) not in (b"", b"0"):
+    if _join_pieces(store, _BEGUN) not in (b"", b"0"):
         raise damaged("The saved memory", ValueError("the file counts tasks, and has none"))
-    places = ((model, f"{model}/{one}".lstrip("/")) for model in models for one in _OPTIMIZERS)
-    return next(((model, blob) for model, path in places if (blob := _piece(store, path))), None)
+    for model, optimizer in itertools.product(models, _OPTIMIZERS):
+        if blob := _read_piece(store, f"{model}/{optimizer}".lstrip("/")):
+            return model, blob
+    return None
 
 
 def write(path: str | os.PathLike[str], blob: bytes) -> None:
@@ -108,9 +121,9 @@ def read(path: str | os.PathLike[str]) -> Snapshot:
             f"{source} does not exist. Pass the path that the memory was saved to."
         )
     if (path / EXPORT_FILE).is_file():
-        return decode((path / EXPORT_FILE).read_bytes(), source, _variables_of(path))
+        return decode((path / EXPORT_FILE).read_bytes(), source, _variable_reader(path))
     try:
-        blob = _blob(path / "model.weights.h5" if path.is_dir() else path)
+        blob = _read_blob(path)
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile) as error:
         raise damaged(source, error) from error
     if blob is None:
@@ -121,7 +134,10 @@ def read(path: str | os.PathLike[str]) -> Snapshot:
     return decode(blob, source)
 
 
-def _blob(path: pathlib.Path) -> bytes | None:
+def _read_blob(path: pathlib.Path) -> bytes | None:
+    """Returns the memory's bytes, from its own file or from any of Keras' forms of a model."""
+    if path.is_dir():
+        path = path / "model.weights.h5"
     if not path.exists():
         return None
     with contextlib.ExitStack() as stack:
@@ -134,18 +150,18 @@ def _blob(path: pathlib.Path) -> bytes | None:
             store = internals.saving_lib.H5IOStore(path)
         else:
             return path.read_bytes()
-        found = get(stack.enter_context(contextlib.closing(store)))
-    return found[1] if found else None
+        _, blob = get(stack.enter_context(contextlib.closing(store))) or ("", None)
+    return blob
 
 
-def _variables_of(export: pathlib.Path) -> Callable[[str], np.ndarray]:
+def _variable_reader(export: pathlib.Path) -> Callable[[str], np.ndarray]:
     require_tensorflow("Reading a SavedModel", "A .keras file or a memory file opens on any.")
     import tensorflow as tf
 
-    def variable(key: str) -> np.ndarray:
+    def read_variable(key: str) -> np.ndarray:
         try:
             return tf.train.load_variable(str(export / "variables" / "variables"), key)
         except tf.errors.OpError as error:
             raise ValueError(error.message) from error
 
-    return variable
+    return read_variable
