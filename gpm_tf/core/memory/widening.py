@@ -29,37 +29,57 @@ CLOSE = 0.5
 def with_widened(layers: Layers, model: keras.Layer) -> Layers:
     """Adds those layers of `model` that have the weights of a narrower recorded one."""
     live = weighted_layers(model)
-    inside, new = set(map(id, live)), [layer for layer in live if id(layer) not in layers]
-    for old in current(layers) if new else []:
-        if old.memory.matrices and id(old.layer) not in inside:
-            for heir in (one for one in new if id(one) not in layers):
-                if (places := _old_places(old.layer, heir)) is not None:
-                    layers = handed_over(layers, old, heir, places)
-                    break
+    live_ids = set(map(id, live))
+    newcomers = [layer for layer in live if id(layer) not in layers]
+    for old in current(layers):
+        if not old.memory.matrices or id(old.layer) in live_ids:
+            continue
+        for heir in newcomers:
+            if id(heir) in layers:  # It has just taken over from another layer.
+                continue
+            places = _find_old_places(old.layer, heir)
+            if places is not None:
+                layers = handed_over(layers, old, heir, places)
+                break
     return layers
 
 
-def _old_places(old: keras.Layer, new: keras.Layer) -> np.ndarray | None:
-    """Marks where a wider layer has the old one's inputs or outputs, unless it is unrelated."""
-    narrow, wide = Identity.of(old), Identity.of(new)
+def _find_old_places(old: keras.Layer, new: keras.Layer) -> np.ndarray | None:
+    """Marks where a wider layer has the old one's inputs or outputs, unless it is unrelated.
+
+    It goes by the largest weight.
+    """
+    narrow = Identity.of(old)
+    wide = Identity.of(new)
     key = max(narrow.shapes, key=lambda key: np.prod(narrow.shapes[key]))
     if narrow.kind != wide.kind or np.prod(wide.shapes.get(key, 0)) <= np.prod(narrow.shapes[key]):
         return None
-    before, after = (backend.to_numpy(internals.own_weights(one)[key]) for one in (old, new))
+    before = backend.to_numpy(internals.own_weights(old)[key])
+    after = backend.to_numpy(internals.own_weights(new)[key])
     if narrow.fits(wide, wider=True):
         axis = int(np.argmax(np.subtract(after.shape, before.shape)))
-        before, after = np.moveaxis(before, axis, 0), np.moveaxis(after, axis, 0)
-        places, found = np.zeros(len(after), bool), 0
-        for place, one in enumerate(after):
-            places[place] = found < len(before) and np.array_equal(one, before[found])
-            found += places[place]
-        if found == len(before):
+        before = np.moveaxis(before, axis, 0)
+        after = np.moveaxis(after, axis, 0)
+        places = _mark_subsequence(before, after)
+        if places.sum() == len(before):
             return places
         if np.linalg.norm(after[: len(before)] - before) < CLOSE * np.linalg.norm(before):
             return np.arange(len(after)) < len(before)
+    # Nearly all of the old values are there, but not in an order that can be followed.
     if before.std() > 0 and np.isin(before, after).mean() > 0.9:
         raise _refusal(new)
     return None
+
+
+def _mark_subsequence(old_rows: np.ndarray, new_rows: np.ndarray) -> np.ndarray:
+    """Marks the new rows that repeat the old ones in their order, as far as they do."""
+    is_old = np.zeros(len(new_rows), bool)
+    matched = 0
+    for index, row in enumerate(new_rows):
+        if matched < len(old_rows) and np.array_equal(row, old_rows[matched]):
+            is_old[index] = True
+            matched += 1
+    return is_old
 
 
 def _refusal(layer: keras.Layer) -> ValueError:
@@ -87,44 +107,68 @@ def fitted(
     memory: LayerMemory, stored: Identity, layer: keras.Layer, places: np.ndarray | None = None
 ) -> BoundLayer:
     """Leaves free the inputs or outputs that `layer` has gained since it was `stored`."""
-    weights, live = internals.own_weights(layer), Identity.of(layer)
+    live = Identity.of(layer)
     if live.fits(stored) or getattr(layer, "quantization_mode", None):
         return BoundLayer(layer, memory)
     if not stored.fits(live, wider=True):
         raise _refusal(layer)
+    weights = internals.own_weights(layer)
+    # By the id of each weight, True for the entries that it had.
     masks = {
-        id(weights[k]): old_entries(v, live.shapes[k], places) for k, v in stored.shapes.items()
+        id(weights[key]): old_entries(shape, live.shapes[key], places)
+        for key, shape in stored.shapes.items()
     }
-    matrices, frozen, inputs = dict(memory.matrices), dict(memory.frozen), None
-    for site in [*(sites := known_sites(layer)), *loose_sites(layer, sites)]:
+    matrices = dict(memory.matrices)
+    frozen = dict(memory.frozen)
+    old_inputs = None
+    sites = known_sites(layer)
+    for site in [*sites, *loose_sites(layer, sites)]:
         if id(site.kernel.variable) not in masks:
             continue
-        old = np.concatenate([part.to_matrix(masks[id(part.variable)]) for part in site.parts], 1)
-        groups, rows, columns = (
-            np.asarray(old.any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1))
+        is_old = np.concatenate(
+            [part.to_matrix(masks[id(part.variable)]) for part in site.parts], 1
         )
-        if site.lookup and not rows.all() and frozen.get(site.name, "").startswith("tied"):
-            matrices[site.name] = _fixed_rows(site.matrix()[:, rows])
+        old_rows = _any_along(is_old, 1)
+        has_new_rows = not old_rows.all()
+        if site.lookup and has_new_rows and frozen.get(site.name, "").startswith("tied"):
+            matrices[site.name] = _protect_all_rows(site.matrix()[:, old_rows])
             frozen = {key: why for key, why in frozen.items() if not why.startswith("tied")}
-        if (matrix := matrices.get(site.name)) is None:
+        if site.name not in matrices:
             continue
-        count, size = int(columns.sum()), matrix.subspace.dim
-        grouped = len(groups) > 1 and not columns.all()
-        if grouped or not groups.all() or not columns[:count].all() or rows.sum() != size:
-            raise _refusal(layer)
-        if not rows.all():
-            matrix, kernel = matrix.longer(rows), masks[id(site.kernel.variable)]
-            axes = range(kernel.ndim)
-            along = (np.asarray(kernel.any(tuple({*axes} - {axis}))) for axis in axes)
-            inputs = inputs if site.lookup else next(one for one in along if not one.all())
-        if not columns.all():
-            matrix = dataclasses.replace(matrix, outputs=matrix.outputs or count)
-        matrices[site.name] = matrix
+        matrices[site.name] = _extend_matrix(matrices[site.name], is_old, layer)
+        if has_new_rows and not site.lookup:
+            old_inputs = _mask_of_grown_axis(masks[id(site.kernel.variable)])
     memory = dataclasses.replace(memory, matrices=matrices, frozen=frozen)
-    return BoundLayer(layer, memory, old_inputs=inputs)
+    return BoundLayer(layer, memory, old_inputs=old_inputs)
 
 
-def _fixed_rows(table: np.ndarray) -> MatrixMemory:
+def _extend_matrix(matrix: MatrixMemory, is_old: np.ndarray, layer: keras.Layer) -> MatrixMemory:
+    """Extends a matrix's memory. `is_old` marks the old entries, by group, row and column."""
+    groups, rows, columns = (_any_along(is_old, axis) for axis in range(3))
+    old_outputs = int(columns.sum())
+    if not groups.all() or rows.sum() != matrix.subspace.dim:
+        raise _refusal(layer)
+    if not rows.all():
+        matrix = matrix.longer(rows)
+    if columns.all():
+        return matrix
+    if len(groups) > 1 or not columns[:old_outputs].all():
+        raise _refusal(layer)
+    return dataclasses.replace(matrix, outputs=matrix.outputs or old_outputs)
+
+
+def _any_along(mask: np.ndarray, axis: int) -> np.ndarray:
+    """Returns, for each index of one axis, whether any entry at that index is marked."""
+    return np.asarray(mask.any(tuple(set(range(mask.ndim)) - {axis})))
+
+
+def _mask_of_grown_axis(is_old: np.ndarray) -> np.ndarray:
+    """Marks the old indices of the first axis along which a weight has grown."""
+    masks = (_any_along(is_old, axis) for axis in range(is_old.ndim))
+    return next(mask for mask in masks if not mask.all())
+
+
+def _protect_all_rows(table: np.ndarray) -> MatrixMemory:
     """Protects every row of a frozen table, so that the rows that it has gained can be free."""
     rows = np.ones(table.shape[:2], table.dtype)
     return MatrixMemory(Subspace(rows), History.of(Moment("counts", rows), table))
@@ -136,43 +180,61 @@ def with_new_columns(tasks: Tasks, layers: Layers, models: Sequence[keras.Layer]
         return tasks
     named = {bound.memory.name: bound.layer for bound in current(layers)}
     chains = list(map(Chain, models))
-
-    def entrance(rows: StandIns) -> tuple[Chain, int] | None:
-        for chain in chains:
-            if (start := chain.start(named.get(rows.place.entry))) is not None:
-                return chain, 0 if rows.place.at_inputs else start
-        return None
-
-    def lengthen(rows: StandIns) -> StandIns:
-        stage = None if rows.origin == "features" else entrance(rows)
-        return _lengthen(rows, layers, *stage) if stage else rows
-
-    def grow(task: Task) -> Task:
-        grown = task.map_rows(lengthen)
-        if (
-            grown.held_out is not task.held_out
-            and task.held_out
-            and (stage := entrance(task.held_out))
-        ):
-            # A Normalization before the stand-ins has grown too.
-            return signatures.signed(grown, *stage)
-        return grown
-
-    return tuple(map(grow, tasks))
+    return tuple(_widen_task(task, layers, named, chains) for task in tasks)
 
 
-def _lengthen(rows: StandIns, layers: Layers, chain: Chain, start: int) -> StandIns:
-    """The layer that has gained inputs may come later, after a batch norm or a concatenation."""
+def _widen_task(
+    task: Task, layers: Layers, named: dict[str, keras.Layer], chains: list[Chain]
+) -> Task:
+    def widen_rows(rows: StandIns) -> StandIns:
+        if rows.origin == "features":
+            return rows
+        entrance = _find_entrance(rows, named, chains)
+        return _add_columns(rows, layers, *entrance) if entrance else rows
+
+    widened = task.map_rows(widen_rows)
+    if not task.held_out or widened.held_out is task.held_out:
+        return widened
+    # The signature is made again, since a Normalization before the stand-ins has grown too.
+    entrance = _find_entrance(task.held_out, named, chains)
+    assert entrance is not None
+    return signatures.signed(widened, *entrance)
+
+
+def _find_entrance(
+    rows: StandIns, named: dict[str, keras.Layer], chains: list[Chain]
+) -> tuple[Chain, int] | None:
+    """Returns the model that the rows enter, and the stage where they do."""
+    for chain in chains:
+        start = chain.start(named.get(rows.place.entry))
+        if start is None:
+            continue
+        if rows.place.at_inputs:
+            return chain, 0
+        return chain, start
+    return None
+
+
+def _add_columns(rows: StandIns, layers: Layers, chain: Chain, start: int) -> StandIns:
+    """Lengthens each axis of the rows that is shorter than the stage at `start` now takes.
+
+    The layer that has gained inputs may come later, after a batch norm or a concatenation.
+    """
     bounds = (layers.get(id(layer)) for layer in chain.layers(start))
     masks = [bound.old_inputs for bound in bounds if bound and bound.old_inputs is not None]
-    known = {(int(mask.sum()), len(mask)): mask for mask in masks}
+    if not masks:
+        return rows
+    mask_by_lengths = {(int(mask.sum()), len(mask)): mask for mask in masks}
+    new_lengths = dict(mask_by_lengths.keys())
     shapes = rows.place.shapes
-    lengths = dict(known.keys())
-    guessed = [(*shape[:-1], *(lengths.get(n, n) for n in shape[-1:])) for shape in shapes]
-    for leaf, (shape, wanted) in enumerate(
-        zip(shapes, chain.shapes(start) or guessed, strict=False)
-    ):
+    # A model that does not tell its shapes is taken to have grown along the last axis.
+    guessed = [
+        (*shape[:-1], *(new_lengths.get(old, old) for old in shape[-1:])) for shape in shapes
+    ]
+    wanted_shapes = chain.shapes(start) or guessed
+    for leaf, (shape, wanted) in enumerate(zip(shapes, wanted_shapes, strict=False)):
         for axis, (old, new) in enumerate(zip(shape, wanted, strict=False)):
-            if masks and new is not None and new > old:
-                rows = rows.lengthen(leaf, axis, known.get((old, new), np.arange(new) < old))
+            if new is not None and new > old:
+                is_old = mask_by_lengths.get((old, new), np.arange(new) < old)
+                rows = rows.lengthen(leaf, axis, is_old)
     return rows
