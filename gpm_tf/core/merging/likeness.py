@@ -1,7 +1,7 @@
 """Tells whether two models with the same layers compute alike, by running them.
 
-That sees each setting that matters, such as a Rescaling's, and none that does not, such as a
-dropout rate.
+Unlike a comparison of their configs, running notices each setting that matters, such as a
+Rescaling's scale, and ignores those that do not, such as a dropout rate.
 """
 
 from __future__ import annotations
@@ -43,15 +43,18 @@ def _agree(
         again = _run(other, batch, start, stop)
     if not answers.agree(expected, again, first, other):
         return True
+    first_start = _same_stage(first, other, start)
+    first_stop = _same_stage(first, other, stop)
     with backend.in_step(), internals.stateless_scope(weights):
-        actual = _run(
-            first, batch, _same_stage(first, other, start), _same_stage(first, other, stop)
-        )
+        actual = _run(first, batch, first_start, first_stop)
     return answers.agree(expected, actual, first, other)
 
 
 def _same_stage(first: Chain, other: Chain, stage: int | None) -> int | None:
-    """Returns the stage of `first` with the same next weights. A dropout may lie in only one."""
+    """Returns the stage of `first` that comes before the same weights as `stage` of `other`.
+
+    The numbers may differ, since a layer without weights, such as a dropout, may lie in only one.
+    """
     if not stage:
         return stage
     later = first.layers()[len(other.layers(0, stage)) :]

@@ -20,13 +20,21 @@ from gpm_tf.core.merging.memories import remember
 from gpm_tf.core.merging.sources import Source, skeleton, sources_of
 from gpm_tf.core.subspace import Curvature
 
-# The steps of teaching, and the stand-ins of each model in a step: for a small and a costly model.
-SMALL, LARGE = (2000, 64), (200, 8)
+# The default number of distillation steps.
+STEPS = 2000
+# The stand-ins of each model in one distillation step.
+BATCH_SIZE = 64
+# The default number of distillation steps for a model that `objective.TUNING` counts as costly.
+STEPS_IF_COSTLY = 200
+# The stand-ins of each such model in one step.
+BATCH_SIZE_IF_COSTLY = 8
 # Adam's first rate, against the root mean square distance of the models' weights from their mean.
 # It is the first value that was tried, and has not been tuned.
 RATE = 0.05
-# The least-squares fit has a ridge of this share of the mean eigenvalue, and at most this width.
-RIDGE, MAX_DIM = 0.01, 2**13
+# RegMean's ridge regression has a penalty of this share of the inputs' mean eigenvalue.
+RIDGE = 0.01
+# A matrix with more inputs than this gets the plain mean, unless its inputs' moments are diagonal.
+MAX_DIM = 2**13
 
 
 def merge(
@@ -73,16 +81,20 @@ def merge(
         raise ValueError(f"`steps` must be a whole number, or 0. Received: {steps!r}")
     sources = sources_of(models)
     merged, members = skeleton(sources)
-    spread = np.concatenate([_fit(layer, pairs) for layer, pairs in members.items()])
-    matrices = (m for b in sources[0].live.layers.values() for s, m in b.sites() if not s.lookup)
-    cost = sum(m.curvature.uses * m.curvature.anchor.size for m in matrices if m.curvature)
-    default, rows = LARGE if cost > objective.TUNING.costly else SMALL
-    steps = default if steps is None else steps
-    if steps and spread.any() and any(source.stand_ins for source in sources):
+    variances = np.concatenate([_merge_layer(layer, pairs) for layer, pairs in members.items()])
+    if _is_costly(sources[0]):
+        default_steps = STEPS_IF_COSTLY
+        batch_size = BATCH_SIZE_IF_COSTLY
+    else:
+        default_steps = STEPS
+        batch_size = BATCH_SIZE
+    if steps is None:
+        steps = default_steps
+    if steps and variances.any() and any(source.stand_ins for source in sources):
         lesson = Lesson(merged, sources, members)
-        rate = RATE * float(np.sqrt(np.mean(spread[spread > 0])))
+        rate = RATE * float(np.sqrt(np.mean(variances[variances > 0])))
         lesson.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps)))
-        batches = lesson.batches(rows, np.random.default_rng(seed))
+        batches = lesson.batches(batch_size, np.random.default_rng(seed))
         lesson.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=int(verbose))
     refit_heads(merged, sources)
     remember(merged, sources, members)
@@ -91,44 +103,78 @@ def merge(
     return merged
 
 
-def _fit(layer: keras.Layer, pairs: list[tuple[Source, keras.Layer]]) -> np.ndarray:
-    """Gives a layer its first weights. Returns each matrix's variance over the models."""
-    counts, spreads = [len(source.live.tasks) for source, _ in pairs], []
+def _is_costly(source: Source) -> bool:
+    """Whether a model takes many multiply-adds for an example. A table's lookups take none."""
+    multiply_adds = 0.0
+    for bound in source.live.layers.values():
+        for site, matrix in bound.sites():
+            if matrix.curvature and not site.lookup:
+                multiply_adds += matrix.curvature.uses * matrix.curvature.anchor.size
+    return multiply_adds > objective.TUNING.costly
+
+
+def _merge_layer(layer: keras.Layer, pairs: list[tuple[Source, keras.Layer]]) -> np.ndarray:
+    """Gives a merged layer its first weights. Returns each matrix's variance over the models.
+
+    `pairs` has each model that has the layer, with its version of it.
+    """
+    task_counts = [len(source.live.tasks) for source, _ in pairs]
+    _average_weights(layer, [version for _, version in pairs], task_counts)
+    # Tasks that are rehearsed at the head know too little of a matrix's inputs.
+    knows_inputs = not any(source.holds_features for source, _ in pairs)
+    bounds = [source.bound(version) for source, version in pairs]
+    recorded = [{site.name: (site, matrix) for site, matrix in bound.sites()} for bound in bounds]
+    variances = []
+    for site, _ in BoundLayer(layer, bounds[0].memory).sites():
+        versions = [by_name[site.name] for by_name in recorded if site.name in by_name]
+        if len(versions) < len(pairs):
+            continue
+        matrices = np.array([version.matrix() for version, _ in versions])
+        if not site.lora and (matrices == matrices[0]).all():
+            continue
+        curvatures = [matrix.curvature for _, matrix in versions if matrix.curvature]
+        wanted = np.average(matrices, axis=0, weights=task_counts)
+        if knows_inputs and len(curvatures) == len(versions):
+            wanted = _solve_regmean(matrices, wanted, curvatures, task_counts)
+        changes = split_rows(wanted - site.matrix(), site.parts)
+        for part, change in zip(site.parts, changes, strict=True):
+            part.variable.assign_add(part.from_matrix(ops.cast(change, part.variable.dtype)))
+        variances.append(matrices.var(axis=0).mean())
+    return np.array(variances)
+
+
+def _average_weights(layer: keras.Layer, versions: list[keras.Layer], counts: list[int]) -> None:
+    """Gives a layer the weighted mean of its versions. Weights that are equal in all stay exact."""
     for key, weight in internals.own_weights(layer).items():
-        found = [internals.own_weights(one).get(key) for _, one in pairs if "lora_" not in key]
-        values = list(map(backend.to_numpy, found))
+        if "lora_" in key:
+            continue
+        values = [backend.to_numpy(internals.own_weights(version).get(key)) for version in versions]
         if any(not np.array_equal(value, backend.to_numpy(weight)) for value in values):
             weight.assign(np.average(values, axis=0, weights=counts).astype(values[0].dtype))
-    bounds = [source.bound(one) for source, one in pairs]
-    theirs = [{site.name: (site, m) for site, m in bound.sites()} for bound in bounds]
-    for site, _ in BoundLayer(layer, bounds[0].memory).sites():
-        own = [found[site.name] for found in theirs if site.name in found]
-        matrices = np.array([one.matrix() for one, _ in own])
-        if len(own) == len(pairs) and (site.lora or (matrices != matrices[0]).any()):
-            # Tasks that are rehearsed at the head know too little of a matrix's inputs.
-            is_known = not any(source.holds_features for source, _ in pairs)
-            curvatures = [matrix.curvature if is_known else None for _, matrix in own]
-            change = _least_squares(matrices, curvatures, counts) - site.matrix()
-            for part, piece in zip(site.parts, split_rows(change, site.parts), strict=True):
-                part.variable.assign_add(part.from_matrix(ops.cast(piece, part.variable.dtype)))
-            spreads.append(matrices.var(axis=0).mean())
-    return np.array(spreads)
 
 
-def _least_squares(
-    matrices: np.ndarray, curvatures: list[Curvature | None], counts: list[int]
+def _solve_regmean(
+    matrices: np.ndarray, mean: np.ndarray, curvatures: list[Curvature], counts: list[int]
 ) -> np.ndarray:
-    """Returns the matrix whose responses to each model's inputs are closest to that model's."""
-    mean, dim = np.average(matrices, axis=0, weights=counts), matrices.shape[2]
-    pairs = zip(curvatures, counts, strict=True)
-    moments = [c.inputs.normalised().scaled(np.full(len(mean), n)) for c, n in pairs if c]
-    diagonal = all(one.vectors is None for one in moments)
-    if len(moments) < len(matrices) or (dim > MAX_DIM and not diagonal):
+    """Returns the matrix whose responses to each model's inputs are closest to that model's.
+
+    This is a ridge regression towards the matrices' `mean`. The second moment of each model's
+    inputs is its K-FAC input factor, weighted by its number of tasks.
+    """
+    dim = matrices.shape[2]
+    moments = [
+        curvature.inputs.normalised().scaled(np.full(len(mean), count))
+        for curvature, count in zip(curvatures, counts, strict=True)
+    ]
+    is_diagonal = all(moment.vectors is None for moment in moments)
+    if dim > MAX_DIM and not is_diagonal:
         return mean
-    wanted = sum(one.times(matrix - mean) for one, matrix in zip(moments, matrices, strict=True))
+    right_side = sum(
+        moment.times(matrix - mean) for moment, matrix in zip(moments, matrices, strict=True)
+    )
     ridge = RIDGE * sum(counts) / dim
-    if diagonal:
-        return mean + wanted / (sum(one.values for one in moments) + ridge)[:, :, None]
+    if is_diagonal:
+        return mean + right_side / (sum(moment.values for moment in moments) + ridge)[:, :, None]
     identity = np.eye(dim, dtype=np.float32)[None]
-    whole = sum(one.times(identity) for one in moments) + ridge * identity
-    return mean + np.linalg.solve(whole, wanted)
+    gram = sum(moment.times(identity) for moment in moments) + ridge * identity
+    return mean + np.linalg.solve(gram, right_side)
