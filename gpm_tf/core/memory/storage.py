@@ -36,16 +36,16 @@ FORMAT = "gpm_tf.memory"
 # Version 5 dropped the sampled weights of each layer, and added Keras' path to it, its pools and
 # answers, and each curvature's number of recordings. An older memory has nothing to rehearse.
 # Version 6 has a record for each task, in place of those counts and of the layers' pools and
-# answers: see `counted_tasks`. It added the energy that a history's moment has lost, a pool's missing
-# values, stand-ins in floats of one byte, and the `unconcealed` flag, which is set for every older
-# memory.
+# answers: see `counted_tasks`. It added the energy that a history's moment has lost, a pool's
+# missing values, stand-ins in floats of one byte, and the `unconcealed` flag, which is set for
+# every older memory.
 # Version 7 has each task's stand-ins and their scores, in place of pools of Gaussians. It added the
 # task's time, fingerprint, signature and rows of features, and the list of the arrays' names. It
 # conceals rare tokens, so `unconcealed` is also set for an older memory of an embedding.
 FORMAT_VERSION = 7
 
-# What reading a damaged file may raise. `zipfile` raises a RuntimeError for an entry whose
-# flags say that it is encrypted.
+# What reading a damaged file may raise. `zipfile` raises a RuntimeError for an entry whose flags
+# say that it is encrypted.
 _DAMAGE = (
     zipfile.BadZipFile,
     KeyError,
