@@ -26,7 +26,7 @@ def reloaded(head):
 def test_any_order_of_changes_leaves_the_sums_of_the_right_examples(seed, steps):
     rng, (x, truth) = np.random.default_rng(seed), blobs(8, 12, draw=seed)
     y, held, head = truth.copy(), np.arange(96) < 40, learned(x[:40], truth[:40], width=16)
-    rows, free = np.array(head.lifted(x), "f8"), ~held
+    rows, free = np.array(head.lift_features(x), "f8"), ~held
     left = np.zeros((0, rows.shape[1]))  # Of removed classes.
     for step in steps:
         some, label = rng.random(96) < 0.4, rng.choice(head.classes)
@@ -54,7 +54,7 @@ def test_any_order_of_changes_leaves_the_sums_of_the_right_examples(seed, steps)
     assert head.classes.tolist() == classes.tolist() and sums.examples == len(every)
     assert head.counts.tolist() == members.sum(1).tolist()
     np.testing.assert_allclose(sums.totals, members @ rows[held], atol=1e-4)
-    np.testing.assert_allclose(sums.upper(), np.triu(every.T @ every), atol=1e-3)
+    np.testing.assert_allclose(sums.unpack_products(), np.triu(every.T @ every), atol=1e-3)
     if not len(left):
         np.testing.assert_allclose(head(x), learned(x[held], y[held], width=16)(x), atol=1e-3)
 

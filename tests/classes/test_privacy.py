@@ -82,7 +82,7 @@ def test_no_array_of_an_export_gives_the_row(export, tmp_path):
     model = keras.Sequential([keras.Input((11,)), head := gpm_tf.IncrementalHead(32)])
     gpm_tf.learn_classes(model, X, Y)
     sums = head.state.sums
-    within = sums.within(np.arange(11))
+    within = sums.compute_covariance(np.arange(11))
     assert gives_the_row(within + np.triu(within, 1).T)  # The sums themselves do.
     assert gives_the_row(Novelty(head.state, older=True)._arrays[2])  # So does their whitening.
     model(X)

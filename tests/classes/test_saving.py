@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import gpm_tf
-from gpm_tf.core.classes import state
+from gpm_tf.core.classes import storage
 from tests.classes.blobs import accuracy, blobs, classifier, learned
 
 X, Y = blobs()
@@ -51,7 +51,7 @@ def test_a_loaded_head_predicts_the_same_and_learns_on(through, tmp_path):
     assert accuracy(loaded, loaded.layers[-1], X, NAMES) > 0.95
 
 
-@pytest.mark.parametrize("version", range(1, state.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
 def test_a_file_of_each_format_still_answers_and_learns_on(version, tmp_path):
     """Each holds `classifier(width=16)` after the even classes, and must never be written again.
 
@@ -90,7 +90,7 @@ def test_a_threshold_of_format_2_keeps_its_score_and_is_not_exported(tmp_path):
 
 @pytest.mark.parametrize("offset", [0, 1e4])
 def test_a_wide_heads_products_take_three_bytes_and_learn_on_alike(offset, monkeypatch):
-    monkeypatch.setattr(state, "EXACT_COLUMNS", 0)
+    monkeypatch.setattr(storage, "EXACT_COLUMNS", 0)
     x = np.tile(X, 10) + offset
     head, loaded = learned(x[OLD], Y[OLD], width=64), gpm_tf.IncrementalHead(64)
     head.save_own_variables(store := {})
@@ -119,7 +119,7 @@ def test_a_newer_format_and_another_heads_state_are_refused():
     for other in gpm_tf.IncrementalHead(8, seed=1), gpm_tf.IncrementalHead(9):
         with pytest.raises(ValueError, match="differ"):
             other.load_own_variables(store)
-    manifest = json.loads(store["manifest"].tobytes()) | {"version": state.FORMAT_VERSION + 1}
+    manifest = json.loads(store["manifest"].tobytes()) | {"version": storage.FORMAT_VERSION + 1}
     store["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     with pytest.raises(ValueError, match="Upgrade gpm_tf"):
         head.load_own_variables(store)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import gpm_tf
-from gpm_tf.core.classes import solve
+from gpm_tf.core.classes import ridge
 from tests.classes.blobs import learned
 
 TAGS = np.array(["blue", "new", "sale", "wool"])
@@ -29,10 +29,10 @@ def taught(x=X, y=Y):
 
 def test_each_label_gets_ordinary_ridge_regression():
     head = taught()
-    rows = np.array(head.lifted(X), "f8")
+    rows = np.array(head.lift_features(X), "f8")
     rows -= rows.mean(0)
     expected = np.linalg.solve(rows.T @ rows + 0.3 * 400 * np.eye(rows.shape[1]), rows.T @ ROWS)
-    found = solve.fitted(head.state.sums, np.ones(rows.shape[1]), 0.3)
+    found = ridge.fit(head.state.sums, np.ones(rows.shape[1]), 0.3)
     np.testing.assert_allclose(found.weights, expected, atol=1e-5)
 
 

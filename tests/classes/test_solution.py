@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpm_tf
-from gpm_tf.core.classes import copies, solve
+from gpm_tf.core.classes import copies, ridge
 from gpm_tf.core.classes.drift import correct
 from gpm_tf.core.classes.lift import Lift
 from gpm_tf.core.classes.sums import RunningSums
@@ -38,7 +38,7 @@ def test_equal_classes_give_ordinary_ridge_regression_on_the_lifted_features():
     logits = np.log(learned(x, y, width=40, penalty=0.3, seed=5)(x))
     logits, expected = (one - one.mean(1, keepdims=True) for one in (logits, expected))
     np.testing.assert_allclose(logits / logits.std(), expected / expected.std(), atol=1e-4)
-    assert solve.fitted(sums_of(rows, y), scale, 0.3).freedom == pytest.approx(np.trace(hat))
+    assert ridge.fit(sums_of(rows, y), scale, 0.3).freedom == pytest.approx(np.trace(hat))
 
 
 @pytest.mark.parametrize("spread", [0.15, 0.6])
@@ -47,12 +47,14 @@ def test_the_penalty_is_about_the_best_on_unseen_examples(spread):
     sums, lift = sums_of(x, y), Lift(300, 60, 0)
 
     def error(penalty):
-        fit = solve.fitted(sums, solve.scales(sums, lift), penalty)
+        fit = ridge.fit(sums, ridge.compute_scales(sums, lift), penalty)
         return np.mean(((x_new - fit.centre) @ fit.weights + 1 / 4 - np.eye(4)[y_new]) ** 2)
 
-    errors = [error(penalty) for penalty in solve.PENALTIES]
+    errors = [error(penalty) for penalty in ridge.PENALTIES]
     assert (
-        error(solve.best_penalty(sums, lift, 100)) < 1.05 * min(errors) < min(errors[0], errors[-1])
+        error(ridge.choose_penalty(sums, lift, 100))
+        < 1.05 * min(errors)
+        < min(errors[0], errors[-1])
     )
 
 
@@ -132,7 +134,7 @@ def test_copies_of_the_examples_are_counted_and_cost_no_accuracy(times, noise, r
     (x, y), new = blobs(20, 13, 80, 0.4), blobs(20, 150, 80, 0.4, draw=1)
     many = np.tile(x, (times, 1)) + noise * rng.normal(size=(times * 260, 80))
     once, often = learned(x, y, width=192), learned(many, np.tile(y, times), width=192)
-    found = [solve.distinct_examples(one.state.sums, one.state.lift) for one in (once, often)]
+    found = [ridge.count_distinct_examples(one.state.sums, one.state.lift) for one in (once, often)]
     assert found[0] == 260 and 150 < found[1] < 300
     assert accuracy(often, often, *new) > accuracy(once, once, *new) - 0.01
 
@@ -146,7 +148,7 @@ def test_rows_that_coincide_by_chance_in_a_table_of_few_categories_are_all_learn
 def test_examples_that_are_merely_alike_are_not_taken_for_copies():
     data = np.load(files("gpm_tf.benchmarks") / "sample/fashion_mnist_sample.npz")
     head = learned(data["x_train"].reshape(6000, -1) / 255, data["y_train"], width=128)
-    assert solve.distinct_examples(head.state.sums, head.state.lift) == 6000
+    assert ridge.count_distinct_examples(head.state.sums, head.state.lift) == 6000
 
 
 def test_the_sketch_sums_a_gaussian_kernel_over_all_pairs(rng):
@@ -224,7 +226,7 @@ def test_the_correction_equals_its_formula_written_out(rng, monkeypatch):
     found = correct(sums_of(old, y), before, before + change, scale)
     noise = 50 / 9 * missed.T @ missed
     expected = moved.T @ moved + (noise + np.diag(noise.diagonal())) / 2
-    np.testing.assert_allclose(found.sums.upper(), np.triu(expected), atol=1e-9)
+    np.testing.assert_allclose(found.sums.unpack_products(), np.triu(expected), atol=1e-9)
     np.testing.assert_allclose(found.sums.totals, np.eye(3)[y].T @ moved, atol=1e-9)
     assert found.unexplained == pytest.approx(np.sqrt(np.mean((missed * scale) ** 2)))
     side = np.linalg.svd(before + change - np.mean(before + change, axis=0))[0][:, 0] > 0

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import hashlib
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -15,24 +16,27 @@ from gpm_tf.core.backend import backend, internals
 
 _START_AGAIN = "Load the model as it was, or learn all classes again with a new IncrementalHead."
 _ADAPTED = f"Adapt a layer only once, before the first `learn_classes`. {_START_AGAIN}"
+_NEW_LAYERS = f"The backbone has other layers than when the head last learned. {_START_AGAIN}"
 NEW_VOCABULARY = f"A vocabulary of the backbone has changed since the head learned. {_ADAPTED}"
 NEW_WEIGHTS = (
     "The backbone's weights have changed since its IncrementalHead last learned. Call "
     "`gpm_tf.learn_classes(model, x, correct_only=True)` on the latest inputs first."
 )
-# A quick check reads a backbone's smallest weights up to this many entries, which takes in every
-# bias, norm and LoRA factor of most networks, and the vocabularies that have at most so many words.
-QUICK_ENTRIES, QUICK_WORDS = 2**19, 2**11
+# A quick check reads a backbone's smallest weights, up to this many entries in all. That takes in
+# every bias, norm and LoRA factor of most networks.
+QUICK_ENTRIES = 2**19
+# A quick check skips the vocabularies that have more words than this.
+QUICK_WORDS = 2**11
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Imprint:
-    """A backbone at one time. Each weight goes under its layer's position and its own name.
+    """A backbone at one time. Each weight is keyed by its layer's position and its own name.
 
     Attributes:
         digests: A hash of each weight. Under LoRA, it is of the weight with its factors merged in.
         values: A copy of each weight's bytes, if copies are kept.
-        tables: A hash of each vocabulary, and of what else `adapt` sets apart from weights.
+        tables: A hash of each vocabulary, and of whatever else `adapt` sets that is not a weight.
     """
 
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -41,121 +45,142 @@ class Imprint:
 
     def differs_from(self, other: Imprint) -> bool:
         """Whether both are of a backbone with weights, and these are not the same."""
-        ours, theirs = sorted(self.digests.values()), sorted(other.digests.values())
-        return bool(ours and theirs) and ours != theirs
+        if not self.digests or not other.digests:
+            return False
+        return sorted(self.digests.values()) != sorted(other.digests.values())
 
-    def conflict(self, other: Imprint) -> str | None:
+    def find_conflict(self, other: Imprint) -> str | None:
         """Says what has changed, unless one backbone is the other or a part of it."""
-        if not _nested(self.tables, other.tables):
+        if not _are_nested(self.tables, other.tables):
             return NEW_VOCABULARY
-        return None if _nested(self.digests.values(), other.digests.values()) else NEW_WEIGHTS
+        if not _are_nested(self.digests.values(), other.digests.values()):
+            return NEW_WEIGHTS
+        return None
 
-    def or_else(self, other: Imprint) -> Imprint:
+    def fill_in_from(self, other: Imprint) -> Imprint:
         """Fills in what this one lacks, as when the head alone was given its features."""
-        weights = self if self.digests else other
-        return Imprint(weights.digests, weights.values, self.tables or other.tables)
+        with_weights = self if self.digests else other
+        return Imprint(with_weights.digests, with_weights.values, self.tables or other.tables)
 
     def without_copies_in(self, model: keras.Layer) -> Imprint:
         """Drops the copies that `with_copies_from` can take from the model again."""
-        there = set(imprint(model, copy=False).digests.values()) if self.values else set()
-        values = {key: one for key, one in self.values.items() if self.digests[key] not in there}
-        return dataclasses.replace(self, values=values)
+        if not self.values:
+            return self
+        in_model = set(take_imprint(model, copy=False).digests.values())
+        kept = {key: copy for key, copy in self.values.items() if self.digests[key] not in in_model}
+        return dataclasses.replace(self, values=kept)
 
     def with_copies_from(self, model: keras.Layer) -> Imprint:
         """Adds the copies that are missing, as far as the model has those very weights."""
         if self.digests.keys() <= self.values.keys():
             return self
-        now = imprint(model, copy=True)
-        there = {digest: now.values[key] for key, digest in now.digests.items()}
-        values = {key: there[digest] for key, digest in self.digests.items() if digest in there}
-        return dataclasses.replace(self, values=values | self.values)
+        now = take_imprint(model, copy=True)
+        in_model = {digest: now.values[key] for key, digest in now.digests.items()}
+        copies = {
+            key: in_model[digest] for key, digest in self.digests.items() if digest in in_model
+        }
+        return dataclasses.replace(self, values=copies | self.values)
 
 
-def _nested(first: Any, second: Any) -> bool:
-    first, second = collections.Counter(first), collections.Counter(second)
-    return not first - second or not second - first
+def _are_nested(first: Iterable[str], second: Iterable[str]) -> bool:
+    """Whether one multiset of hashes is contained in the other."""
+    first_counts = collections.Counter(first)
+    second_counts = collections.Counter(second)
+    return first_counts <= second_counts or second_counts <= first_counts
 
 
-def imprint(model: keras.Layer, copy: bool) -> Imprint:
+def take_imprint(model: keras.Layer, copy: bool) -> Imprint:
     """Returns the imprint of the model as it is now."""
-    found = Imprint(tables=_tables(model, math.inf))
-    for key, (layer, weight) in _weights(model).items():
-        if not _is_factor(layer, weight):
-            value = _bytes(layer, weight)
-            found.digests[key] = hashlib.sha256(value.data).hexdigest()
+    imprint = Imprint(tables=_hash_tables(model, math.inf))
+    for key, (layer, weight) in _index_weights(model).items():
+        if not _is_lora_factor(layer, weight):
+            weight_bytes = _read_bytes(layer, weight)
+            imprint.digests[key] = hashlib.sha256(weight_bytes.data).hexdigest()
             if copy:
-                found.values[key] = value
-    return found
+                imprint.values[key] = weight_bytes
+    return imprint
 
 
-def quick_conflict(model: keras.Layer, then: Imprint) -> str | None:
-    """As `then.conflict(imprint(model))`, in a few milliseconds. It may miss a change."""
-    if not _nested(then.tables, _tables(model, QUICK_WORDS)):
+def find_conflict_quickly(model: keras.Layer, then: Imprint) -> str | None:
+    """As `then.find_conflict(take_imprint(model))`, in a few milliseconds. It may miss a change."""
+    if not _are_nested(then.tables, _hash_tables(model, QUICK_WORDS)):
         return NEW_VOCABULARY
-    known = [
-        (then.digests[key], *one) for key, one in _weights(model).items() if key in then.digests
-    ]
-    known.sort(key=lambda one: math.prod(one[2].shape))
-    # A kernel under LoRA is all that shows its factors, so the first one is read at any size.
-    merged = [one for one in known if _merged_name(*one[1:])][:1]
-    within = np.cumsum([math.prod(weight.shape) for *_, weight in known]) <= QUICK_ENTRIES
-    for digest, layer, weight in known[: max(1, int(within.sum()))] + merged:
-        if hashlib.sha256(_bytes(layer, weight).data).hexdigest() != digest:
+    weights = _index_weights(model)
+    sizes = {
+        key: math.prod(weight.shape) for key, (_, weight) in weights.items() if key in then.digests
+    }
+    smallest_first = sorted(sizes, key=sizes.__getitem__)
+    affordable = np.sum(np.cumsum(sorted(sizes.values())) <= QUICK_ENTRIES)
+    # Only a kernel under LoRA shows that its factors moved, so the smallest is read at any size.
+    lora_kernels = [key for key in smallest_first if _has_lora_update(*weights[key])]
+    for key in smallest_first[: max(1, int(affordable))] + lora_kernels[:1]:
+        if hashlib.sha256(_read_bytes(*weights[key]).data).hexdigest() != then.digests[key]:
             return NEW_WEIGHTS
     return None
 
 
-def holder_of(layer: keras.Layer, root: keras.Layer, then: Imprint) -> keras.Layer | None:
-    """Returns the model in `root`, around `layer`, whose weights are laid out as they were then."""
+def find_model_around(head: keras.Layer, root: keras.Layer, then: Imprint) -> keras.Layer | None:
+    """Returns the model in `root`, around `head`, whose weights are laid out as they were then."""
     for model in internals.all_layers(root):
-        if isinstance(model, keras.Model) and any(x is layer for x in internals.all_layers(model)):
-            keys = {key for key, one in _weights(model).items() if not _is_factor(*one)}
+        if isinstance(model, keras.Model) and contains_layer(model, head):
+            weights = _index_weights(model)
+            keys = {key for key in weights if not _is_lora_factor(*weights[key])}
             if keys == then.digests.keys():
                 return model
     return None
 
 
-def earlier_values(
+def contains_layer(model: keras.Layer, wanted: keras.Layer) -> bool:
+    """Whether a layer is in the model, at any depth, or is the model itself."""
+    return any(layer is wanted for layer in internals.all_layers(model))
+
+
+def recall_moved_weights(
     model: keras.Layer, then: Imprint, now: Imprint
 ) -> list[tuple[keras.Variable, np.ndarray]]:
-    """Returns each weight that has moved, with the value that it had.
+    """Returns the weights of each layer that has moved, with the values that they had.
 
     Raises:
         ValueError: The backbone cannot be run as it was.
     """
-    if not _nested(then.tables, now.tables):
+    if not _are_nested(then.tables, now.tables):
         raise ValueError(NEW_VOCABULARY)
     if not then.differs_from(now):
         return []
-    weights, found = _weights(model), []
-    other = f"The backbone has other layers than when the head last learned. {_START_AGAIN}"
+    weights = _index_weights(model)
     if not now.digests.keys() <= then.digests.keys() <= weights.keys():
-        raise ValueError(other)
-    moved = {
+        raise ValueError(_NEW_LAYERS)
+    moved_layers = {
         id(weights[key][0]) for key in then.digests if then.digests[key] != now.digests.get(key)
     }
-    for key, (layer, weight) in weights.items():
-        if id(layer) not in moved:
-            continue
-        if hasattr(layer, "adapt"):  # Such a layer computes with constants, not with its weights.
-            raise ValueError(f"Layer '{layer.name}' was adapted again. {_ADAPTED}")
-        current = np.asarray(weight.numpy())
-        if key not in then.digests:  # A factor, whose earlier value is merged into the kernel's.
-            found.append((weight, np.zeros_like(backend.to_numpy(weight))))
-        elif key not in then.values:
-            raise ValueError(
-                "The backbone's weights have changed since the head last learned, and it has no "
-                f"copy of them to correct from, as with `follow_drift=False`. {_START_AGAIN}"
-            )
-        elif then.values[key].size == current.nbytes:
-            found.append((weight, then.values[key].view(current.dtype).reshape(current.shape)))
-        else:
-            raise ValueError(other)
-    return found
+    return [
+        (weight, _recall_value(then, key, layer, weight))
+        for key, (layer, weight) in weights.items()
+        if id(layer) in moved_layers
+    ]
 
 
-def _weights(model: keras.Layer) -> dict[str, tuple[keras.Layer, keras.Variable]]:
-    layers = [layer for layer in internals.all_layers(model) if internals.own_weights(layer)]
+def _recall_value(
+    then: Imprint, key: str, layer: keras.Layer, weight: keras.Variable
+) -> np.ndarray:
+    if hasattr(layer, "adapt"):  # Such a layer computes with constants, not with its weights.
+        raise ValueError(f"Layer '{layer.name}' was adapted again. {_ADAPTED}")
+    if key not in then.digests:  # A LoRA factor, whose earlier value is merged into the kernel's.
+        return np.zeros_like(backend.to_numpy(weight))
+    if key not in then.values:
+        raise ValueError(
+            "The backbone's weights have changed since the head last learned, and it has no "
+            f"copy of them to correct from, as with `follow_drift=False`. {_START_AGAIN}"
+        )
+    current = np.asarray(weight.numpy())
+    if then.values[key].size != current.nbytes:
+        raise ValueError(_NEW_LAYERS)
+    return then.values[key].view(current.dtype).reshape(current.shape)
+
+
+def _index_weights(model: keras.Layer) -> dict[str, tuple[keras.Layer, keras.Variable]]:
+    """Returns each weight with its layer, under the key that an `Imprint` gives it."""
+    layers = filter(internals.own_weights, internals.all_layers(model))
     return {
         f"{index}/{name}": (layer, weight)
         for index, layer in enumerate(layers)
@@ -163,38 +188,52 @@ def _weights(model: keras.Layer) -> dict[str, tuple[keras.Layer, keras.Variable]
     }
 
 
-def _merges(layer: keras.Layer) -> bool:
+def _merges_lora(layer: keras.Layer) -> bool:
+    """Whether the layer's `kernel` or `embeddings` property includes its LoRA update."""
     return getattr(layer, "lora_enabled", False) and not getattr(layer, "quantization_mode", None)
 
 
-def _is_factor(layer: keras.Layer, weight: keras.Variable) -> bool:
-    return _merges(layer) and weight.name.startswith("lora_")
+def _is_lora_factor(layer: keras.Layer, weight: keras.Variable) -> bool:
+    return _merges_lora(layer) and weight.name.startswith("lora_")
 
 
-def _merged_name(layer: keras.Layer, weight: keras.Variable) -> str | None:
-    return weight.name if _merges(layer) and weight.name in ("kernel", "embeddings") else None
+def _has_lora_update(layer: keras.Layer, weight: keras.Variable) -> bool:
+    return _merges_lora(layer) and weight.name in ("kernel", "embeddings")
 
 
-def _bytes(layer: keras.Layer, weight: keras.Variable) -> np.ndarray:
-    name = _merged_name(layer, weight)
-    value = backend.to_numpy(getattr(layer, name)).astype(weight.dtype) if name else weight.numpy()
-    return np.frombuffer(np.asarray(value).tobytes(), np.uint8)
+def _read_bytes(layer: keras.Layer, weight: keras.Variable) -> np.ndarray:
+    """Returns a weight's bytes, with its LoRA update merged in."""
+    if _has_lora_update(layer, weight):
+        array = backend.to_numpy(getattr(layer, weight.name)).astype(weight.dtype)
+    else:
+        array = weight.numpy()
+    return np.frombuffer(np.asarray(array).tobytes(), np.uint8)
 
 
-def _tables(model: keras.Layer, most_words: float) -> tuple[str, ...]:
-    found = []
+def _hash_tables(model: keras.Layer, most_words: float) -> tuple[str, ...]:
+    digests = []
     for layer in internals.all_layers(model):
-        table = getattr(layer, "bin_boundaries", None)
+        table = _read_table(layer, most_words)
+        if isinstance(table, dict):
+            table = sorted(table.items())
         if table is not None:
-            table = np.asarray(table, np.float32).tolist()
-        elif hasattr(layer, "get_vocabulary") and hasattr(layer, "vocabulary_size"):
-            try:
-                table = layer.get_vocabulary() if layer.vocabulary_size() <= most_words else None
-            except (ValueError, NotImplementedError):  # A tokenizer that has no vocabulary.
-                continue
-            if table is not None and (idf := getattr(layer, "idf_weights", None)) is not None:
-                table = [*table, np.asarray(idf, np.float32).tolist()]
-        if table is not None:
-            words = sorted(table.items()) if isinstance(table, dict) else table
-            found.append(hashlib.sha256("\0".join(map(str, words)).encode()).hexdigest())
-    return tuple(found)
+            digests.append(hashlib.sha256("\0".join(map(str, table)).encode()).hexdigest())
+    return tuple(digests)
+
+
+def _read_table(layer: keras.Layer, most_words: float) -> Any:
+    """Returns a layer's bin boundaries, or its vocabulary and any IDF weights, or `None`."""
+    boundaries = getattr(layer, "bin_boundaries", None)
+    if boundaries is not None:
+        return np.asarray(boundaries, np.float32).tolist()
+    if not (hasattr(layer, "get_vocabulary") and hasattr(layer, "vocabulary_size")):
+        return None
+    try:
+        if layer.vocabulary_size() > most_words:
+            return None
+        vocabulary = layer.get_vocabulary()
+    except (ValueError, NotImplementedError):  # A tokenizer that has no vocabulary.
+        return None
+    if vocabulary is None or getattr(layer, "idf_weights", None) is None:
+        return vocabulary
+    return [*vocabulary, np.asarray(layer.idf_weights, np.float32).tolist()]

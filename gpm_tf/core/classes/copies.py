@@ -13,103 +13,131 @@ from __future__ import annotations
 
 import numpy as np
 
-# How many of the random features are compared, and at how many ω for each of the scales.
-COLUMNS, DRAWS = 128, 48
+# Examples are compared on this many of the head's random features.
+COLUMNS = 128
+# The number of random frequencies ω at each scale.
+DRAWS = 48
+# The factors of those frequencies, from coarse to fine. Each halves the Gaussian kernel's variance.
 SCALES = 2 * 2 ** (np.arange(22) / 2)
-# A sketch has the sums of exp(iωφ), and then the counts of positive cosines at one fine scale.
-WAVES, COUNTED_SCALE = 2 * DRAWS * len(SCALES), 16
+# A sketch starts with this many entries: the sums of a cosine and a sine for each ω and scale.
+WAVES = 2 * DRAWS * len(SCALES)
+# It ends with the counts of positive cosines, at the fine scale that has this index.
+COUNTED_SCALE = 16
+# The length of a whole sketch.
 SIZE = WAVES + DRAWS
-# A pair counts if it is this much closer, in squared distance, than the usual pair of its class,
-# and so close that an example would have only `BY_CHANCE` such neighbours in Gaussian data.
-CLOSER, BY_CHANCE = 10, 0.05
-# Distinct examples that are alike, such as paraphrases, count as up to the first. The second bounds
-# the harm where independent examples coincide, as in a table of a few categories. Exact copies of
-# a whole class come on top of it, since chance does not repeat all examples equally often.
-FEWEST, MOST = 1.6, 16.0
-# At the next finer scale, copies keep this share of their count. Mere neighbours, such as
+# Two examples are copies only if their squared distance is this many times smaller than that of a
+# usual pair in their class.
+MIN_CLOSENESS = 10
+# They must also be so close that an example would expect only this many such neighbours in
+# Gaussian data.
+CHANCE_NEIGHBOURS = 0.05
+# Fewer copies of each example than this are ignored. Distinct examples that are alike, such as
+# paraphrases, reach up to it.
+MIN_COPIES = 1.6
+# The estimate is capped at this many copies, since independent examples can coincide, as in a table
+# of a few categories. The cap is multiplied by how often a whole class was sent again exactly,
+# since chance does not repeat all examples equally often.
+MAX_COPIES = 16.0
+# At the next finer scale, copies keep at least this share of their count. Mere neighbours, such as
 # Fashion-MNIST's trousers, fade faster, and so do copies whose noise is a third of the spread.
-LASTING = 1 / 3
-# To count a few too many examples as distinct costs far more than too few.
+MIN_LASTING_SHARE = 1 / 3
+# The estimate is raised by this factor: to count too many examples as distinct costs far more
+# accuracy than to count too few.
 CAUTION = 1.2
 # Examples are taken to be missing from a sketch at this many standard errors. Chance gives as much
 # about once in 100,000 times.
-SURE = 5
+MISSING_Z_SCORE = 5
 
 
-def sketch(random: np.ndarray) -> np.ndarray:
-    """Returns what each example adds to its class's sketch, from its random features."""
-    random = random[:, :COLUMNS]
-    omega = np.random.RandomState(0).standard_normal((random.shape[1], DRAWS))
-    angles = ((random @ omega)[:, None] * SCALES[:, None] / len(omega) ** 0.5).astype(np.float32)
+def sketch(random_features: np.ndarray) -> np.ndarray:
+    """Returns what each example adds to its class's sketch."""
+    compared = random_features[:, :COLUMNS]
+    omega = np.random.RandomState(0).standard_normal((compared.shape[1], DRAWS))
+    angles = ((compared @ omega)[:, None] * SCALES[:, None] / len(omega) ** 0.5).astype(np.float32)
     waves = np.concatenate([np.cos(angles), np.sin(angles)], -1)
-    return np.c_[waves.reshape(len(random), WAVES), waves[:, COUNTED_SCALE, :DRAWS] > 0]
+    return np.c_[waves.reshape(len(compared), WAVES), waves[:, COUNTED_SCALE, :DRAWS] > 0]
 
 
-def _waves(sketches: np.ndarray) -> np.ndarray:
+def _read_waves(sketches: np.ndarray) -> np.ndarray:
     """Returns the complex sums, `[classes, scales, draws]`. Those that are unknown are NaN."""
     parts = sketches[:, :WAVES].reshape(len(sketches), len(SCALES), 2, DRAWS)
     return parts[:, :, 0] + 1j * parts[:, :, 1]
 
 
-def _repeats(sketches: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _count_exact_repeats(sketches: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Returns for each class a number that divides how often each of its examples came."""
-    positive = np.rint(np.nan_to_num(sketches[:, WAVES:], nan=1)).astype(np.int64)
-    # Rounding can flip the odd sign, so the counts vote in groups.
-    divisors = np.gcd.reduce(positive.reshape(len(counts), -1, 8), axis=2)
+    positives = np.rint(np.nan_to_num(sketches[:, WAVES:], nan=1)).astype(np.int64)
+    # Rounding can flip a cosine's sign now and then, so the counts vote in groups of eight.
+    divisors = np.gcd.reduce(positives.reshape(len(counts), -1, 8), axis=2)
     return np.median(np.gcd(divisors, counts[:, None]), axis=1)
 
 
-def all_alike(sketches: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def are_all_alike(sketches: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Returns for each class whether its examples coincide, even at the finest scale."""
-    return np.isclose(np.abs(_waves(sketches)[:, -1]).mean(axis=1), counts, rtol=1e-4)
+    return np.isclose(np.abs(_read_waves(sketches)[:, -1]).mean(axis=1), counts, rtol=1e-4)
 
 
-def lacks(sketches: np.ndarray, some: np.ndarray, rounding: float) -> bool:
+def lacks_examples(sketches: np.ndarray, removed: np.ndarray, rounding: float) -> bool:
     """Whether some examples are surely not among those of their classes.
 
-    Taking away examples that are there leaves a rest whose product with their own sketch counts
-    neighbours, so it is not negative but for noise. Taking away others leaves minus their sketch.
+    Subtract their sketch from their class's, and take the inner product of the rest with it. If the
+    examples were in the class, that counts their neighbours, so it is negative only by noise. If
+    they were not, the rest holds minus their sketch, and the product is about minus its square.
 
     Args:
         sketches: Those of some classes.
-        some: Those of the examples in question, class by class.
+        removed: Those of the examples in question, class by class.
         rounding: The mean square by which an example's random features may differ between runs.
     """
-    usable = np.flatnonzero(SCALES**2 * rounding <= 1)[::-1]
-    theirs, rest = _waves(some)[:, usable], _waves(sketches - some)[:, usable]
-    noise = np.mean(np.abs(rest) ** 2 + np.abs(theirs) ** 2, axis=2, keepdims=True)
-    # Coarser scales are added one at a time, since neighbours hide the gap from some scale on.
-    shared, own = (
-        np.nansum((one * theirs.conj()).real / noise, axis=0).cumsum(axis=0)
-        for one in (rest, theirs)
+    finest_first = np.flatnonzero(SCALES**2 * rounding <= 1)[::-1]
+    removed_waves = _read_waves(removed)[:, finest_first]
+    remaining_waves = _read_waves(sketches - removed)[:, finest_first]
+    noise = np.mean(
+        np.abs(remaining_waves) ** 2 + np.abs(removed_waves) ** 2, axis=2, keepdims=True
     )
-    least = np.maximum(SURE * shared.std(axis=1) / DRAWS**0.5, own.mean(axis=1) / 2)
-    return bool((-shared.mean(axis=1) > least).any())
+
+    def correlate(waves: np.ndarray) -> np.ndarray:
+        # Coarser scales are added one at a time, since neighbours hide the gap from some scale on.
+        return np.nansum((waves * removed_waves.conj()).real / noise, axis=0).cumsum(axis=0)
+
+    products = correlate(remaining_waves)
+    threshold = np.maximum(
+        MISSING_Z_SCORE * products.std(axis=1) / DRAWS**0.5,
+        correlate(removed_waves).mean(axis=1) / 2,
+    )
+    return bool((-products.mean(axis=1) > threshold).any())
 
 
-def estimate(sketches: np.ndarray, counts: np.ndarray, within: np.ndarray) -> float:
+def estimate_copies(sketches: np.ndarray, counts: np.ndarray, covariance: np.ndarray) -> float:
     """Returns the number of examples for each distinct one.
 
     Args:
         sketches: The sum of `sketch` over each class.
         counts: The examples of each class.
-        within: The covariance within classes of the first `COLUMNS` random features.
+        covariance: That within classes, of the first `COLUMNS` random features.
     """
-    variance, size = within.diagonal().mean(), counts @ counts / counts.sum()
+    variance = covariance.diagonal().mean()
     if variance < 1e-12:  # Each class is one example, however often it came.
-        return float(min(counts.mean(), MOST * np.gcd.reduce(counts)))
-    dimensions = within.trace() ** 2 / np.sum(within**2)
-    closer = max(CLOSER, dimensions / 2 * ((size / BY_CHANCE) ** (2 / dimensions) - 1))
-    scale = np.searchsorted(SCALES, np.sqrt(closer / variance))
+        return float(min(counts.mean(), MAX_COPIES * np.gcd.reduce(counts)))
+
+    # Find the coarsest scale at which chance gives an example next to no neighbours.
+    class_size = counts @ counts / counts.sum()
+    dimensions = covariance.trace() ** 2 / np.sum(covariance**2)  # The participation ratio.
+    closeness = dimensions / 2 * ((class_size / CHANCE_NEIGHBOURS) ** (2 / dimensions) - 1)
+    scale = np.searchsorted(SCALES, np.sqrt(max(MIN_CLOSENESS, closeness) / variance))
     if scale >= len(SCALES) - 2:
         return 1.0
-    three = np.nan_to_num(_waves(sketches)[:, scale : scale + 3])
-    pairs = np.mean(np.abs(three) ** 2, axis=2) / counts[:, None]
-    others = np.maximum(counts.sum() / (counts @ (1 / np.maximum(pairs, 0.5))) - 1, 1e-9)
-    lasting = np.minimum(others[1:] / others[:-1], 1)
-    if 1 + others[0] < FEWEST or lasting[0] < LASTING:
+
+    # Count each example's neighbours at that scale, and at the next two.
+    waves = np.nan_to_num(_read_waves(sketches)[:, scale : scale + 3])
+    pairs_per_example = np.mean(np.abs(waves) ** 2, axis=2) / counts[:, None]
+    distinct = counts @ (1 / np.maximum(pairs_per_example, 0.5))
+    neighbours = np.maximum(counts.sum() / distinct - 1, 1e-9)
+    lasting_share = np.minimum(neighbours[1:] / neighbours[:-1], 1)
+    if 1 + neighbours[0] < MIN_COPIES or lasting_share[0] < MIN_LASTING_SHARE:
         return 1.0
-    # A noisy copy counts as some k < 1 at one scale, and as k² at the next. Neighbours add to the
-    # coarser scale's count, so the lesser of two estimates is the better.
-    most = MOST * counts.sum() / np.sum(counts / _repeats(sketches, counts))
-    return float(min(CAUTION * (1 + np.min(others[:-1] / lasting)), most))
+
+    # A noisy copy counts as some k < 1 at one scale, and as k² at the next. Mere neighbours add to
+    # the coarser scale's count, so the lesser of two estimates is the better.
+    cap = MAX_COPIES * counts.sum() / np.sum(counts / _count_exact_repeats(sketches, counts))
+    return float(min(CAUTION * (1 + np.min(neighbours[:-1] / lasting_share)), cap))

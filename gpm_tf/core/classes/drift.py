@@ -1,6 +1,7 @@
 """Carries old sums over to a backbone that has learned since they were taken.
 
-With the map D that `subspace.drift` fits to lifted features, they become Dᵀ S D and Q D.
+`subspace.drift` fits a linear map D from the old lifted features to the new. Under it, the Gram
+matrix S becomes Dᵀ S D, and the classes' totals Q become Q D.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import dataclasses
 import numpy as np
 from scipy.linalg import blas
 
-from gpm_tf.core.classes.sums import Sums, packed
+from gpm_tf.core.classes.sums import Sums, pack_triangle
 from gpm_tf.core.subspace import drift
 
 
@@ -47,28 +48,38 @@ def correct(
         scale: A factor for each column that gives them comparable variances, of about 1.
         random: The columns of the random features. They are bounded, so means are compared on them.
     """
-    moved = drift.fit(before, after, scale)
-    reach = moved.reach
-    change = moved.change
-    left_out = moved.left_out
-    old = sums.examples
-    used = scale > 0
+    drift_map = drift.fit(before, after, scale)
+    reach = drift_map.reach
+    change = drift_map.change
+    left_out = drift_map.left_out
+    errors = left_out @ change
 
-    products = sums.upper()
-    seen = blas.dsymm(1.0, products, reach)
+    # With D = I + reach change, Dᵀ S D is S plus a symmetric update of low rank.
+    products = sums.unpack_products()
+    update = blas.dsymm(1.0, products, reach)
     # What the map misses is taken for noise, which the old examples have too. Theirs need not lie
     # in the same directions, so half of it is taken as independent from column to column. Without
     # that, the head tells old classes from new ones by the very errors of this estimate.
-    errors = left_out @ change
-    inner = reach.T @ seen + left_out.T @ left_out * (old / len(before) / 2)
-    seen += change.T @ inner / 2
-    products = blas.dsyr2k(1.0, seen, change.T, beta=1.0, c=products, overwrite_c=True)
-    products[np.diag_indices_from(products)] += np.mean(errors**2, axis=0) * old / 2
-    totals = moved(sums.totals)
-    overall = None if sums.overall is None else moved(sums.overall)
-    carried = dataclasses.replace(sums, totals=totals, overall=overall, products=packed(products))
+    inner = reach.T @ update + left_out.T @ left_out * (sums.examples / len(before) / 2)
+    update += change.T @ inner / 2
+    products = blas.dsyr2k(1.0, update, change.T, beta=1.0, c=products, overwrite_c=True)
+    products[np.diag_indices_from(products)] += np.mean(errors**2, axis=0) * sums.examples / 2
+    overall = sums.overall
+    if overall is not None:
+        overall = drift_map(overall)
+    corrected = dataclasses.replace(
+        sums, totals=drift_map(sums.totals), overall=overall, products=pack_triangle(products)
+    )
 
-    means = [half.mean(axis=0) for half in moved.errors_across(after[:, random])]
-    misplaced = (np.array(means) * scale)[:, random]
-    sizes = (change * scale)[:, used], (errors * scale)[:, used], misplaced
-    return Correction(carried, *(float(np.sqrt(np.mean(part**2))) for part in sizes))
+    mean_errors = [half.mean(axis=0) for half in drift_map.errors_across(after[:, random])]
+    is_used = scale > 0
+
+    def measure(shifts: np.ndarray, columns: np.ndarray | slice) -> float:
+        return float(np.sqrt(np.mean((shifts * scale)[:, columns] ** 2)))
+
+    return Correction(
+        corrected,
+        moved=measure(change, is_used),
+        unexplained=measure(errors, is_used),
+        misplaced=measure(np.array(mean_errors), random),
+    )

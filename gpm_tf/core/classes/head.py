@@ -16,9 +16,10 @@ import numpy as np
 
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
-from gpm_tf.core.classes import backbone, edits, labels, lift, novelty, serving
-from gpm_tf.core.classes import priors as prior
-from gpm_tf.core.classes.state import HeadState, Holder, check_alike, decode, encode
+from gpm_tf.core.classes import backbone, edits, labels, lift, novelty, serving, storage
+from gpm_tf.core.classes.holder import Holder, check_alike
+from gpm_tf.core.classes.priors import decode_priors, encode_priors, parse_priors, rename_priors
+from gpm_tf.core.classes.state import HeadState
 from gpm_tf.core.recording.batches import Data
 
 NO_CLASSES = "The IncrementalHead has no classes yet. Call `gpm_tf.learn_classes(model, x, y)`."
@@ -101,26 +102,30 @@ class IncrementalHead(keras.layers.Layer):
         self.follow_drift: bool = bool(follow_drift)
         self.seed: int = int(seed)
         self.multi_label: bool = bool(multi_label)
-        self._holder: Holder = Holder(prior.checked(priors, self.multi_label))
+        self._holder: Holder = Holder(parse_priors(priors, self.multi_label))
 
     @property
     def classes(self) -> np.ndarray:
         """The labels learned so far, sorted, which is the order of the outputs."""
-        return np.zeros(0, np.int64) if self.state is None else self.state.sums.classes.copy()
+        if self.state is None:
+            return np.zeros(0, np.int64)
+        return self.state.sums.classes.copy()
 
     @property
     def counts(self) -> np.ndarray:
         """The number of examples that each of `classes` was learned from."""
-        return np.zeros(0, np.int64) if self.state is None else self.state.sums.counts.copy()
+        if self.state is None:
+            return np.zeros(0, np.int64)
+        return self.state.sums.counts.copy()
 
     @property
     def priors(self) -> str | dict[Any, float]:
         """The argument of that name. It can be assigned at any time, and is saved."""
-        return prior.restored(self._holder.priors)
+        return decode_priors(self._holder.priors)
 
     @priors.setter
     def priors(self, priors: str | Mapping[Any, float]) -> None:
-        chosen = prior.checked(priors, self.multi_label)
+        chosen = parse_priors(priors, self.multi_label)
         if self.state is not None:
             self.state = dataclasses.replace(self.state, priors=chosen)
         self._holder.priors = chosen
@@ -128,7 +133,9 @@ class IncrementalHead(keras.layers.Layer):
     @property
     def novelty_threshold(self) -> float | None:
         """What `calibrate` returned, or `None` if it has not run since the sums last changed."""
-        return None if self.state is None else self.state.solution.threshold
+        if self.state is None:
+            return None
+        return self.state.solution.threshold
 
     def indices(self, y: Any) -> np.ndarray:
         """Returns each label's place in `classes`, which is what Keras' losses take.
@@ -146,9 +153,10 @@ class IncrementalHead(keras.layers.Layer):
         >>> head.indices(["dog", "dog", "cat"]).tolist()
         [1, 1, 0]
         """
-        places = labels.for_loss(self.classes, y, self.multi_label)
-        self._holder.given[id(places)], self._holder.gave_any = places, True
-        return places
+        indices = labels.encode_for_loss(self.classes, y, self.multi_label)
+        self._holder.given_indices[id(indices)] = indices
+        self._holder.gave_any_indices = True
+        return indices
 
     def rename(self, names: Mapping[Any, Any]) -> None:
         """Gives classes new labels. Those that end up with the same label become one class.
@@ -172,13 +180,14 @@ class IncrementalHead(keras.layers.Layer):
         (['coat', 'hat'], [2, 1])
         """
         old = self.learned()
-        new = edits.new_names(old.sums, names)
-        chosen = prior.renamed(old.priors, old.sums.classes, new, self.multi_label)
-        state, sums = dataclasses.replace(old, priors=chosen), old.sums.renamed(new)
-        if len(sums.classes) < len(new):
-            self.state = state.whole().with_sums(sums, self.penalty)
+        new_labels = edits.rename_labels(old.sums, names)
+        priors = rename_priors(old.priors, old.sums.classes, new_labels, self.multi_label)
+        state = dataclasses.replace(old, priors=priors)
+        sums = old.sums.rename_classes(new_labels)
+        if len(sums.classes) < len(new_labels):  # Some classes were joined.
+            self.state = state.require_sums().with_sums(sums, self.penalty)
         else:
-            solution = old.solution.reordered(np.argsort(new))
+            solution = old.solution.reorder_classes(np.argsort(new_labels))
             self.state = dataclasses.replace(state, sums=sums, solution=solution)
 
     def remove(self, classes: Any) -> None:
@@ -202,8 +211,9 @@ class IncrementalHead(keras.layers.Layer):
         >>> head.classes.tolist()
         ['coat', 'hat']
         """
-        old = self.learned().whole()
-        if (sums := edits.without(old.sums, classes)) is not old.sums:
+        old = self.learned().require_sums()
+        sums = edits.remove_classes(old.sums, classes)
+        if sums is not old.sums:
             self.state = old.with_sums(sums, self.penalty)
 
     def merge(self, other: IncrementalHead) -> None:
@@ -238,11 +248,11 @@ class IncrementalHead(keras.layers.Layer):
             problem = "is this one" if other is self else "has no classes"
             raise ValueError(f"The other head {problem}. Pass one that has learned elsewhere.")
         self._check_fits(other.state)
-        joined = edits.merged(
-            self.state and self.state.whole(), other.state.whole(), self.follow_drift
-        )
-        joined = dataclasses.replace(joined, priors=self.priors)
-        self.state = joined.with_sums(joined.sums, self.penalty)
+        if self.state is not None:
+            self.state.require_sums()
+        merged = edits.merge_states(self.state, other.state.require_sums(), self.follow_drift)
+        merged = dataclasses.replace(merged, priors=self.priors)
+        self.state = merged.with_sums(merged.sums, self.penalty)
 
     def novelty(self, model: keras.Layer, x: Data, *, batch_size: int | None = None) -> np.ndarray:
         """Scores each input for being of none of `classes`. Higher is more novel.
@@ -267,7 +277,7 @@ class IncrementalHead(keras.layers.Layer):
         >>> bool(known < strange)
         True
         """
-        return novelty.novelty(model, self, x, batch_size)
+        return novelty.score_novelty(model, self, x, batch_size)
 
     def calibrate(
         self,
@@ -307,7 +317,7 @@ class IncrementalHead(keras.layers.Layer):
         >>> (head.novelty(head, np.array([[4.0, 4], [9, -9]])) > threshold).tolist()
         [False, True]
         """
-        temperature, threshold = novelty.calibrated(model, self, x, y, keep, batch_size)
+        temperature, threshold = novelty.calibrate(model, self, x, y, keep, batch_size)
         old = self.learned()
         solution = dataclasses.replace(
             old.solution, temperature=temperature, threshold=threshold, older_novelty=False
@@ -331,9 +341,12 @@ class IncrementalHead(keras.layers.Layer):
         >>> gpm_tf.learn_classes(model, np.eye(2), ["dog", "cat"])
         >>> head.check_current(model)
         """
-        then, now = self.learned().backbone, backbone.imprint(model, copy=False)
-        if problem := then.conflict(now) or (then.differs_from(now) and backbone.NEW_WEIGHTS):
-            raise ValueError(problem)
+        then = self.learned().backbone
+        now = backbone.take_imprint(model, copy=False)
+        if conflict := then.find_conflict(now):
+            raise ValueError(conflict)
+        if then.differs_from(now):
+            raise ValueError(backbone.NEW_WEIGHTS)
 
     @property
     def state(self) -> HeadState | None:
@@ -348,8 +361,10 @@ class IncrementalHead(keras.layers.Layer):
 
     def _check_fits(self, state: HeadState) -> None:
         ours = self._holder.lift
-        check_alike(ours if ours.features else self._lift_for(state.lift.features), state.lift)
-        if self.multi_label != (state.sums.overall is not None):
+        if not ours.features:  # The head is not built yet.
+            ours = self._make_lift(state.lift.features)
+        check_alike(ours, state.lift)
+        if self.multi_label != state.sums.multi_label:
             raise ValueError("The two heads differ in `multi_label`. Make both with the same.")
 
     # The rest is for Keras and for this package, and has no docstrings to keep it out of the API.
@@ -361,7 +376,7 @@ class IncrementalHead(keras.layers.Layer):
         return self.state
 
     def check_not_a_clone(self) -> None:
-        if self._holder.clone:
+        if self._holder.is_clone:
             raise ValueError(
                 "This IncrementalHead was made from one that had classes, but `clone_model`, "
                 "`set_weights` and .h5 files do not carry them. Take them over with "
@@ -379,58 +394,62 @@ class IncrementalHead(keras.layers.Layer):
             # A KerasHub task saves its own layers in a preset only if they have Keras weights.
             vars(model)["has_task_weights"] = lambda: True
 
-    def gave(self, y: Any) -> bool:
-        given = self._holder.given
+    def gave_indices(self, y: Any) -> bool:
+        # Whether `y` is an array that `indices` returned, or a view of one.
+        given = self._holder.given_indices
         return id(y) in given or id(getattr(y, "base", None)) in given
 
     @property
-    def gave_any(self) -> bool:
-        return self._holder.gave_any
+    def gave_any_indices(self) -> bool:
+        return self._holder.gave_any_indices
 
     @property
     def is_checked(self) -> bool:
         return self._holder.is_checked
 
-    def checked(self) -> contextlib.AbstractContextManager[None]:
+    def skip_checks(self) -> contextlib.AbstractContextManager[None]:
         return internals.shadowed(self._holder, "is_checked", True)
 
-    def saved_within(self, model: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    def saving_within(self, model: keras.Layer) -> contextlib.AbstractContextManager[None]:
         return internals.shadowed(self._holder, "saved_within", model)
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    def watch_calls(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
         calls: list[tuple[Tensor, Tensor]] = []
         with internals.shadowed(self._holder, "calls", calls):
             yield calls
 
     def endpoints(self, model: keras.Layer) -> tuple[dict[str, Callable[..., Any]], dict[str, Any]]:
-        return serving.endpoints(model, self)
+        return serving.make_endpoints(model, self)
 
     def build(self, input_shape: Any) -> None:
-        flat = isinstance(input_shape, tuple | list) and len(input_shape) == 2
-        if not flat or not isinstance(input_shape[1], numbers.Integral) or not input_shape[1]:
+        is_flat = isinstance(input_shape, tuple | list) and len(input_shape) == 2
+        if not is_flat or not isinstance(input_shape[1], numbers.Integral) or not input_shape[1]:
             raise ValueError(
                 "An IncrementalHead takes one vector of a fixed size per example, but its input "
                 f"has shape {input_shape}. End the backbone with a pooling or Flatten layer."
             )
         features = int(input_shape[1])
-        self._holder.build(self._lift_for(features))
+        self._holder.build(self._make_lift(features))
         self.input_spec = keras.InputSpec(shape=(None, features))
 
-    def _lift_for(self, features: int) -> lift.Lift:
-        return lift.Lift(features, self.width or lift.default_width(features), self.seed)
+    def _make_lift(self, features: int) -> lift.Lift:
+        return lift.Lift(features, self.width or lift.choose_width(features), self.seed)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, None]:
         return input_shape[0], None
 
-    def lifted(self, features: Any) -> Tensor:
+    def lift_features(self, features: Any) -> Tensor:
         features = keras.ops.cast(features, "float32")
         return self.lift_settings.apply(features, self._holder.matrices.read())
 
-    def logits(self, lifted: Tensor) -> Tensor:
-        held = self._holder
-        kernel = held.kernel.read(NO_CLASSES if held.calls is None else None)
-        return backend.matmul(lifted - held.centre.read(), kernel, exact=False) + held.bias.read()
+    def compute_logits(self, lifted: Tensor) -> Tensor:
+        holder = self._holder
+        # A head with no classes may run only while it is watched, as in its first `learn_classes`.
+        error_if_empty = NO_CLASSES if holder.calls is None else None
+        kernel = holder.kernel.read(error_if_empty)
+        centred = lifted - holder.centre.read()
+        return backend.matmul(centred, kernel, exact=False) + holder.bias.read()
 
     def call(self, features: Any, training: bool | None = None) -> Tensor:
         features = keras.ops.convert_to_tensor(features, sparse=False)
@@ -439,56 +458,63 @@ class IncrementalHead(keras.layers.Layer):
         activation = keras.activations.sigmoid if self.multi_label else keras.activations.softmax
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are using a softmax")  # Of a first, only class.
-            probabilities = activation(
-                self.logits(self.lifted(features))
-            )  # Losses find the logits.
+            # Keras' activations attach the logits to their output, where its losses find them.
+            probabilities = activation(self.compute_logits(self.lift_features(features)))
         if self._holder.calls is not None:
             self._holder.calls.append((features, probabilities))
         return probabilities
 
     def _warn_of_change(self, features: Tensor) -> None:
         """A direct call only warns, as it may be part of a training loop or of a recording."""
-        model = self._holder.model and self._holder.model()
-        real = backend.is_eager(features) and not internals.is_symbolic()
-        real = real and not self._holder.kernel.is_being_exported()
-        if model is not None and self.state is not None and real:
-            with internals.stateless_scope(None):
-                if problem := backbone.quick_conflict(model, self.state.backbone):
-                    warnings.warn(f"These answers may be wrong. {problem}", stacklevel=2)
+        if self._holder.model is None or self.state is None:
+            return
+        model = self._holder.model()
+        is_traced = not backend.is_eager(features) or internals.is_symbolic()
+        if model is None or is_traced or self._holder.kernel.is_being_exported():
+            return
+        with internals.stateless_scope(None):
+            if conflict := backbone.find_conflict_quickly(model, self.state.backbone):
+                warnings.warn(f"These answers may be wrong. {conflict}", stacklevel=2)
 
     def save_own_variables(self, store: Any) -> None:
-        state, model = self.state, self._holder.saved_within
-        if state is not None and internals.is_writing_preset():
-            state = state.published()
-        elif state is not None and model is not None:
+        state = self.state
+        if state is None:
+            return
+        model = self._holder.saved_within
+        if internals.is_writing_preset():
+            state = state.without_sums()
+        elif model is not None:
             state = dataclasses.replace(state, backbone=state.backbone.without_copies_in(model))
-        for name, array in ({} if state is None else encode(state)).items():
+        for name, array in storage.encode(state).items():
             store[name] = array
 
     def load_own_variables(self, store: Any) -> None:
-        if (state := decode(store)) is not None or not self._holder.clone:  # A clone stays one.
+        state = storage.decode(store)
+        if (
+            state is not None or not self._holder.is_clone
+        ):  # An empty store leaves a clone marked so.
             self.state = state
 
     def get_config(self) -> dict[str, Any]:
-        had_classes = self.state is not None or self._holder.clone
+        had_classes = self.state is not None or self._holder.is_clone
         if self.state and internals.is_writing_h5():
             raise ValueError(
                 "Keras' old .h5 format cannot hold an IncrementalHead's classes. Save the model as "
                 "a .keras or .weights.h5 file."
             )
         names = "width", "penalty", "follow_drift", "seed", "multi_label"
-        more = {"priors": prior.stored(self.priors), "had_classes": had_classes}
-        return super().get_config() | {name: getattr(self, name) for name in names} | more
+        config = super().get_config() | {name: getattr(self, name) for name in names}
+        return config | {"priors": encode_priors(self.priors), "had_classes": had_classes}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> IncrementalHead:
-        config = config | {"priors": prior.restored(config.get("priors", "auto"))}
+        config = config | {"priors": decode_priors(config.get("priors", "auto"))}
         had_classes = config.pop("had_classes", False)
         head = cls(**config)
-        head._holder.clone = had_classes
+        head._holder.is_clone = had_classes
         return head
 
 
-def heads_in(model: keras.Layer) -> list[IncrementalHead]:
+def find_heads(model: keras.Layer) -> list[IncrementalHead]:
     """Returns the incremental heads in a model, which may be one itself."""
     return [layer for layer in internals.all_layers(model) if isinstance(layer, IncrementalHead)]

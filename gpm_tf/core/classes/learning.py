@@ -12,18 +12,21 @@ import keras
 import numpy as np
 
 from gpm_tf.core.backend import backend
-from gpm_tf.core.classes import backbone, drift, edits, serving
-from gpm_tf.core.classes.head import NO_CLASSES, IncrementalHead, heads_in
+from gpm_tf.core.classes import backbone, drift, edits, exposure, ridge
+from gpm_tf.core.classes.features import WeightValues
+from gpm_tf.core.classes.head import NO_CLASSES, IncrementalHead, find_heads
 from gpm_tf.core.classes.reading import Reading
-from gpm_tf.core.classes.solve import scales, solve
+from gpm_tf.core.classes.solve import solve
 from gpm_tf.core.classes.state import HeadState
 from gpm_tf.core.classes.sums import RunningSums, Sums
 from gpm_tf.core.recording.batches import Data
 from gpm_tf.core.subspace.drift import Sample
 
-# A correction for drift warns if it has fewer examples, or misses more of the features' spread.
-# It is refused if it misplaces an unseen class by more than the whole spread.
-FEWEST_DRIFT_EXAMPLES, MOST_UNEXPLAINED = 20, 0.5
+# A correction for drift warns if it is fitted to fewer examples than this.
+FEWEST_DRIFT_EXAMPLES = 20
+# It also warns if its errors are over this share of the features' spread. It is refused if it would
+# misplace an unseen class by more than the whole spread.
+MOST_UNEXPLAINED = 0.5
 
 
 def learn_classes(
@@ -80,43 +83,47 @@ def learn_classes(
     >>> head.classes, head.counts
     (array([3, 7]), array([1, 2]))
     """
-    head = _head_of(model)
-    old = head.state and head.state.whole()
-    if correct_only and old is None:
+    head = _find_only_head(model)
+    old = head.state
+    if old is not None:
+        old.require_sums()
+    elif correct_only:
         raise ValueError(NO_CLASSES)
     head.check_not_a_clone()
-    data = Reading(model, head, x, y, batch_size, steps, "Learning classes" if verbose else None)
-    now, lift = backbone.imprint(model, copy=head.follow_drift), head.lift_settings
-    moved = backbone.earlier_values(model, old.backbone, now) if old else []
-    now = now.or_else(old.backbone) if old else now
-    if old and correct_only and not moved:
-        head.state = dataclasses.replace(old, backbone=now)
-        head.bind(model)
-        return
-
-    running, sample = RunningSums(lift, head.multi_label), Sample(lift.features)
-    for found, tags in data.chunks(moved, labelled=not correct_only):
-        if not correct_only:
-            running.add(_lifted(head, found[0]), tags)
-        if moved:
-            sample.add(before=found[1], after=found[0])
-    parts = [] if correct_only else [running.result()]
-    del running
-    # The weights that moved may feed other outputs only.
-    drifted = not np.array_equal(sample.before, sample.after)
+    progress = "Learning classes" if verbose else None
+    reading = Reading(model, head, x, y, batch_size, steps, progress)
+    imprint = backbone.take_imprint(model, copy=head.follow_drift)
+    earlier_weights = []
     if old is not None:
-        carried = _corrected(head, old.sums, sample, force, verbose) if drifted else old.sums
-        parts.insert(0, carried)
-        del carried
-    sums = functools.reduce(Sums.plus, parts)
-    del parts
-    if not len(sums.classes):
+        earlier_weights = backbone.recall_moved_weights(model, old.backbone, imprint)
+        imprint = imprint.fill_in_from(old.backbone)
+        if correct_only and not earlier_weights:
+            head.state = dataclasses.replace(old, backbone=imprint)
+            head.bind(model)
+            return
+
+    sums, sample = _sum_examples(head, reading, earlier_weights, correct_only)
+    is_corrected = False
+    if old is not None:
+        old_sums = old.sums
+        is_corrected = old.corrected
+        # The features are compared, since the weights that moved may feed other outputs only.
+        if not np.array_equal(sample.before, sample.after):
+            old_sums = _correct_for_drift(head, old_sums, sample, force, verbose)
+            is_corrected = True
+        sums = old_sums if sums is None else old_sums.plus(sums)
+        del old_sums  # Corrected sums are a large copy, and solving needs the RAM.
+    if sums is None or not len(sums.classes):
         raise ValueError("No example has a label, and the head has no classes. Pass some that do.")
-    solution, corrected = solve(sums, lift, head.penalty), drifted or bool(old and old.corrected)
-    head.state = HeadState(lift, sums, solution, now, head.priors, data.columns, corrected)
+
+    lift = head.lift_settings
+    solution = solve(sums, lift, head.penalty)
+    head.state = HeadState(
+        lift, sums, solution, imprint, head.priors, reading.columns, is_corrected
+    )
     head.bind(model)
-    if exposed := serving.single_examples(sums, lift, functools.partial(_lifted, head)):
-        warnings.warn(exposed, stacklevel=2)
+    if warning := exposure.describe_exposed_examples(sums, lift, functools.partial(_lift, head)):
+        warnings.warn(warning, stacklevel=2)
 
 
 def unlearn_examples(
@@ -161,48 +168,69 @@ def unlearn_examples(
     >>> head.classes.tolist()
     ['cat', 'dog']
     """
-    head = _head_of(model)
-    old = head.learned().whole()
+    head = _find_only_head(model)
+    old = head.learned().require_sums()
     head.check_current(model)
-    data = Reading(model, head, x, y, batch_size, steps, "Taking back" if verbose else None)
-    running = RunningSums(old.lift, head.multi_label)
-    for found, tags in data.chunks():
-        running.add(_lifted(head, found[0]), tags)
-    some = running.result()
-    del running
+    progress = "Taking back" if verbose else None
+    removed, _ = _sum_examples(head, Reading(model, head, x, y, batch_size, steps, progress))
+    assert removed is not None
     if old.corrected:
         warnings.warn(
             "The head's sums were corrected for a backbone that has learned. Examples from before "
             "that cannot be taken back exactly: to be rid of them, learn all classes again.",
             stacklevel=2,
         )
-    head.state = old.with_sums(edits.taken_back(old, some), head.penalty)
+    head.state = old.with_sums(edits.subtract_examples(old, removed), head.penalty)
 
 
-def _lifted(head: IncrementalHead, found: np.ndarray) -> np.ndarray:
-    return backend.to_numpy(head.lifted(found)).astype(np.float64)
+def _sum_examples(
+    head: IncrementalHead,
+    reading: Reading,
+    earlier_weights: WeightValues = (),
+    correct_only: bool = False,
+) -> tuple[Sums | None, Sample]:
+    """Reads the data, and returns its sums and a sample of how its features have drifted.
+
+    With `correct_only` there are no sums. The sample is empty unless there are earlier weights.
+    """
+    running = RunningSums(head.lift_settings, head.multi_label)
+    sample = Sample(head.lift_settings.features)
+    for features, y in reading.read_chunks(earlier_weights, labelled=not correct_only):
+        if not correct_only:
+            running.add(_lift(head, features[0]), y)
+        if earlier_weights:
+            sample.add(before=features[1], after=features[0])
+    if correct_only:
+        return None, sample
+    return running.result(), sample
 
 
-def _corrected(
+def _lift(head: IncrementalHead, features: np.ndarray) -> np.ndarray:
+    return backend.to_numpy(head.lift_features(features)).astype(np.float64)
+
+
+def _correct_for_drift(
     head: IncrementalHead, sums: Sums, sample: Sample, force: bool, verbose: bool
 ) -> Sums:
     """Carries the sums over to today's backbone, and says so."""
-    before, after = (_lifted(head, one)[:, : sums.columns] for one in (sample.before, sample.after))
+    before = _lift(head, sample.before)[:, : sums.columns]
+    after = _lift(head, sample.after)[:, : sums.columns]
     lift = head.lift_settings
-    found = drift.correct(sums, before, after, scales(sums, lift), lift.random)
-    news = f"The backbone has changed: its features moved by {found.moved:.0%} of their spread"
+    correction = drift.correct(sums, before, after, ridge.compute_scales(sums, lift), lift.random)
+    news = f"The backbone has changed: its features moved by {correction.moved:.0%} of their spread"
     count = len(sample.after)
     advice = (
         "Pass all the inputs that `fit` trained on. To move the features less, lower the learning "
         "rate, or protect the backbone with a GPMOptimizer."
     )
-    if found.misplaced > 1 and not force:
+    if correction.misplaced > 1 and not force:
         raise ValueError(
-            f"{news}. A correction would miss old classes by about {found.misplaced:.0%} of it, "
-            f"and is likely to lose them. {advice} The head is unchanged, so it fits the earlier "
-            "weights. To correct it all the same, pass `force=True`."
+            f"{news}. A correction would miss old classes by about {correction.misplaced:.0%} of "
+            f"it, and is likely to lose them. {advice} The head is unchanged, so it fits the "
+            "earlier weights. To correct it all the same, pass `force=True`."
         )
-    if max(found.unexplained, found.misplaced) > MOST_UNEXPLAINED or count < FEWEST_DRIFT_EXAMPLES:
+    error = max(correction.unexplained, correction.misplaced)
+    if error > MOST_UNEXPLAINED or count < FEWEST_DRIFT_EXAMPLES:
         warnings.warn(
             f"{news}. A correction from {count:,} examples cannot be trusted to follow that, so "
             f"old classes may suffer. {advice}",
@@ -210,15 +238,15 @@ def _corrected(
         )
     elif verbose:
         print(f"{news}. The head's old sums were corrected for that.", file=sys.stderr)
-    return found.sums
+    return correction.sums
 
 
-def _head_of(model: keras.Layer) -> IncrementalHead:
+def _find_only_head(model: keras.Layer) -> IncrementalHead:
     if not isinstance(model, keras.Layer):
         raise TypeError(
             f"Pass a Keras model first, and then its data. Received: {type(model).__name__}"
         )
-    heads = heads_in(model)
+    heads = find_heads(model)
     if len(heads) != 1:
         raise ValueError(
             f"Model '{model.name}' must end in one IncrementalHead, but it has {len(heads)}. Make "

@@ -6,6 +6,7 @@ hold only the seed, as `RandomState` never changes its stream.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,22 @@ from keras import ops
 
 from gpm_tf.core.backend.base import Tensor
 
-# Inputs with at most `NARROW` features may be a raw table, whose columns have any scale. Those
-# with at most `TABLE` are few enough to be covered by waves.
-NARROW, TABLE = 256, 64
-WIDTH_PER_FEATURE, MIN_WIDTH, MAX_WIDTH = 16, 1024, 6144
+# An input with at most this many features may be a raw table, whose columns have any scale. The
+# regression then sees the features themselves too.
+MAX_DIRECT_FEATURES = 256
+# An input with at most this many features is small enough to be covered by waves, which are random
+# Fourier features.
+MAX_WAVE_FEATURES = 64
+# By default there are this many random features for each input feature.
+WIDTH_PER_FEATURE = 16
+# The default width is at least this. It is also the most waves that a head has.
+MIN_WIDTH = 1024
+# The default width is at most this, since the sums' size grows with its square.
+MAX_WIDTH = 6144
 
 
-def default_width(features: int) -> int:
-    """Returns the number of random features for an input of this size."""
+def choose_width(features: int) -> int:
+    """Returns the default number of random features for an input of this size."""
     return int(np.clip(WIDTH_PER_FEATURE * features, MIN_WIDTH, MAX_WIDTH))
 
 
@@ -34,7 +43,7 @@ class Lift(NamedTuple):
     @property
     def direct(self) -> int:
         """How many columns are the inputs themselves: all of them, or none."""
-        return self.features if self.features <= NARROW else 0
+        return self.features if self.features <= MAX_DIRECT_FEATURES else 0
 
     @property
     def random(self) -> slice:
@@ -44,32 +53,36 @@ class Lift(NamedTuple):
     @property
     def waves(self) -> int:
         """How many columns are cosines of the inputs."""
-        return min(self.width, MIN_WIDTH) if self.features <= TABLE else 0
+        if self.features > MAX_WAVE_FEATURES:
+            return 0
+        return min(self.width, MIN_WIDTH)
 
     @property
     def columns(self) -> int:
         return self.direct + self.width + self.waves
 
-    def matrices(self) -> np.ndarray:
+    def draw_matrices(self) -> np.ndarray:
         """Draws a projection for each of the two views, `[2, rows, width / 2]`."""
-        shape = -(-self.width // 2), 2, self.features + bool(self.direct)
-        drawn = np.random.RandomState(self.seed).standard_normal(shape)
-        return drawn.transpose(1, 2, 0).astype(np.float32)
+        rows = self.features + bool(self.direct)  # A narrow input's views end in a constant.
+        shape = math.ceil(self.width / 2), 2, rows
+        matrices = np.random.RandomState(self.seed).standard_normal(shape)
+        return matrices.transpose(1, 2, 0).astype(np.float32)
 
-    def frequencies(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def draw_waves(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Draws each wave's inputs and their frequencies, both `[3, waves]`, and its phase.
 
         Random features bend near the origin, so they are all but linear in inputs that stay far
         from it, such as the latitudes of one town. A wave bends everywhere. Each reads up to three
         neighbouring inputs at a scale of its own, and the solver keeps those that suit the data.
         """
-        random, slots = np.random.RandomState([self.seed, 1]), np.arange(3)[:, None]
-        places = (np.arange(self.waves) + slots) % self.features
-        used = slots < random.choice([1, 2, 3], self.waves, p=[0.1, 0.7, 0.2])
+        rng = np.random.RandomState([self.seed, 1])
+        slots = np.arange(3)[:, None]
+        inputs = (np.arange(self.waves) + slots) % self.features
+        is_used = slots < rng.choice([1, 2, 3], self.waves, p=[0.1, 0.7, 0.2])
         scales = np.logspace(-4, 3.5, self.waves)
-        rates = random.standard_normal(places.shape) * scales * used * (slots < self.features)
-        phases = random.uniform(0, 2 * np.pi, self.waves)
-        return places.astype(np.int32), rates.astype(np.float32), phases.astype(np.float32)
+        frequencies = rng.standard_normal(inputs.shape) * scales * is_used * (slots < self.features)
+        phases = rng.uniform(0, 2 * np.pi, self.waves)
+        return inputs.astype(np.int32), frequencies.astype(np.float32), phases.astype(np.float32)
 
     def apply(self, features: Tensor, matrices: Tensor) -> Tensor:
         """Returns the columns. The random ones are relu(u R), for two views u of unit length.
@@ -82,19 +95,27 @@ class Lift(NamedTuple):
         if self.direct:
             views = ops.pad(views, [[0, 0], [0, 0], [0, 1]], constant_values=1.0)
         views = views * ops.rsqrt(ops.maximum(ops.sum(views * views, -1, True), 1e-30))
-        lifted = ops.transpose(ops.relu(views @ matrices), [1, 2, 0])
-        parts = [ops.reshape(lifted, [-1, 2 * matrices.shape[-1]])[:, : self.width]]
+        interleaved = ops.transpose(ops.relu(views @ matrices), [1, 2, 0])
+        random_features = ops.reshape(interleaved, [-1, 2 * matrices.shape[-1]])[:, : self.width]
+        if not self.direct:
+            return random_features
+        parts = [features, random_features]
         if self.waves:
-            # No matrix product: its rounding would depend on the batch's size and on the device.
-            places, rates, phases = map(ops.convert_to_tensor, self.frequencies())
-            rows = ops.transpose(features)  # From PyTorch, ONNX can take along the first axis only.
-            a, b, c = (ops.transpose(ops.take(rows, places[i], 0)) * rates[i] for i in range(3))
-            parts.append(ops.cos(a + b + c + phases))
-        return ops.concatenate([features, *parts], -1) if self.direct else parts[0]
+            parts.append(self._apply_waves(features))
+        return ops.concatenate(parts, -1)
+
+    def _apply_waves(self, features: Tensor) -> Tensor:
+        # No matrix product: its rounding would depend on the batch's size and on the device.
+        inputs, frequencies, phases = map(ops.convert_to_tensor, self.draw_waves())
+        rows = ops.transpose(features)  # From PyTorch, ONNX can take along the first axis only.
+        first, second, third = (
+            ops.transpose(ops.take(rows, inputs[slot], 0)) * frequencies[slot] for slot in range(3)
+        )
+        return ops.cos(first + second + third + phases)
 
 
 def _asinh(x: Tensor) -> Tensor:
-    """TensorFlow Lite has no asinh, and no log1p. Near 0 a series keeps the precision."""
+    """TensorFlow Lite has no asinh, and no log1p. Near 0 a Taylor series keeps the precision."""
     size = ops.maximum(ops.abs(x), 0.1)
     far = ops.log(size) + ops.log(1 + ops.sqrt(1 + (1 / size) * (1 / size)))
     near = ops.clip(x, -0.1, 0.1)

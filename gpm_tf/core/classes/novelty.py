@@ -12,18 +12,20 @@ import numpy as np
 import scipy.linalg
 from keras import ops
 
-from gpm_tf.core.backend import backend, internals
+from gpm_tf.core.backend import backend
 from gpm_tf.core.backend.base import Tensor
-from gpm_tf.core.classes import labels, solve
+from gpm_tf.core.classes import backbone, labels, ridge, solve
+from gpm_tf.core.classes.lift import Lift
 from gpm_tf.core.classes.reading import Reading
 from gpm_tf.core.classes.state import HeadState
+from gpm_tf.core.classes.sums import Sums
 from gpm_tf.core.recording.batches import Data
 
 # Distances are taken over this many random features, which bounds the size of an export.
 WIDTH = 1024
 # The weight of the distance against the regression's score. It was chosen on CLINC150's validation
 # sentences, against those that are out of scope and those of intents that were held back.
-DISTANCE = 1.5
+DISTANCE_WEIGHT = 1.5
 # The variance that a class is taken to have at least, as a share of that between all examples.
 LEAST_VARIANCE = 0.02
 # A direction is kept if it has as much variance as this many examples would give it. Gaussian
@@ -48,56 +50,74 @@ class Novelty:
     """
 
     def __init__(self, state: HeadState, older: bool = False) -> None:
-        sums, solution = state.whole().sums, state.solution
-        scale = solve.scales(sums, state.lift, min(WIDTH, state.lift.width))
-        used = np.flatnonzero(scale)
-        within = sums.within(used) * np.outer(scale[used], scale[used])
-        if not older:
-            random = (state.lift.random.start <= used) & (used < state.lift.random.stop)
-            within *= np.outer(random, random) | np.eye(len(used), dtype=bool)
-        values, vectors = scipy.linalg.eigh(within, lower=False, driver="evd", check_finite=False)
-        if not older:
-            one = within.diagonal()[random].sum() / solve.distinct_examples(sums, state.lift)
-            if (few := values < FEWEST_EXAMPLES * one).any():
-                values[few] = values[few].mean()
-        values = np.maximum(values, 0) + LEAST_VARIANCE
-        shrunk = values + values.mean()
-        # Turning back hides the eigenvectors of the values that were made equal.
-        whitening = vectors / np.sqrt(shrunk * np.sum(values / shrunk)) @ vectors.T
-        whitening *= scale[used, None]
-        means = (sums.groups()[1] - solution.centre)[:, used] @ whitening
-        own = np.mean(np.sum((sums.means - solution.centre) * solution.kernel.T, axis=1))
-        arrays = solution.centre, solution.kernel / max(own, 1e-6), whitening, means.T
-        self._arrays, self._used = [one.astype(np.float32) for one in arrays], used.astype(np.int32)
+        sums = state.require_sums().sums
+        centre = state.solution.centre
+        kernel = state.solution.kernel
+        columns, whitening = _compute_whitening(sums, state.lift, older)
+        _, group_means = sums.get_groups()
+        whitened_means = (group_means - centre)[:, columns] @ whitening
+        usual_score = np.mean(np.sum((sums.means - centre) * kernel.T, axis=1))
+        arrays = centre, kernel / max(usual_score, 1e-6), whitening, whitened_means.T
+        self._arrays = [array.astype(np.float32) for array in arrays]
+        self._columns = columns.astype(np.int32)
 
     def __call__(self, lifted: Tensor) -> Tensor:
         centre, kernel, whitening, means = map(ops.convert_to_tensor, self._arrays)
         centred = lifted[:, : centre.shape[0]] - centre
-        white = ops.take(centred, self._used, axis=1) @ whitening
-        lengths = ops.sum(white * white, 1, True) + ops.sum(means * means, 0)
-        return ops.min(DISTANCE * (lengths - 2 * (white @ means)) - centred @ kernel, axis=1)
+        whitened = ops.take(centred, self._columns, axis=1) @ whitening
+        squared_norms = ops.sum(whitened * whitened, 1, True) + ops.sum(means * means, 0)
+        distances = squared_norms - 2 * (whitened @ means)
+        return ops.min(DISTANCE_WEIGHT * distances - centred @ kernel, axis=1)
 
 
-def novelty(model: keras.Layer, head: keras.Layer, x: Data, batch_size: int | None) -> np.ndarray:
+def _compute_whitening(sums: Sums, lift: Lift, older: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the columns that distances are taken on, and the ZCA whitening of those."""
+    scale = ridge.compute_scales(sums, lift, min(WIDTH, lift.width))
+    columns = np.flatnonzero(scale)
+    covariance = sums.compute_covariance(columns) * np.outer(scale[columns], scale[columns])
+    is_random = (lift.random.start <= columns) & (columns < lift.random.stop)
+    if not older:
+        covariance *= np.outer(is_random, is_random) | np.eye(len(columns), dtype=bool)
+    variances, axes = scipy.linalg.eigh(covariance, lower=False, driver="evd", check_finite=False)
+    if not older:
+        examples = ridge.count_distinct_examples(sums, lift)
+        variance_per_example = covariance.diagonal()[is_random].sum() / examples
+        is_revealing = variances < FEWEST_EXAMPLES * variance_per_example
+        if is_revealing.any():
+            variances[is_revealing] = variances[is_revealing].mean()
+    variances = np.maximum(variances, 0) + LEAST_VARIANCE
+    shrunk = variances + variances.mean()
+    # Rotating back hides the eigenvectors whose variances were made equal.
+    whitening = axes / np.sqrt(shrunk * np.sum(variances / shrunk)) @ axes.T
+    whitening *= scale[columns, None]
+    return columns, whitening
+
+
+def score_novelty(
+    model: keras.Layer, head: keras.Layer, x: Data, batch_size: int | None
+) -> np.ndarray:
     """See `IncrementalHead.novelty`."""
     older = head.learned().solution.older_novelty
-    scored = _scored(model, head, x, None, batch_size, False, older)
-    return np.concatenate([one for one, *_ in scored])
+    chunks = _score_chunks(model, head, x, None, batch_size, labelled=False, older=older)
+    return np.concatenate([scores for scores, *_ in chunks])
 
 
-def calibrated(
+def calibrate(
     model: keras.Layer, head: keras.Layer, x: Data, y: Any, keep: float, batch_size: int | None
 ) -> tuple[float, float]:
     """Returns the temperature and the threshold. See `IncrementalHead.calibrate`."""
     if not (isinstance(keep, numbers.Real) and 0 < keep < 1):
         raise ValueError(f"`keep` must be a share between 0 and 1. Received: {keep!r}")
-    scores, logits, truth = [], [], []
-    for some, lifted, tags in _scored(model, head, x, y, batch_size, None):
-        scores += some.tolist()
-        if len(tags):
-            logits.append(backend.to_numpy(head.logits(lifted)))
-            truth.append(labels.for_loss(head.classes, tags, head.multi_label))
-    # A new example is as likely to take any rank among these, so this one keeps `keep` of them.
+    scores = []
+    logits = []
+    targets = []
+    for new_scores, lifted, truth in _score_chunks(model, head, x, y, batch_size, labelled=None):
+        scores += new_scores.tolist()
+        if len(truth):
+            logits.append(backend.to_numpy(head.compute_logits(lifted)))
+            targets.append(labels.encode_for_loss(head.classes, truth, head.multi_label))
+    # As in conformal prediction: a new example is as likely to take any rank among these, so the
+    # score of this rank keeps a share `keep` of new examples.
     rank = math.ceil(keep * (len(scores) + 1) - 1e-9)
     if rank > len(scores):
         raise ValueError(
@@ -107,11 +127,11 @@ def calibrated(
     temperature = head.learned().solution.temperature
     if logits:
         unscaled = np.concatenate(logits).astype(np.float64) * temperature
-        temperature = solve.best_temperature(unscaled, np.concatenate(truth))
+        temperature = solve.fit_temperature(unscaled, np.concatenate(targets))
     return temperature, sorted(scores)[rank - 1]
 
 
-def _scored(
+def _score_chunks(
     model: keras.Layer,
     head: keras.Layer,
     x: Data,
@@ -121,13 +141,14 @@ def _scored(
     older: bool = False,
 ) -> Iterator[tuple[np.ndarray, Tensor, np.ndarray]]:
     """Yields the novelty, the lifted features and the labels of a chunk at a time."""
-    if not (isinstance(model, keras.Layer) and any(x is head for x in internals.all_layers(model))):
+    if not (isinstance(model, keras.Layer) and backbone.contains_layer(model, head)):
         raise TypeError(
             "Pass the model that ends in this head first, and then its data. Received: "
             f"{type(model).__name__}"
         )
     head.check_current(model)
     score = Novelty(head.learned(), older)
-    for (found,), tags in Reading(model, head, x, y, batch_size).chunks(labelled=labelled):
-        lifted = head.lifted(found)
-        yield backend.to_numpy(score(lifted)), lifted, tags
+    reading = Reading(model, head, x, y, batch_size)
+    for (features,), chunk_labels in reading.read_chunks(labelled=labelled):
+        lifted = head.lift_features(features)
+        yield backend.to_numpy(score(lifted)), lifted, chunk_labels

@@ -1,8 +1,9 @@
-"""All that the head keeps about its examples: sums, which add up in any order."""
+"""All that the head keeps about its examples: sufficient statistics, which add up in any order."""
 
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -22,11 +23,12 @@ class Sums:
         counts: The number of examples of each class.
         totals: The sum of φ over each class, `[classes, columns]`.
         sketches: The sum of `copies.sketch` over each class. NaN is what an older file lacked.
-        products: The sum of φφᵀ over all examples: its upper triangle, column after column. The
-            examples of a removed class are in it as their deviations from that class's mean.
+        products: The Gram matrix, which is the sum of φφᵀ over all examples. It is packed: its
+            upper triangle, column after column. The examples of a removed class are in it as their
+            deviations from that class's mean.
         examples: The number of examples in `products`.
-        overall: Where an example may have several labels, the sum of φ over all examples.
-        together: And then, for each two classes, the number of examples that have both.
+        overall: In a multi-label head, the sum of φ over all examples.
+        together: In a multi-label head, the number of examples that each two classes share.
     """
 
     classes: np.ndarray
@@ -43,123 +45,154 @@ class Sums:
         return int(self.totals.shape[1])
 
     @property
+    def multi_label(self) -> bool:
+        return self.overall is not None
+
+    @property
     def means(self) -> np.ndarray:
         """The mean of each class."""
         return self.totals / self.counts[:, None]
 
     def plus(self, other: Sums, sign: int = 1) -> Sums:
-        """Adds other sums, or takes them away. The result has the columns that both have."""
-        n = min(self.columns, other.columns)  # A head of format 1 has no waves, which come last.
-        size, first, second = n * (n + 1) // 2, self.overall, other.overall
+        """Adds other sums, or subtracts them. The result has the columns that both have."""
+        # A head of format 1 has no waves, which are the last columns.
+        columns = min(self.columns, other.columns)
+        size = count_packed_entries(columns)
+        combine = np.add if sign > 0 else np.subtract  # A product with `sign` would take a copy.
         stacked = Sums(
-            np.concatenate(labels.aligned(self.classes, other.classes)),
+            np.concatenate(labels.align(self.classes, other.classes)),
             np.concatenate([self.counts, sign * other.counts]),
-            np.concatenate([self.totals[:, :n], sign * other.totals[:, :n]]),
+            np.concatenate([self.totals[:, :columns], sign * other.totals[:, :columns]]),
             np.concatenate([self.sketches, sign * other.sketches]),
-            (np.add if sign > 0 else np.subtract)(self.products[:size], other.products[:size]),
+            combine(self.products[:size], other.products[:size]),
             self.examples + sign * other.examples,
         )
-        if first is not None and second is not None and other.together is not None:
-            together = scipy.linalg.block_diag(self.together, sign * other.together)
-            stacked = dataclasses.replace(stacked, overall=first + sign * second, together=together)
-        return stacked.renamed(stacked.classes)
+        if self.overall is not None and other.overall is not None and other.together is not None:
+            stacked = dataclasses.replace(
+                stacked,
+                overall=combine(self.overall, other.overall),
+                together=scipy.linalg.block_diag(self.together, sign * other.together),
+            )
+        return stacked.rename_classes(stacked.classes)  # This joins the classes that both have.
 
-    def renamed(self, names: np.ndarray) -> Sums:
+    def rename_classes(self, names: np.ndarray) -> Sums:
         """Gives each class a new label. Those that get the same one become one class."""
-        classes, places = np.unique(names, return_inverse=True)
-        ones, shape = np.ones(len(names), np.int64), (len(classes), len(names))
-        join = scipy.sparse.csr_array((ones, (places, np.arange(len(names)))), shape)
+        classes, indices = np.unique(names, return_inverse=True)
+        ones = np.ones(len(names), np.int64)
+        join = scipy.sparse.csr_array(
+            (ones, (indices, np.arange(len(names)))), shape=(len(classes), len(names))
+        )
+        together = self.together
+        if together is not None:
+            together = join @ (join @ together).T
         return dataclasses.replace(
             self,
             classes=classes,
             counts=join @ self.counts,
             totals=join @ self.totals,
             sketches=join @ self.sketches,
-            together=None if self.together is None else join @ (join @ self.together).T,
+            together=together,
         )
 
-    def only(self, kept: np.ndarray) -> Sums:
-        """Drops the classes where `kept` is false, and takes their means out of the products."""
-        products, gone = self.products, ~kept & (self.counts > 0)
-        if self.overall is None and gone.any():
-            rows = self.totals[gone] / np.sqrt(self.counts[gone])[:, None]
-            products = packed(add_products(self.upper(), rows, -1.0))
+    def keep_classes(self, is_kept: np.ndarray) -> Sums:
+        """Drops the other classes, and takes their means out of the products."""
+        products = self.products
+        is_dropped = ~is_kept & (self.counts > 0)
+        if not self.multi_label and is_dropped.any():
+            weighted_means = self.totals[is_dropped] / np.sqrt(self.counts[is_dropped])[:, None]
+            products = pack_triangle(add_products(self.unpack_products(), weighted_means, -1.0))
+        together = self.together
+        if together is not None:
+            together = together[np.ix_(is_kept, is_kept)]
         return dataclasses.replace(
             self,
-            classes=self.classes[kept],
-            counts=self.counts[kept],
-            totals=self.totals[kept],
-            sketches=self.sketches[kept],
+            classes=self.classes[is_kept],
+            counts=self.counts[is_kept],
+            totals=self.totals[is_kept],
+            sketches=self.sketches[is_kept],
             products=products,
-            together=None if self.together is None else self.together[np.ix_(kept, kept)],
+            together=together,
         )
 
-    def counts_only(self) -> Sums:
+    def keep_counts_only(self) -> Sums:
         """Returns the classes and their counts, with sums over no columns."""
-        none = self.totals[:, :0]
-        overall = None if self.overall is None else np.zeros(0)
-        return Sums(self.classes, self.counts, none, none, np.zeros(0), self.examples, overall)
+        empty = self.totals[:, :0]
+        overall = np.zeros(0) if self.multi_label else None
+        return Sums(self.classes, self.counts, empty, empty, np.zeros(0), self.examples, overall)
 
-    def upper(self, columns: int | None = None) -> np.ndarray:
+    def unpack_products(self, columns: int | None = None) -> np.ndarray:
         """Returns a new matrix with the upper triangle of the first columns' products."""
-        n = columns or self.columns
-        return lapack.dtpttr(n, self.products[: n * (n + 1) // 2])[0]
+        columns = columns or self.columns
+        return lapack.dtpttr(columns, self.products[: count_packed_entries(columns)])[0]
 
-    def rows(self, rows: np.ndarray) -> np.ndarray:
+    def get_product_rows(self, rows: np.ndarray) -> np.ndarray:
         """Returns some whole rows of the products."""
         pairs = rows[:, None], np.arange(self.columns)
-        low, high = np.minimum(*pairs), np.maximum(*pairs)
-        return self.products[high * (high + 1) // 2 + low]
+        return self.products[count_packed_entries(np.maximum(*pairs)) + np.minimum(*pairs)]
 
-    def squares(self) -> np.ndarray:
+    def get_squares(self) -> np.ndarray:
         """Returns the diagonal of the products."""
         return self.products[np.cumsum(np.arange(1, self.columns + 1)) - 1]
 
-    def groups(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the sizes and means of groups that share no example: the classes, or just one."""
+    def get_groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the sizes and means of groups that share no example.
+
+        These are the classes. A multi-label head's classes overlap, so it has a single group.
+        """
         if self.overall is None:
             return self.counts, self.means
         return np.array([self.examples]), self.overall[None] / self.examples
 
-    def within(self, columns: np.ndarray) -> np.ndarray:
-        """Returns the upper triangle of the covariance within `groups`, for ascending columns."""
-        found, (sizes, means) = self.upper(columns[-1] + 1), self.groups()
-        if len(columns) < len(found):
-            found = np.asfortranarray(found[np.ix_(columns, columns)])
-        found = add_products(found, means[:, columns] * np.sqrt(sizes)[:, None], -1.0)
-        found /= self.examples
-        return found
+    def weigh_group_means(self) -> np.ndarray:
+        """Returns a row for each group. Their products are what the means add to `products`."""
+        sizes, means = self.get_groups()
+        return means * np.sqrt(sizes)[:, None]
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns each column's mean, its variance within `groups`, and its whole variance."""
-        sizes, means = self.groups()
+    def compute_covariance(self, columns: np.ndarray) -> np.ndarray:
+        """Returns the upper triangle of the covariance within groups, for ascending columns."""
+        upper = self.unpack_products(columns[-1] + 1)
+        if len(columns) < len(upper):
+            upper = np.asfortranarray(upper[np.ix_(columns, columns)])
+        upper = add_products(upper, self.weigh_group_means()[:, columns], -1.0)
+        upper /= self.examples
+        return upper
+
+    def compute_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each column's mean, and its variance: that within groups plus that between."""
+        sizes, means = self.get_groups()
         mean = sizes @ means / sizes.sum()
-        within = np.maximum(self.squares() - sizes @ means**2, 0) / self.examples
-        return mean, within, within + sizes @ (means - mean) ** 2 / sizes.sum()
+        within = np.maximum(self.get_squares() - sizes @ means**2, 0) / self.examples
+        return mean, within + sizes @ (means - mean) ** 2 / sizes.sum()
 
 
 class RunningSums:
     """Adds up chunks of examples, in RAM that does not depend on their number."""
 
     def __init__(self, lift: Lift, multi_label: bool) -> None:
-        self._lift, self._multi_label = lift, multi_label
+        self._lift = lift
+        self._multi_label = multi_label
+        # The products are added up in place here, so `_sums` goes without them until the end.
         self._upper = np.zeros((lift.columns, lift.columns), order="F")
         self._sums: Sums | None = None
 
     def add(self, lifted: np.ndarray, y: np.ndarray) -> None:
         """Adds the rows of `lifted`, whose labels are `y`."""
-        classes, members = labels.membership(y)
-        rows = scipy.sparse.csr_array(members.T, dtype=np.int64)
-        sketches = rows @ copies.sketch(lifted[:, self._lift.random])
-        several = (lifted.sum(axis=0), (rows @ rows.T).toarray()) if self._multi_label else ()
-        new = Sums(classes, members.sum(0), rows @ lifted, sketches, np.zeros(0), len(y), *several)
-        self._sums = new if self._sums is None else self._sums.plus(new)
+        classes, members = labels.tabulate_members(y)
+        by_class = scipy.sparse.csr_array(members.T, dtype=np.int64)
+        sketches = by_class @ copies.sketch(lifted[:, self._lift.random])
+        sums = Sums(classes, members.sum(0), by_class @ lifted, sketches, np.zeros(0), len(y))
+        if self._multi_label:
+            together = (by_class @ by_class.T).toarray()
+            sums = dataclasses.replace(sums, overall=lifted.sum(axis=0), together=together)
+        if self._sums is not None:
+            sums = self._sums.plus(sums)
+        self._sums = sums
         self._upper = add_products(self._upper, lifted)
 
     def result(self) -> Sums:
         """Returns the sums so far, of at least one example."""
         assert self._sums is not None
-        return dataclasses.replace(self._sums, products=packed(self._upper))
+        return dataclasses.replace(self._sums, products=pack_triangle(self._upper))
 
 
 def add_products(upper: np.ndarray, rows: np.ndarray, weight: float = 1.0) -> np.ndarray:
@@ -167,6 +200,11 @@ def add_products(upper: np.ndarray, rows: np.ndarray, weight: float = 1.0) -> np
     return blas.dsyrk(weight, rows.T, beta=1.0, c=upper, overwrite_c=True)
 
 
-def packed(upper: np.ndarray) -> np.ndarray:
+def pack_triangle(upper: np.ndarray) -> np.ndarray:
     """Returns a matrix's upper triangle in the form of `Sums.products`."""
     return lapack.dtrttp(upper)[0]
+
+
+def count_packed_entries(columns: Any) -> Any:
+    """Returns how many entries the first columns of a packed triangle have. It takes arrays too."""
+    return columns * (columns + 1) // 2
