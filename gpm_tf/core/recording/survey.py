@@ -38,9 +38,10 @@ def check_threshold(value: Any) -> float:
 
 
 def check_max_rank(value: Any) -> int | float | None:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
-    if value is None or whole:
-        return None if value is None else int(value)
+    if value is None:
+        return None
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0:
+        return int(value)
     if isinstance(value, float) and 0 < value <= 1:
         return value
     raise ValueError(
@@ -50,45 +51,64 @@ def check_max_rank(value: Any) -> int | float | None:
 
 
 def check_count(value: Any, argument: str = "first_examples") -> int | None:
-    if value is not None and (not isinstance(value, numbers.Integral) or int(value) < 1):
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"`{argument}` must be a positive integer. Received: {value!r}")
-    return None if value is None else int(value)
+    return int(value)
 
 
 def rank_cap(max_rank: int | float | None, dim: int) -> int | None:
-    return max(1, int(max_rank * dim)) if isinstance(max_rank, float) else max_rank
+    """Returns `max_rank` as a number of directions. A float is a share of `dim`."""
+    if isinstance(max_rank, float):
+        return max(1, int(max_rank * dim))
+    return max_rank
 
 
-def select(roots: list[keras.Layer], item: Any, argument: str) -> list[keras.Layer]:
+def factor_widths(site: Site) -> list[int]:
+    """Returns the widths of those Kronecker factors of a site that have eigenvectors.
+
+    A table's input factor is diagonal, and so is a vector's output factor.
+    """
+    widths = []
+    if not site.lookup:
+        widths.append(site.dim)
+    if site.dim > 1:
+        widths.append(site.kernel.out)
+    return widths
+
+
+def select(roots: list[keras.Layer], choice: Any, argument: str) -> list[keras.Layer]:
     """Returns the layers that a layer, a name or a path stands for, with all layers within."""
     layers = internals.all_layers(*roots)
-    if isinstance(item, str):
+    if isinstance(choice, str):
         paths = {key: path for root in roots for key, path in layer_paths(root).items()}
-        found = [layer for layer in layers if item in (layer.name, paths[id(layer)])]
-    elif isinstance(item, keras.Layer):
-        found = [item]
+        selected = [layer for layer in layers if choice in (layer.name, paths[id(layer)])]
+    elif isinstance(choice, keras.Layer):
+        selected = [choice]
     else:
-        raise TypeError(f"`{argument}` takes layers or their names. Received: {item!r}")
+        raise TypeError(f"`{argument}` takes layers or their names. Received: {choice!r}")
     known = {id(layer) for layer in layers}
-    found = [layer for layer in internals.all_layers(*found) if id(layer) in known]
-    if not found:
+    selected = [layer for layer in internals.all_layers(*selected) if id(layer) in known]
+    if not selected:
         names = listed([layer.name for layer in layers], 30)
         raise ValueError(
-            f"`{argument}` names '{getattr(item, 'name', item)}', which is not in the model. "
+            f"`{argument}` names '{getattr(choice, 'name', choice)}', which is not in the model. "
             f"Its layers are: {names}."
         )
-    return found
+    return selected
 
 
-def weights_of(model: keras.Layer, chosen: Selection, argument: str) -> set[int]:
+def _select_weights(model: keras.Layer, chosen: Selection, argument: str) -> set[int]:
     """Returns the ids of the weights that a selection covers."""
-    single = isinstance(chosen, str | keras.Layer | keras.Variable)
+    if isinstance(chosen, str | keras.Layer | keras.Variable):
+        chosen = [chosen]
     weights: list[keras.Variable] = []
-    for item in [chosen] if single else chosen or ():
-        if isinstance(item, keras.Variable):
-            weights.append(item)
+    for choice in chosen or ():
+        if isinstance(choice, keras.Variable):
+            weights.append(choice)
         else:
-            for layer in select([model], item, argument):
+            for layer in select([model], choice, argument):
                 weights.extend(internals.own_weights(layer).values())
     return {id(weight) for weight in weights}
 
@@ -101,31 +121,30 @@ def per_layer(
     check: Callable[[Any], T],
 ) -> dict[int, T]:
     """Spreads one value, a list in the model's order, or a dict by layer or name, over `layers`."""
-    names = listed([layer.name for layer in layers], 30)
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, Mapping):
         given = {
-            id(layer): check(item)
-            for key, item in value.items()
+            id(layer): check(setting)
+            for key, setting in value.items()
             for layer in select(roots, key, argument)
         }
-        missing = [layer.name for layer in layers if id(layer) not in given]
+        missing = [layer for layer in layers if id(layer) not in given]
         if missing and argument in ("threshold", "alpha"):
-            raise ValueError(
-                f"`{argument}` has no value for: {listed(missing)}. Add or exclude them."
-            )
-        return {
-            id(layer): given[id(layer)] if id(layer) in given else check(None) for layer in layers
-        }
+            names = listed([layer.name for layer in missing])
+            raise ValueError(f"`{argument}` has no value for: {names}. Add or exclude them.")
+        for layer in missing:
+            given[id(layer)] = check(None)
+        return {id(layer): given[id(layer)] for layer in layers}
     if isinstance(value, Iterable) and not isinstance(value, str):
-        values = [check(item) for item in value]
+        values = list(map(check, value))
         if len(values) != len(layers):
+            names = listed([layer.name for layer in layers], 30)
             raise ValueError(
                 f"`{argument}` has {len(values)} values, but there are {len(layers)} layers to "
                 f"project: {names}. Give one value, or one for each."
             )
-        return {id(layer): item for layer, item in zip(layers, values, strict=True)}
+        return dict(zip(map(id, layers), values, strict=True))
     return dict.fromkeys(map(id, layers), check(value))
 
 
@@ -139,13 +158,18 @@ def rule_per_layer(
     return {key: dataclasses.replace(rule, alpha=alpha) for key, alpha in alphas.items()}
 
 
+# Reasons why a weight cannot be projected.
 NORMALISATION = "normalisation"
 NOT_TRAINED = "not trainable"
 LEARNED_INPUT = "a learned token"
 TIED = "tied: also used outside its layer"
-# Under the anchored rule, eigenvectors may take this share of the recorded weights' size, or this
-# many numbers if that is more. No matrix keeps fewer than `MIN_RANK` on either side.
-VECTORS_SHARE, VECTORS_FLOOR, MIN_RANK = 0.75, 2**20, 32
+
+# Under the anchored rule, eigenvectors may take this share of the recorded weights' size.
+VECTORS_SHARE = 0.75
+# In a small model they may take this many numbers, though that is more than their share.
+VECTORS_FLOOR = 2**20
+# The budget never lowers a Kronecker factor below this many eigenvectors.
+MIN_RANK = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,8 +235,11 @@ class Survey:
             raise TypeError(
                 "Pass a Keras model first, and then its data. Received: " + type(model).__name__
             )
-        self.model, self.request, self.rule = model, request, rule
-        self.layers, self.paths = weighted_layers(model), layer_paths(model)
+        self.model = model
+        self.request = request
+        self.rule = rule
+        self.layers = weighted_layers(model)
+        self.paths = layer_paths(model)
         if not self.layers:
             raise ValueError(
                 f"Model '{model.name}' has no weights yet. Build and train it before its memory."
@@ -226,8 +253,8 @@ class Survey:
         for argument in "patches_per_image", "steps", "keep":
             check_count(getattr(request, argument), argument)
         self.rehearses = bool(getattr(rule, "rehearse", False))
-        everything = isinstance(request.threshold, numbers.Real) and request.threshold == 1
-        self.conceals = request.threshold is None or (rule.needs_errors and not everything)
+        protects_all = isinstance(request.threshold, numbers.Real) and request.threshold == 1
+        self.conceals = request.threshold is None or (rule.needs_errors and not protects_all)
         if request.keep and not self.rehearses:
             raise ValueError('Only a rule that rehearses can use `keep`. Pass rule="anchored".')
         check_kinds(request.outputs)
@@ -235,21 +262,28 @@ class Survey:
             id(weight) for layer in self.layers for weight in internals.own_weights(layer).values()
         )
         self.shared = {key for key, count in owners.items() if count > 1}
-        self.left_out = self._left_out()
+        self.left_out = self._find_left_out()
         self.obstacles: dict[int, str] = {}
-        self.targets = self._targets({id(layer): self._inspect(layer) for layer in self.layers})
+        self.targets = self._make_targets()
+
+    @property
+    def has_quantized(self) -> bool:
+        """Whether any of the targets is quantized."""
+        return any(target.site.quantized for target in self.targets)
 
     def limit_rank(self, rank: int) -> None:
         """Lowers the default number of eigenvectors."""
         if self.request.max_rank is None:
             self.targets = [dataclasses.replace(target, cap=rank) for target in self.targets]
 
-    def _left_out(self) -> dict[int, str]:
-        include, left_out = self.request.include, {}
+    def _find_left_out(self) -> dict[int, str]:
+        """Returns why `include` or `exclude` leaves a weight out, by the weight's id."""
+        include = self.request.include
+        left_out = {}
         by_trainable = isinstance(include, str) and include == "trainable"
         chosen = None
         if include is not None and not by_trainable:
-            chosen = weights_of(self.model, include, "include")
+            chosen = _select_weights(self.model, include, "include")
         training = set(map(id, self.model.trainable_weights))
         for layer in self.layers:
             weights = list(map(id, internals.own_weights(layer).values()))
@@ -259,70 +293,100 @@ class Survey:
             moving = layer.trainable and not layer.trainable_weights and rewrites_itself(layer)
             if by_trainable and training.isdisjoint(weights) and not moving:
                 left_out.update(dict.fromkeys(weights, SKIPPED))
-        excluded = weights_of(self.model, self.request.exclude, "exclude")
+        excluded = _select_weights(self.model, self.request.exclude, "exclude")
         return left_out | dict.fromkeys(excluded, "excluded")
 
     def _inspect(self, layer: keras.Layer) -> tuple[list[Site], list[Site]]:
         """Notes the layer's obstacles. Returns its sites to record, and those that are loose."""
+        reason = "not a matrix"  # Why a weight that is in no site cannot be projected.
         try:
-            sites, reason = sites_of(layer), "not a matrix"
+            sites = sites_of(layer)
         except Unprojectable as error:
-            sites, reason = [], str(error)
+            sites = []
+            reason = str(error)
         wraps = isinstance(layer, keras.layers.Wrapper)  # Spectral normalisation holds a kernel.
         if type(layer).__name__.endswith(("Normalization", "Norm")) and not wraps:
             reason = NORMALISATION
-        for site in sites:
+        for site in sites:  # A bias is left out with its kernel.
             if why := self.left_out.get(id(site.kernel.variable)):
                 self.left_out.update(dict.fromkeys(map(id, site.variables), why))
-        in_sites = {id(variable) for site in sites for variable in site.variables}
-        under_lora = {id(site.kernel.variable) for site in sites if site.lora}
-        state = set(map(id, internals.state_weights(layer)))
-        inert = bool(getattr(layer, "quantization_mode", None)) or not rewrites_itself(layer)
-        for key, weight in internals.own_weights(layer).items():
-            if id(weight) in state and (inert or id(weight) in in_sites):
-                if id(weight) not in in_sites or "float" not in weight.dtype:
-                    self.obstacles[id(weight)] = NOT_TRAINED
-            elif "float" not in weight.dtype:
-                self.obstacles[id(weight)] = NOT_TRAINED
-            elif id(weight) not in in_sites:
-                is_token = key.endswith("_token") and math.prod(weight.shape[:-1]) == 1
-                self.obstacles.setdefault(id(weight), LEARNED_INPUT if is_token else reason)
-            elif why := self._overwritten(weight):
-                self.obstacles[id(weight)] = NOT_TRAINED if id(weight) in under_lora else why
-        loose = loose_sites(layer, sites) if self.rule.needs_errors else []
-        loose = [site for site in loose if not self._overwritten(site.kernel.variable)]
+        self._note_obstacles(layer, sites, reason)
+        loose = []
+        if self.rule.needs_errors:
+            loose = [
+                site
+                for site in loose_sites(layer, sites)
+                if not self._why_overwritten(site.kernel.variable)
+            ]
         return (
             [site for site in sites if id(site.kernel.variable) not in self.left_out],
             [site for site in loose if id(site.kernel.variable) not in self.left_out],
         )
 
-    def _targets(self, found: dict[int, tuple[list[Site], list[Site]]]) -> list[Target]:
-        request, roots = self.request, [self.model]
-        projected = [layer for layer in self.layers if found[id(layer)][0]]
+    def _note_obstacles(self, layer: keras.Layer, sites: list[Site], reason: str) -> None:
+        """Notes why each weight cannot be projected. `reason` is for those outside the `sites`."""
+        in_sites = {id(variable) for site in sites for variable in site.variables}
+        under_lora = {id(site.kernel.variable) for site in sites if site.lora}
+        state = set(map(id, internals.state_weights(layer)))
+        inert = bool(getattr(layer, "quantization_mode", None)) or not rewrites_itself(layer)
+        for name, weight in internals.own_weights(layer).items():
+            key = id(weight)
+            if "float" not in weight.dtype or (inert and key in state and key not in in_sites):
+                self.obstacles[key] = NOT_TRAINED
+            elif key not in in_sites:
+                is_token = name.endswith("_token") and math.prod(weight.shape[:-1]) == 1
+                obstacle = LEARNED_INPUT if is_token else reason
+                self.obstacles.setdefault(key, obstacle)
+            elif key not in state:
+                why = self._why_overwritten(weight)
+                if why:
+                    self.obstacles[key] = NOT_TRAINED if key in under_lora else why
+
+    def _make_targets(self) -> list[Target]:
+        """Lists the matrices to record, each with its layer's settings."""
+        request = self.request
+        roots = [self.model]
+        projected = []
+        recorded = []
+        for layer in self.layers:
+            sites, loose = self._inspect(layer)
+            if sites:
+                projected.append(layer)
+            for site in sites + loose:
+                if site.coarse or not self._why_overwritten(site.kernel.variable):
+                    recorded.append((layer, site, site in loose))
+
         threshold = self.rule.threshold if request.threshold is None else request.threshold
         thresholds = per_layer(threshold, projected, roots, "threshold", check_threshold)
         rules = rule_per_layer(self.rule, projected, roots)
         caps = per_layer(request.max_rank, projected, roots, "max_rank", check_max_rank)
         limits = per_layer(request.first_examples, projected, roots, "first_examples", check_count)
-        pairs = [
-            (layer, site)
-            for layer in self.layers
-            for sites in found[id(layer)]
-            for site in sites
-            if site.coarse or not self._overwritten(site.kernel.variable)
-        ]
-        affordable = _affordable_rank([s for _, s in pairs]) if self.rule.needs_errors else None
+        affordable = None
+        if self.rule.needs_errors:
+            affordable = _find_affordable_rank([site for _, site, _ in recorded])
+
         targets = []
-        for layer, site in pairs:
-            key, anchored = id(layer), self.rule.needs_errors and not site.quantized
-            width = max(site.dim, site.kernel.out) if anchored else site.dim
-            cap = rank_cap(caps.get(key), width) or (affordable if anchored else None)
-            settings = rules.get(key, self.rule), thresholds.get(key, 1.0), cap, limits.get(key)
-            path, loose = f"{self.paths[key]}/{site.name}", site in found[key][1]
-            targets.append(Target(layer, site, path, loose, *settings, request.threshold is None))
+        for layer, site, is_loose in recorded:
+            key = id(layer)
+            if self.rule.needs_errors and not site.quantized:
+                cap = rank_cap(caps.get(key), max(site.dim, site.kernel.out)) or affordable
+            else:
+                cap = rank_cap(caps.get(key), site.dim)
+            target = Target(
+                layer,
+                site,
+                path=f"{self.paths[key]}/{site.name}",
+                loose=is_loose,
+                rule=rules.get(key, self.rule),
+                threshold=thresholds.get(key, 1.0),
+                cap=cap,
+                first_examples=limits.get(key),
+                centred=request.threshold is None,
+            )
+            targets.append(target)
         return targets
 
-    def _overwritten(self, weight: keras.Variable) -> str | None:
+    def _why_overwritten(self, weight: keras.Variable) -> str | None:
         """Says what would undo a weight's protection after each step, if anything would."""
         if weight.constraint is not None and not self.rule.needs_errors:
             return 'its constraint would undo the projection; rule="anchored" keeps it'
@@ -333,13 +397,14 @@ class Survey:
         return None
 
 
-def _affordable_rank(sites: list[Site]) -> int:
+def _find_affordable_rank(sites: list[Site]) -> int:
     """Returns the highest rank at which the eigenvectors of all sites stay within their budget."""
     weights = sum(site.kernel.groups * site.dim * site.kernel.out for site in sites)
-    sides = [(site.kernel.groups, site.kernel.out) for site in sites if site.dim > 1]
-    sides += [(site.kernel.groups, site.dim) for site in sites if not site.lookup]
-    rank = max([MIN_RANK, *(width for _, width in sides)])
     budget = max(VECTORS_FLOOR, VECTORS_SHARE * weights)
-    while rank > MIN_RANK and sum(g * width * min(rank, width) for g, width in sides) > budget:
-        rank = max(MIN_RANK, (rank - 1) // 16 * 16)
+    factors = [(site.kernel.groups, width) for site in sites for width in factor_widths(site)]
+    rank = max([MIN_RANK, *(width for _, width in factors)])
+    while rank > MIN_RANK:
+        if sum(groups * width * min(rank, width) for groups, width in factors) <= budget:
+            break
+        rank = max(MIN_RANK, (rank - 1) // 16 * 16)  # The next lower multiple of 16.
     return rank
