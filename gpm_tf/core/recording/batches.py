@@ -23,26 +23,33 @@ Data: TypeAlias = Any
 
 # A stream of unknown length may never end, so it is read up to this many batches.
 MAX_UNKNOWN_BATCHES = 10_000
-# A batch that is cut from arrays has at most this many examples, and this many numbers. Examples
-# beyond the usual count may only fill it up to the lower number, as the rows of a table do.
-MAX_EXAMPLES, USUAL_EXAMPLES, MAX_NUMBERS, USUAL_NUMBERS = 1024, 256, 2**20, 2**15
-# A small batch has this many examples, or this many numbers if that is more.
-SMALL_EXAMPLES, SMALL_NUMBERS = 32, 2**17
-# A batch's tokens, whose activations decide the peak RAM: the more weights, the fewer.
-BATCH_TOKENS, TOKENS_BY_WEIGHTS = (256, 1024), 2**35
-_ENDLESS = (
-    "The data never ends, and all that is given is read. Pass one pass over it, such as "
-    "`dataset.take(n)`, or say how many batches to read with `steps`."
-)
-
+# A batch that is cut from arrays has at most this many examples.
+MAX_EXAMPLES = 1024
+# A batch of real-valued inputs has at most this many numbers.
+MAX_NUMBERS = 2**20
+# A batch has no more examples than this, unless they are as small as the rows of a table.
+USUAL_EXAMPLES = 256
+# Such small examples fill a batch up to this many numbers.
+USUAL_NUMBERS = 2**15
+# Where many small batches are preferred, each has this many examples.
+SMALL_EXAMPLES = 32
+# Small examples fill such a batch up to this many numbers.
+SMALL_NUMBERS = 2**17
+# The fewest and the most tokens in a batch of sequences, whose activations decide the peak RAM.
+BATCH_TOKENS = 256, 1024
+# Within that range, the tokens of a batch times the weights of the model come to this number.
+TOKENS_BY_WEIGHTS = 2**35
 
 # Types of packages that need not be installed: a module, and the way to the type within it.
-_DATASET, _DISTRIBUTED = "tensorflow:data.Dataset", "tensorflow:distribute.DistributedDataset"
-_LOADER, _SPARSE = "torch:utils.data.DataLoader", "tensorflow:SparseTensor"
+_DATASET = "tensorflow:data.Dataset"
+_DISTRIBUTED = "tensorflow:distribute.DistributedDataset"
+_SPARSE = "tensorflow:SparseTensor"
+_LOADER = "torch:utils.data.DataLoader"
 _ITERABLE = "torch:utils.data.IterableDataset"
 
 
 def _is(data: Any, kind: str) -> bool:
+    """Whether `data` is of one of the types above. It imports nothing."""
     module, name = kind.split(":")
     return module in sys.modules and isinstance(data, attrgetter(name)(sys.modules[module]))
 
@@ -109,56 +116,50 @@ class Batches:
         for name, value in ("batch_size", batch_size), ("steps", steps):
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
                 raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
-        self.repeatable, self.cut_short = not isinstance(data, Iterator), False
-        self._model, self._data, self._steps = model, data, steps
-        self._batch_size, self._largest, self._small = batch_size, largest, small
+        self.repeatable = not isinstance(data, Iterator)
+        self.cut_short = False
+        self._model = model
+        self._data = data
+        self._steps = steps
+        self._batch_size = batch_size
+        self._largest = largest
+        self._small = small
         self._is_raw = is_raw
         # The pairs that have been read ahead of a stream, and the rest of that reading.
         self._begun: tuple[list[Any], Iterator[Any]] | None = None
+        # Pairs of inputs and labels, unless the data is a stream.
         self._arrays: list[tuple[Any, Any]] | None = None
-        count = self._count()
+        if is_stream(data):
+            count = _count_batches(data)
+        else:
+            self._arrays = _to_array_pairs(model, data)
+            count = sum(len(self._find_starts(inputs)) for inputs, _ in self._arrays)
         if count == math.inf and steps is None:
-            raise ValueError(_ENDLESS)
-        self.count = steps if count is None else int(min(count, steps or count))
-
-    def _count(self) -> float | None:
-        data = self._data
-        if _is(data, _DISTRIBUTED):
-            return math.inf if data.cardinality == -1 else None
-        if _is(data, _LOADER):
-            return len(data) if hasattr(data.dataset, "__len__") else None
-        if _is(data, _DATASET):
-            known = int(data.cardinality())
-            return known if known >= 0 else math.inf if internals.never_ends(data) else None
-        if isinstance(data, keras.utils.PyDataset):
-            return math.inf if data.num_batches is None else data.num_batches
-        if isinstance(data, Iterator):
-            return math.inf if isinstance(data, itertools.cycle) else None
-        if not hasattr(data, "shape") and not isinstance(data, Mapping | list | tuple):
-            raise TypeError(
-                "`data` must be an array, a list or dict of arrays, a tf.data.Dataset, a PyDataset,"
-                f" a DataLoader or an iterator of batches. Received: {type(data).__name__}"
+            raise ValueError(
+                "The data never ends, and all that is given is read. Pass one pass over it, such "
+                "as `dataset.take(n)`, or say how many batches to read with `steps`."
             )
-        pairs = (_split(self._model, item) for item in _listed_batches(self._model, data))
-        self._arrays = [(_as_arrays(self._model, x), y) for x, y in pairs]
-        return sum(len(self._starts(x)) for x, _ in self._arrays)
+        self.count = steps
+        if count is not None:
+            self.count = int(min(count, steps or count))
 
     @property
     def examples(self) -> int:
         """The number of examples, if the data is arrays. Otherwise 0."""
-        return sum(self._starts(x).stop for x, _ in self._arrays or ())
+        return sum(self._find_starts(inputs).stop for inputs, _ in self._arrays or ())
 
     def leading(self, examples: int) -> list[Any]:
         """Returns the first batches' inputs, with so many examples. The next read has them too."""
-        ahead, rest = self._begun or ([], iter(self._pairs(False)))
+        ahead, rest = self._begun or ([], self._read_pairs(with_labels=False))
         if self._arrays is None:
             self._begun = ahead, rest
-        batches = [inputs for inputs, _ in self._converted(ahead)]
+        batches = [inputs for inputs, _ in self._convert(ahead)]
         while sum(map(size_of, batches)) < examples and len(ahead) != self.count:
-            if (pair := next(rest, None)) is None:
+            pair = next(rest, None)
+            if pair is None:
                 break
             ahead.append(pair)
-            batches += [inputs for inputs, _ in self._converted([pair])]
+            batches += [inputs for inputs, _ in self._convert([pair])]
         return batches
 
     def inputs(self, progress: str | None = None) -> Iterator[Any]:
@@ -169,15 +170,20 @@ class Batches:
         """Yields each batch's inputs with its labels, or with `None` if it has none."""
         return self._read(True, progress)
 
-    def _read(self, labels: bool, progress: str | None) -> Iterator[tuple[Any, Any]]:
-        pairs = itertools.chain(*(self._begun or [self._pairs(labels)]))
-        self._begun = None
-        limited = itertools.islice(pairs, MAX_UNKNOWN_BATCHES if self.count is None else self.count)
+    def _read(self, with_labels: bool, progress: str | None) -> Iterator[tuple[Any, Any]]:
+        if self._begun is None:
+            pairs = self._read_pairs(with_labels)
+        else:
+            pairs = itertools.chain(*self._begun)
+            self._begun = None
+        limit = MAX_UNKNOWN_BATCHES if self.count is None else self.count
+        limited = itertools.islice(pairs, limit)
         with messages.progress(limited, progress, bool(progress), self.count) as shown:
-            yield from self._converted(shown)
+            yield from self._convert(shown)
         self.cut_short = self.count is None and next(pairs, None) is not None
 
-    def _converted(self, pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    def _convert(self, pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        """Turns the inputs into the tensors that the model takes, and skips empty batches."""
         for inputs, labels in pairs:
             inputs = tree.map_structure(_to_tensor, inputs)
             first = tree.flatten(inputs)[0]
@@ -189,38 +195,47 @@ class Batches:
                 inputs = hub.preprocessed(self._model, inputs)
             yield inputs, labels
 
-    def _pairs(self, labels: bool) -> Iterable[tuple[Any, Any]]:
-        data, elements = self._data, self._data
+    def _read_pairs(self, with_labels: bool) -> Iterator[tuple[Any, Any]]:
+        """Starts a reading of the data, as pairs of a batch's inputs and its labels."""
         if self._arrays is not None:
-            return (
-                pair for x, y in self._arrays for pair in self._slices(x, y if labels else None)
-            )
+            return self._cut_arrays(self._arrays, with_labels)
+        data = self._data
+        elements = data
         if _is(data, _DISTRIBUTED):
-            elements = _local_batches(data)
-        elif _is(data, _LOADER):  # It makes a list of each tuple.
-            elements = (tuple(one) if isinstance(one, list) else one for one in data)
+            elements = _yield_local_batches(data)
+        elif _is(data, _LOADER):
+            elements = map(_restore_tuple, data)
         elif isinstance(data, keras.utils.PyDataset):
             elements = (data[index] for index in range(self.count or 0))
-        return (_split(self._model, element) for element in elements)
+        return (_split_labels(self._model, element) for element in elements)
 
-    def _slices(self, inputs: Any, labels: Any) -> Iterator[tuple[Any, Any]]:
-        starts = self._starts(inputs)
-        if labels is not None and len(labels := np.asarray(labels)) != starts.stop:
-            raise ValueError(f"There are {starts.stop} inputs and {len(labels)} labels.")
-        for start in starts:
-            rows = slice(start, start + starts.step)
-            batch = tree.map_structure(lambda leaf, rows=rows: take(leaf, rows), inputs)
-            yield batch, None if labels is None else labels[rows]
+    def _cut_arrays(
+        self, arrays: list[tuple[Any, Any]], with_labels: bool
+    ) -> Iterator[tuple[Any, Any]]:
+        for inputs, labels in arrays:
+            starts = self._find_starts(inputs)
+            has_labels = with_labels and labels is not None
+            if has_labels:
+                labels = np.asarray(labels)
+                if len(labels) != starts.stop:
+                    raise ValueError(f"There are {starts.stop} inputs and {len(labels)} labels.")
+            for start in starts:
+                rows = slice(start, start + starts.step)
+                batch_labels = labels[rows] if has_labels else None
+                yield slice_batch(inputs, rows), batch_labels
 
-    def _starts(self, inputs: Any) -> range:
+    def _find_starts(self, inputs: Any) -> range:
+        """Returns the index of each batch's first example. The range's step is the batch size."""
         leaves = tree.flatten(inputs)
-        lengths = {int(leaf.shape[0]) if len(leaf.shape) else 0 for leaf in leaves}
+        lengths = set(map(_count_rows, leaves))
         if len(lengths) > 1:
             raise ValueError(f"The inputs must have equal lengths. Received: {sorted(lengths)}")
-        length, fixed = max(lengths, default=0), _fixed_size(self._model)
-        if not (size := self._batch_size or fixed):
-            size = _default_size(self._model, leaves, self._largest, self._small)
-            size = size if self._steps else _evened(size, length)
+        length = max(lengths, default=0)
+        size = self._batch_size or _find_fixed_size(self._model)
+        if not size:
+            size = _choose_size(self._model, leaves, self._largest, self._small)
+            if not self._steps:
+                size = _even_out(size, length)
         return range(0, length, size)
 
 
@@ -233,12 +248,52 @@ def take(array: Any, rows: slice) -> Any:
     """Returns some of the examples in an array or tensor."""
     if not _is(array, _SPARSE):
         return array[rows]
-    start, rest = rows.start or 0, list(array.shape[1:])
+    start = rows.start or 0
+    rest = list(array.shape[1:])
     cut = sys.modules["tensorflow"].sparse.slice
     return cut(array, [start, *[0] * len(rest)], [rows.stop - start, *rest])
 
 
-def _local_batches(data: Any) -> Iterator[Any]:
+def slice_batch(batch: Any, rows: slice) -> Any:
+    """Returns some of the examples in each of a batch's arrays."""
+    return tree.map_structure(lambda leaf: take(leaf, rows), batch)
+
+
+def _count_rows(array: Any) -> int:
+    if not len(array.shape):
+        return 0
+    return int(array.shape[0])
+
+
+def _count_batches(stream: Data) -> float | None:
+    """Returns a stream's length: infinite if it never ends, and `None` if it is unknown."""
+    if _is(stream, _DISTRIBUTED):
+        never_ends = stream.cardinality == -1
+    elif _is(stream, _LOADER):
+        return len(stream) if hasattr(stream.dataset, "__len__") else None
+    elif _is(stream, _DATASET):
+        cardinality = int(stream.cardinality())
+        if cardinality >= 0:
+            return cardinality
+        never_ends = internals.never_ends(stream)
+    elif isinstance(stream, keras.utils.PyDataset):
+        if stream.num_batches is not None:
+            return stream.num_batches
+        never_ends = True
+    else:
+        never_ends = isinstance(stream, itertools.cycle)
+    return math.inf if never_ends else None
+
+
+def _restore_tuple(element: Any) -> Any:
+    """A DataLoader makes a list of each `(x, y)`."""
+    if isinstance(element, list):
+        return tuple(element)
+    return element
+
+
+def _yield_local_batches(data: Any) -> Iterator[Any]:
+    """Yields the batch of each local replica, from a distributed dataset."""
     for element in data:
         parts = [getattr(leaf, "values", (leaf,)) for leaf in tree.flatten(element)]
         for replica in zip(*parts, strict=True):
@@ -247,80 +302,109 @@ def _local_batches(data: Any) -> Iterator[Any]:
 
 def _symbolic_inputs(model: keras.Layer) -> list[Any]:
     """Returns the inputs that the data must match, if they are known."""
-    return [] if hub.has_preprocessor(model) else list(getattr(model, "inputs", None) or [])
+    if hub.has_preprocessor(model):
+        return []
+    return list(getattr(model, "inputs", None) or [])
 
 
-def _split(model: keras.Layer, element: Any) -> tuple[Any, Any]:
+def _split_labels(model: keras.Layer, element: Any) -> tuple[Any, Any]:
     """Returns inputs and labels. A tuple is `(x, y, ...)`, unless it is one array per input."""
     if not isinstance(element, tuple) or not element:
         return element, None
-    flat = not any(tree.is_nested(item) for item in element)
-    if flat and len(element) == len(_symbolic_inputs(model)) > 1:
+    is_flat = not any(map(tree.is_nested, element))
+    if is_flat and len(element) == len(_symbolic_inputs(model)) > 1:
         return element, None
     if len(element) > 3:
         raise ValueError(
             f"A tuple is `(x, y)` or `(x, y, sample_weight)`, but this one has {len(element)} "
             "items. Pass several batches as a list."
         )
-    return element[0], element[1] if len(element) > 1 else None
+    if len(element) == 1:
+        return element[0], None
+    return element[0], element[1]
 
 
-def _listed_batches(model: keras.Layer, data: Data) -> list[Any]:
-    """A list is a list of batches if each of its items has all of the model's inputs."""
+def _to_array_pairs(model: keras.Layer, data: Data) -> list[tuple[Any, Any]]:
+    """Returns data that is no stream as pairs of inputs and labels, to be cut into batches."""
+    if not hasattr(data, "shape") and not isinstance(data, Mapping | list | tuple):
+        raise TypeError(
+            "`data` must be an array, a list or dict of arrays, a tf.data.Dataset, a PyDataset,"
+            f" a DataLoader or an iterator of batches. Received: {type(data).__name__}"
+        )
+    if not _is_list_of_batches(model, data):
+        data = [data]
+    pairs = (_split_labels(model, element) for element in data)
+    return [(_fit_to_inputs(model, _to_arrays(inputs)), labels) for inputs, labels in pairs]
+
+
+def _is_list_of_batches(model: keras.Layer, data: Data) -> bool:
+    """Whether `data` is a list in which each element has all of the model's inputs."""
     ranks = sorted(len(symbolic.shape) for symbolic in _symbolic_inputs(model))
 
-    def is_batch(item: Any) -> bool:
-        leaves = tree.flatten(_split(model, item)[0])
+    def is_batch(element: Any) -> bool:
+        leaves = tree.flatten(_split_labels(model, element)[0])
         return sorted(len(getattr(leaf, "shape", ())) for leaf in leaves) == ranks
 
-    return data if ranks and isinstance(data, list) and all(map(is_batch, data)) else [data]
+    return bool(ranks) and isinstance(data, list) and all(map(is_batch, data))
 
 
-def _as_arrays(model: keras.Layer, data: Any) -> Any:
-    def convert(data: Any) -> Any:
-        if isinstance(data, Mapping):
-            return {key: convert(value) for key, value in data.items()}
-        if isinstance(data, list | tuple):
-            if data and all(hasattr(item, "shape") or isinstance(item, Mapping) for item in data):
-                return type(data)(map(convert, data))
-            return np.asarray(data)
-        return data.to_numpy() if hasattr(data, "to_numpy") else data
+def _to_arrays(data: Any) -> Any:
+    """Turns lists of numbers and data frames into arrays, and keeps the structure around them."""
+    if isinstance(data, Mapping):
+        return {key: _to_arrays(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        if data and all(hasattr(part, "shape") or isinstance(part, Mapping) for part in data):
+            return type(data)(map(_to_arrays, data))
+        return np.asarray(data)
+    if hasattr(data, "to_numpy"):
+        return data.to_numpy()
+    return data
 
-    arrays, wanted = convert(data), _symbolic_inputs(model)
+
+def _fit_to_inputs(model: keras.Layer, arrays: Any) -> Any:
+    """Stacks a list of single examples, and refuses any other list of too many arrays."""
+    wanted = _symbolic_inputs(model)
     if not isinstance(arrays, list | tuple) or not wanted or len(arrays) <= len(wanted):
         return arrays
-    if len(wanted) == 1 and {np.ndim(one) for one in arrays} == {len(wanted[0].shape) - 1}:
-        return np.stack(arrays)  # A list of examples.
+    if len(wanted) == 1 and set(map(np.ndim, arrays)) == {len(wanted[0].shape) - 1}:
+        return np.stack(arrays)
     raise ValueError(
         f"The data is a list of {len(arrays)} items, and the model has {len(wanted)} inputs. Pass "
         "one array for each input, or a list of batches that each have all inputs."
     )
 
 
-def _fixed_size(model: keras.Layer) -> int | None:
-    return next((int(one.shape[0]) for one in _symbolic_inputs(model) if one.shape[0]), None)
+def _find_fixed_size(model: keras.Layer) -> int | None:
+    """Returns the batch size that the model was built for, if there is one."""
+    for symbolic in _symbolic_inputs(model):
+        if symbolic.shape[0]:
+            return int(symbolic.shape[0])
+    return None
 
 
-def _evened(size: int, length: int) -> int:
+def _even_out(size: int, length: int) -> int:
     """Returns a size near `size` that leaves no short last batch, if there is one.
 
     A short batch takes as many calls as a whole one, and JAX compiles each of them again for it.
     """
     fewest = max(1, math.ceil(length / size - 0.25))
-    counts = (count for count in range(fewest, 2 * fewest) if length % count == 0)
-    return next((length // n for n in counts), 0) or size
+    for count in range(fewest, 2 * fewest):
+        if length and length % count == 0:
+            return length // count
+    return size
 
 
-def _default_size(model: keras.Layer, leaves: list[Any], largest: int, small: bool) -> int:
+def _choose_size(model: keras.Layer, leaves: list[Any], largest: int, small: bool) -> int:
     """Takes large batches of small examples, and small ones of images and token sequences."""
-    entries = sum(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in leaves)
-    largest = min(largest, max(USUAL_EXAMPLES, USUAL_NUMBERS // max(1, entries)))
+    sizes = [math.prod(axis or 1 for axis in leaf.shape[1:]) for leaf in leaves]
+    numbers = max(1, sum(sizes))  # In one example.
+    largest = min(largest, max(USUAL_EXAMPLES, USUAL_NUMBERS // numbers))
     if small:
-        largest = min(largest, max(SMALL_EXAMPLES, SMALL_NUMBERS // max(1, entries)))
+        largest = min(largest, max(SMALL_EXAMPLES, SMALL_NUMBERS // numbers))
     if all("float" in str(leaf.dtype) or len(leaf.shape) > 3 for leaf in leaves):
-        return max(1, min(largest, MAX_NUMBERS // max(1, entries)))
+        return max(1, min(largest, MAX_NUMBERS // numbers))
     # Each token has activations, and in a language model a score for every word.
-    length = max(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in leaves)
+    length = max(sizes)
     if hub.has_preprocessor(model):
         length = getattr(model.preprocessor, "sequence_length", None) or length
     weights = sum(math.prod(weight.shape) for weight in model.weights)
@@ -331,7 +415,9 @@ def _default_size(model: keras.Layer, leaves: list[Any], largest: int, small: bo
 def _to_tensor(leaf: Any) -> Any:
     if keras.ops.is_tensor(leaf):
         return leaf
-    array = leaf.toarray() if hasattr(leaf, "toarray") else np.asarray(leaf)
+    if hasattr(leaf, "toarray"):  # A sparse matrix of SciPy's.
+        leaf = leaf.toarray()
+    array = np.asarray(leaf)
     if array.dtype == np.float64:  # As `fit` does.
         array = array.astype(keras.config.floatx())
     return backend.to_tensor(array)
