@@ -20,7 +20,7 @@ def make(survey: Survey, has_data: bool) -> OwnInputs | None:
         return None
     texts = writing.own_samples(model, request.seed)
     if texts is None and not has_data:
-        texts = _made_up_pairs(survey)
+        texts = _make_up_pairs(survey)
     if texts is not None:
         return OwnInputs("written", [texts], texts)
     if has_data or request.keep or not survey.rehearses:
@@ -32,7 +32,7 @@ def make(survey: Survey, has_data: bool) -> OwnInputs | None:
     return OwnInputs("refined", batches, np.concatenate(batches))
 
 
-def _made_up_pairs(survey: Survey) -> Any:
+def _make_up_pairs(survey: Survey) -> Any:
     """Returns an encoder-decoder's own sources and answers, or `None` for any other model."""
     pairs = writing.own_pairs(survey.model, survey.request.seed)
     if pairs is not None:

@@ -12,8 +12,9 @@ import keras
 
 from gpm_tf.core.backend import backend, internals
 
-# A recording changes settings of the whole process, such as TensorFlow's eager mode.
-_ONE_UPDATE = threading.RLock()
+# A recording changes settings of the whole process, such as TensorFlow's eager mode. So only one
+# update runs at a time.
+_UPDATE_LOCK = threading.RLock()
 # Under JAX these methods take the weights out of the model's variables while they run.
 _TAKING_WEIGHTS = "predict", "predict_on_batch", "evaluate", "test_on_batch"
 _WEIGHT_LOCKS: weakref.WeakKeyDictionary[keras.Layer, threading.RLock] = weakref.WeakKeyDictionary()
@@ -26,7 +27,7 @@ def _weight_lock(model: keras.Layer) -> threading.RLock:
 @contextlib.contextmanager
 def updating(model: keras.Layer) -> Iterator[None]:
     """Waits for any other update, and for any call that has taken the model's weights."""
-    with _ONE_UPDATE, _weight_lock(model):
+    with _UPDATE_LOCK, _weight_lock(model):
         yield
 
 
@@ -34,10 +35,10 @@ def extend(model: keras.Model) -> None:
     """Makes the methods that would take a model's weights away wait for its update."""
     if backend.stateless:
         for name in _TAKING_WEIGHTS:
-            internals.extend(model, name, _holding_weights)
+            internals.extend(model, name, _call_with_lock)
 
 
-def _holding_weights(
+def _call_with_lock(
     model: keras.Model, method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     with _weight_lock(model):
