@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import gpm_tf
 from gpm_tf.core.privacy import concealing
-from gpm_tf.core.privacy.copies import Distinct, marked_examples
+from gpm_tf.core.privacy.copies import Distinct, keep_marked
 from gpm_tf.core.privacy.screening import Screen
 from gpm_tf.core.subspace import Moment
 from tests.helpers import low_rank, normal
@@ -17,20 +17,20 @@ from tests.helpers import low_rank, normal
 
 def concealed(x, form):
     moment = Moment("rows", x[None]) if form == "rows" else Moment("gram", (x.T @ x)[None])
-    return concealing.concealed(moment, x.sum(axis=0)[None], len(x), concealing.power_sums(x[None]))
+    return concealing.conceal(moment, x.sum(axis=0)[None], len(x), concealing.sum_powers(x[None]))
 
 
 @hypothesis.given(st.integers(1, 8), st.floats(1e-3, 1e3), st.floats(-30, 30), st.integers(1, 199))
 def test_a_column_is_rare_below_five_holders_at_any_scale(holders, scale, offset, split):
     x = (scale * ((np.arange(200) < holders) + offset)).astype("f4")[None, :, None]
-    sums = concealing.power_sums(x[:, :split]) + concealing.power_sums(x[:, split:])
-    assert concealing.rare_columns(sums).item() == (holders < 5)
+    sums = concealing.sum_powers(x[:, :split]) + concealing.sum_powers(x[:, split:])
+    assert concealing.mark_rare_columns(sums).item() == (holders < 5)
 
 
 def test_only_sparse_data_needs_more_than_five_holders(rng):
     words = (np.arange(1000)[:, None] // 10 == np.arange(100)).astype("f4")  # Ten rows each.
     for x, rare in (words, 100), (np.c_[words[:, :3], normal(rng, 1000, 20)], 0):
-        assert concealing.rare_columns(concealing.power_sums(x[None])).sum() == rare
+        assert concealing.mark_rare_columns(concealing.sum_powers(x[None])).sum() == rare
 
 
 @pytest.mark.parametrize("form", ["rows", "gram"])
@@ -71,7 +71,7 @@ def test_a_category_that_is_rare_in_each_block_but_not_in_all_is_recorded(rng):
 def test_each_example_comes_once_in_order_and_in_whole_batches(values, size):
     x = np.array(values, "int32")
     batches = [{"a": one, "b": one.astype(str)} for one in np.split(x, range(size, len(x), size))]
-    found = list(marked_examples(distinct := Distinct(batches)))
+    found = list(keep_marked(distinct := Distinct(batches)))
     assert [v for one in found for v in np.array(one["a"])] == list(dict.fromkeys(values))
     assert distinct.examples == len(values)
     assert all(len(one["b"]) == size for one in found[:-2])
@@ -80,7 +80,7 @@ def test_each_example_comes_once_in_order_and_in_whole_batches(values, size):
 @pytest.mark.parametrize("form", [tf.sparse.from_dense, lambda x: tf.ragged.boolean_mask(x, x > 0)])
 def test_copies_are_dropped_from_sparse_and_ragged_batches_of_any_width(form):
     batches = np.array([[1, 2, 0], [3, 0, 0], [1, 2, 0]]), np.array([[3, 0], [4, 5]])
-    kept = marked_examples(Distinct({"x": form(x), "y": x[:, 0]} for x in batches))
+    kept = keep_marked(Distinct({"x": form(x), "y": x[:, 0]} for x in batches))
     first, second = kept
     assert type(first["x"]) is type(form(batches[0]))
     assert first["x"].values.numpy().tolist() == [1, 2, 3] and list(first["y"]) == [1, 3]
@@ -89,7 +89,7 @@ def test_copies_are_dropped_from_sparse_and_ragged_batches_of_any_width(form):
 
 def test_a_fixed_batch_size_is_filled_up_with_other_examples_than_the_copies():
     x = np.array([[1, 2, 3, 4], [9, 9, 9, 9], [9, 9, 9, 1]])
-    batches = marked_examples(Distinct(x), whole=True)
+    batches = keep_marked(Distinct(x), whole=True)
     assert [list(np.array(batch)) for batch in batches] == [[1, 2, 3, 4], [9, 1, 2, 3]]
 
 

@@ -16,19 +16,19 @@ Holdings: TypeAlias = scipy.sparse.csr_array
 BLOCK_TEXTS = 1024
 
 
-def near_copies(tables: Sequence[Holdings]) -> np.ndarray:
+def mark_near_copies(tables: Sequence[Holdings]) -> np.ndarray:
     """Marks all but the first example of each clump of at least `MIN_HOLDERS` near copies.
 
-    A token that a share p of the n examples have tells -log p about one. Two examples are near
-    copies if they share most of what each tells, and more than the 2 log n that chance could give
-    to some pair.
+    A token that a share p of the n examples have carries -log p of information: its inverse
+    document frequency. Two examples are near copies if they share most of the information of each,
+    and more than the 2 log n that chance could give to some pair.
     """
     holdings = scipy.sparse.hstack(tables, format="csr")
     count = holdings.shape[0]
     surprise = np.log(count / np.maximum(holdings.sum(axis=0), 1)).astype(np.float32)
-    told = holdings @ surprise
-    needed = np.maximum(told / 2, 2 * np.log(count))
-    candidates = np.flatnonzero(told > needed)
+    information = holdings @ surprise
+    needed = np.maximum(information / 2, 2 * np.log(count))
+    candidates = np.flatnonzero(information > needed)
     candidates = candidates[np.argsort(_min_hash(holdings[candidates], surprise), kind="stable")]
     marks = np.zeros(count, bool)
     for block in np.array_split(candidates, max(1, len(candidates) // BLOCK_TEXTS)):

@@ -42,18 +42,18 @@ class Distinct:
 
     def __iter__(self) -> Iterator[Marked]:
         for batch in self._source:
-            marks = self._new(batch)
+            marks = self._mark_new(batch)
             marks &= self._rng.random(len(marks)) < self._share
             self.examples += len(marks)
             yield batch, marks
 
-    def _new(self, batch: Any) -> np.ndarray:
+    def _mark_new(self, batch: Any) -> np.ndarray:
         leaves = tree.flatten(batch)
         if not has_rows(batch):
             return np.ones(leaves[0].shape[0], bool)
         new = []
         for example in zip(*map(backend.examples_of, leaves), strict=True):
-            key = hash(tuple(map(_content, example)))
+            key = hash(tuple(map(_to_hashable, example)))
             new.append(key not in self._seen)
             if len(self._seen) < MAX_REMEMBERED:
                 self._seen.add(key)
@@ -66,12 +66,14 @@ def has_rows(batch: Any) -> bool:
     return all(map(len, shapes)) and len({shape[0] for shape in shapes}) == 1
 
 
-def _content(value: Any) -> bytes | str:
+def _to_hashable(value: Any) -> bytes | str:
     array = np.asarray(value)
-    return repr(array.tolist()) if array.dtype.kind in "OSUT" else array.tobytes()
+    if array.dtype.kind in "OSUT":  # The bytes of objects and strings may be pointers or padding.
+        return repr(array.tolist())
+    return array.tobytes()
 
 
-def marked_examples(source: Iterable[Marked], whole: bool = False) -> Iterator[Any]:
+def keep_marked(source: Iterable[Marked], whole: bool = False) -> Iterator[Any]:
     """Yields batches of the marked examples alone.
 
     What is left of a batch waits for the next one, so that batches keep their size: JAX compiles
@@ -84,15 +86,15 @@ def marked_examples(source: Iterable[Marked], whole: bool = False) -> Iterator[A
     queue = _Queue(whole)
     for batch, marks in source:
         if not queue.fits(batch):
-            yield from queue.rest()
+            yield from queue.flush()
         if not has_rows(batch) or (marks.all() and queue.is_empty):
-            queue.follow(batch)
+            queue.note_passed(batch)
             yield batch
         elif all(map(backend.is_dense, tree.flatten(batch))):
             yield from queue.add(batch, marks)
         elif marks.any():
             yield tree.map_structure(lambda leaf, marks=marks: backend.select(leaf, marks), batch)
-    yield from queue.rest()
+    yield from queue.flush()
 
 
 class _Queue:
@@ -101,55 +103,57 @@ class _Queue:
     def __init__(self, whole: bool) -> None:
         self._whole = whole
         self._waiting: list[np.ndarray] = []
-        self._like: Any = None  # The last batch that was added.
-        self._passed: Any = None  # The last batch that was passed on.
+        self._last_added: Any = None
+        self._last_passed: Any = None
 
     @property
     def is_empty(self) -> bool:
         return not self._waiting or not len(self._waiting[0])
 
     def fits(self, batch: Any) -> bool:
-        return self.is_empty or _shapes(batch) == _shapes(self._like)
+        return self.is_empty or _example_shapes(batch) == _example_shapes(self._last_added)
 
-    def follow(self, batch: Any) -> None:
-        self._passed = batch
+    def note_passed(self, batch: Any) -> None:
+        self._last_passed = batch
 
     def add(self, batch: Any, marks: np.ndarray) -> Iterator[Any]:
         """Takes the marked examples, and yields a batch if there are now enough."""
-        arrays = [array[marks] for array in _arrays(batch)]
+        arrays = [array[marks] for array in _to_arrays(batch)]
         if not self.is_empty:
-            arrays = _joined(self._waiting, arrays)
-        self._like = batch
+            arrays = _concatenate(self._waiting, arrays)
+        self._last_added = batch
         self._waiting = arrays
         if len(arrays[0]) >= len(marks):
             self._waiting = [array[len(marks) :] for array in arrays]
-            self._passed = self._packed([array[: len(marks)] for array in arrays])
-            yield self._passed
+            self._last_passed = self._pack([array[: len(marks)] for array in arrays])
+            yield self._last_passed
 
-    def rest(self) -> Iterator[Any]:
+    def flush(self) -> Iterator[Any]:
         """Yields those that still wait. A whole batch is filled up from the one before it."""
         if self.is_empty:
             return
         arrays = self._waiting
         if self._whole:
-            if self._passed is not None and _shapes(self._passed) == _shapes(self._like):
-                arrays = _joined(arrays, _arrays(self._passed))
-            rows = np.arange(tree.flatten(self._like)[0].shape[0]) % len(arrays[0])
+            if self._last_passed is not None and _example_shapes(
+                self._last_passed
+            ) == _example_shapes(self._last_added):
+                arrays = _concatenate(arrays, _to_arrays(self._last_passed))
+            rows = np.arange(tree.flatten(self._last_added)[0].shape[0]) % len(arrays[0])
             arrays = [array[rows] for array in arrays]
         self._waiting = []
-        yield self._packed(arrays)
+        yield self._pack(arrays)
 
-    def _packed(self, arrays: list[np.ndarray]) -> Any:
-        return tree.pack_sequence_as(self._like, list(map(backend.to_tensor, arrays)))
+    def _pack(self, arrays: list[np.ndarray]) -> Any:
+        return tree.pack_sequence_as(self._last_added, list(map(backend.to_tensor, arrays)))
 
 
-def _arrays(batch: Any) -> list[np.ndarray]:
+def _to_arrays(batch: Any) -> list[np.ndarray]:
     return [backend.examples_of(leaf) for leaf in tree.flatten(batch)]
 
 
-def _joined(first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarray]:
+def _concatenate(first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarray]:
     return [np.concatenate(pair) for pair in zip(first, second, strict=True)]
 
 
-def _shapes(batch: Any) -> list[tuple[int, ...]]:
+def _example_shapes(batch: Any) -> list[tuple[int, ...]]:
     return [tuple(getattr(leaf, "shape", ()))[1:] for leaf in tree.flatten(batch)]

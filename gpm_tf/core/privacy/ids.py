@@ -37,16 +37,16 @@ class Ids:
         if self.as_they_are:
             return values
         in_sequences = self.in_sequences and values.shape[1] > 1
-        is_rare = tokens.rare_entries(values, in_sequences) & (values != 0)
+        is_rare = tokens.mark_rare_entries(values, in_sequences) & (values != 0)
         zeros = values == 0
         is_padding = zeros & (zeros[:, 1:] >= zeros[:, :-1]).all()
-        everywhere = np.unique(values[~zeros]) if in_sequences else None
+        all_tokens = np.unique(values[~zeros]) if in_sequences else None
         values = values.copy()
         for column in np.flatnonzero(is_rare.any(axis=0)):
             rare = is_rare[:, column]
             donors = values[~rare & ~is_padding[:, column], column]
             is_mostly_rare = rare.sum() > max(len(donors), 4 * MIN_HOLDERS)
-            seen = self._seen(values[~zeros[:, column], column], everywhere)
+            seen = self._find_known(values[~zeros[:, column], column], all_tokens)
             if len(seen) and (is_mostly_rare or not in_sequences):
                 values[rare, column] = rng.choice(seen, rare.sum())
             elif is_mostly_rare and self.are_looked_up:
@@ -61,13 +61,19 @@ class Ids:
                 values[rare, column] = 0
         return values
 
-    def _seen(self, column: np.ndarray, everywhere: np.ndarray | None) -> np.ndarray:
-        """Returns a column's ids, or those from `everywhere`, as far as they are `known`."""
+    def _find_known(self, column: np.ndarray, candidates: np.ndarray | None) -> np.ndarray:
+        """Returns the `candidates` that are `known` in each table that the column is looked up in.
+
+        The candidates are by default the column's own ids. A column of no table gives none.
+        """
+        if candidates is None:
+            candidates = np.unique(column)
         tables = [ids for ids in self.known if np.isin(column, ids).mean() > 0.5]
-        seen = np.unique(column) if everywhere is None else everywhere
+        if not tables:
+            return candidates[:0]
         for ids in tables:
-            seen = np.intersect1d(seen, ids)
-        return seen if tables else seen[:0]
+            candidates = np.intersect1d(candidates, ids)
+        return candidates
 
 
 def _blur(values: np.ndarray) -> np.ndarray:

@@ -10,10 +10,13 @@ from gpm_tf.core.privacy.limits import MIN_HOLDERS
 
 # Rows are compared within blocks of at least this many. The time per row grows with the block.
 BLOCK_ROWS = 512
-# A row stands alone at this many times the squared distance within which this share lies.
-# An example twice as long as the others has four times theirs.
-FAR, USUAL = 3.0, 0.9
-# A direction with less energy than this share of one entry of a row counts as unused.
+# The usual squared distance of rows is this quantile of their squared distances.
+USUAL = 0.9
+# A row stands alone at this many times the usual squared distance. For scale, an example that is
+# twice as long as the others has four times theirs.
+FAR = 3.0
+# The ridge that is added to a moment of standardised rows before it is inverted. A direction with
+# less energy than this counts as unused.
 FAINT = 0.05
 # Rows are near copies within this share of the usual distance from a row to its nearest one.
 NEAR = 0.2
@@ -25,11 +28,13 @@ SPARSE = 0.05
 
 def column_units(variances: np.ndarray) -> np.ndarray:
     """Returns a unit for each column, so that a few large ones do not decide everything."""
-    typical = np.median(variances[variances > 0]) if variances.any() else 1.0
+    typical = 1.0
+    if variances.any():
+        typical = np.median(variances[variances > 0])
     return np.sqrt(np.maximum(variances, typical)).astype(variances.dtype)
 
 
-def exposed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def mark_exposed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Marks the rows `[n, d]` that stand alone, and those that are near copies of an earlier one.
 
     A row's distance is Mahalanobis', under the moment of all other rows. So it is large for an
@@ -37,19 +42,20 @@ def exposed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     such a row once its distance passes the root of the usual one, as sampling noise then no
     longer covers it (Baik, Ben Arous and Péché, 2005).
     """
-    first = np.ones(len(rows), bool)
+    first = np.ones(len(rows), bool)  # True for the rows that copy no earlier one.
     if np.count_nonzero(rows) < SPARSE * rows.size:
-        first = ~bags.near_copies([bags.Holdings(rows != 0, dtype=np.float32)])
-    rows = _standardised(rows)
+        first = ~bags.mark_near_copies([bags.Holdings(rows != 0, dtype=np.float32)])
+    rows = _standardise(rows)
     products = rows @ rows.T
-    first &= ~near_copies(products)
-    rows, products = rows[first], products[np.ix_(first, first)]
+    first &= ~mark_near_copies(products)
+    rows = rows[first]
+    products = products[np.ix_(first, first)]
     if rows.shape[1] < len(rows):
-        leverage = _leverages(rows)
-    else:
+        leverage = _ridge_leverages(rows)
+    else:  # With few rows, their products give the same leverages for less.
         leverage = 1 - FAINT * np.square(_inverse_root(products)).sum(axis=0)
     alone = np.zeros_like(first)
-    alone[first] = stand_alone(leverage) | _few_and_long(products)
+    alone[first] = stand_alone(leverage) | _mark_few_and_long(products)
     return alone, ~first
 
 
@@ -64,17 +70,17 @@ def are_far(distances: np.ndarray) -> np.ndarray:
     return distances > FAR * usual + usual**0.5 / 2
 
 
-def leverages(rows: np.ndarray) -> np.ndarray:
+def measure_leverages(rows: np.ndarray) -> np.ndarray:
     """Returns each row's share in its own direction of the moment of many rows `[n, d]`."""
-    return _leverages(_standardised(rows))
+    return _ridge_leverages(_standardise(rows))
 
 
-def _leverages(rows: np.ndarray) -> np.ndarray:
+def _ridge_leverages(rows: np.ndarray) -> np.ndarray:
     whitened = rows @ _inverse_root(rows.T @ rows).T
     return np.einsum("nd,nd->n", whitened, whitened)
 
 
-def _few_and_long(products: np.ndarray) -> np.ndarray:
+def _mark_few_and_long(products: np.ndarray) -> np.ndarray:
     """Marks a handful of long rows that point the same way, and so cover for one another."""
     lengths = np.diag(products)
     long = lengths > FAR * np.quantile(lengths, USUAL)
@@ -83,7 +89,7 @@ def _few_and_long(products: np.ndarray) -> np.ndarray:
     return long
 
 
-def _standardised(rows: np.ndarray) -> np.ndarray:
+def _standardise(rows: np.ndarray) -> np.ndarray:
     """Centres and scales the columns by the usual rows, so that no outlier hides another.
 
     A column of ones is added, by which a row also stands out for what it lacks.
@@ -92,7 +98,8 @@ def _standardised(rows: np.ndarray) -> np.ndarray:
     rows = rows - np.median(rows[:: 1 + len(rows) // 64], axis=0).astype(np.float64)
     lengths = np.einsum("nd,nd->n", rows, rows)
     usual = rows[lengths <= np.quantile(lengths, USUAL)]
-    unit, spread = column_units(usual.var(axis=0)), np.ptp(rows, axis=0)
+    unit = column_units(usual.var(axis=0))
+    spread = np.ptp(rows, axis=0)
     rows /= np.where(spread > 0, np.minimum(unit, spread), 1)
     np.clip(rows, -1e3, 1e3, out=rows)  # Keeps the products within float64's precision.
     return np.hstack([rows, np.ones((len(rows), 1))])
@@ -104,7 +111,7 @@ def _inverse_root(gram: np.ndarray) -> np.ndarray:
     return scipy.linalg.lapack.dtrtri(root, lower=True)[0]
 
 
-def near_copies(products: np.ndarray) -> np.ndarray:
+def mark_near_copies(products: np.ndarray) -> np.ndarray:
     """Marks all but the first row of each clump, whose mean would be that row.
 
     In many dimensions all rows are about equally far apart, and two near ones are a clump. In few,
@@ -120,7 +127,7 @@ def near_copies(products: np.ndarray) -> np.ndarray:
 
 
 class Screen:
-    """Passes a stream of rows on in blocks, without those that are `exposed`.
+    """Passes a stream of rows on in blocks, without those that `mark_exposed` marks.
 
     A row that stands alone in its block waits for the next, where it may find company.
 
@@ -143,34 +150,40 @@ class Screen:
         if not np.isfinite(rows).all():
             raise FloatingPointError
         self._waiting += list(rows)
-        return [self._next_block() for _ in range(len(self._waiting) // BLOCK_ROWS)]
+        return [self._screen_block() for _ in range(len(self._waiting) // BLOCK_ROWS)]
 
     def finish(self) -> list[np.ndarray]:
         """Returns what is left to pass on."""
-        blocks = [self._next_block()] if self._waiting else []
+        blocks = []
+        if self._waiting:
+            blocks.append(self._screen_block())
         self.left_out += len(self._alone)
-        self._alone, self._passed = [], []
+        self._alone = []
+        self._passed = []
         return blocks
 
-    def _next_block(self) -> np.ndarray:
-        new, self._waiting = self._waiting[:BLOCK_ROWS], self._waiting[BLOCK_ROWS:]
+    def _screen_block(self) -> np.ndarray:
+        new = self._waiting[:BLOCK_ROWS]
+        self._waiting = self._waiting[BLOCK_ROWS:]
         company = self._passed[len(new) :]  # Fills a short last block.
         rows = np.array(company + self._alone + new)
-        alone, copies = (marks[len(company) :] for marks in exposed(rows))
+        alone, copies = (marks[len(company) :] for marks in mark_exposed(rows))
         rows = rows[len(company) :]
         self._alone = list(rows[alone])
+        # Those that have waited longest give up, so that at most a quarter of a block waits.
         self.left_out += max(0, len(self._alone) - BLOCK_ROWS // 4)
         self._alone = self._alone[-(BLOCK_ROWS // 4) :]
-        self._passed = list(passed := rows[~alone & ~copies])
+        passed = rows[~alone & ~copies]
+        self._passed = list(passed)
         return passed
 
 
 def screened(rows: np.ndarray) -> np.ndarray:
-    """Returns the places of the rows `[n, d]` that are not `exposed` within their block."""
-    blocks = blocks_of(len(rows))
-    return np.concatenate([block[~np.logical_or(*exposed(rows[block]))] for block in blocks])
+    """Returns the indices of the rows `[n, d]` that are not exposed within their block."""
+    blocks = cut_blocks(len(rows))
+    return np.concatenate([block[~np.logical_or(*mark_exposed(rows[block]))] for block in blocks])
 
 
-def blocks_of(count: int) -> list[np.ndarray]:
+def cut_blocks(count: int) -> list[np.ndarray]:
     """Cuts the indices of so many rows into blocks, within which they are compared."""
     return np.array_split(np.arange(count), max(1, count // BLOCK_ROWS))

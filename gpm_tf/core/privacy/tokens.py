@@ -32,16 +32,16 @@ class Vocabulary:
     def has(self, ids: np.ndarray) -> np.ndarray:
         return (ids >= 0) & (ids < len(self.uses))
 
-    def holdings(self, examples: np.ndarray, ids: np.ndarray, count: int) -> Holdings:
+    def make_holdings(self, examples: np.ndarray, ids: np.ndarray, count: int) -> Holdings:
         """Returns what `count` examples hold, given the example of each of `ids`."""
-        return _holdings(examples, ids, (count, len(self.uses)))
+        return _make_holdings(examples, ids, (count, len(self.uses)))
 
     def count_holders(self, holdings: Holdings) -> None:
         """Takes in some distinct examples. A token that is common among them stays common."""
         self.has_sequences |= holdings.nnz > holdings.shape[0]
         self.common |= ~_are_rare(holdings, self.has_sequences)
 
-    def disguised(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def disguise(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Returns `ids` with any of the seen tokens in the place of each rare one."""
         seen = 1 + np.flatnonzero(self.uses[1:])
         if not len(seen):
@@ -49,7 +49,7 @@ class Vocabulary:
         is_rare = self.has(ids) & ~self.common[np.where(self.has(ids), ids, 0)]
         return np.where(is_rare, rng.choice(seen, ids.shape), ids)
 
-    def evened(self, energies: np.ndarray) -> np.ndarray:
+    def even_out(self, energies: np.ndarray) -> np.ndarray:
         """Gives the rows of all rare tokens the same energy: that of their mean number of uses."""
         is_rare = (self.uses > 0) & ~self.common
         if not is_rare.any():
@@ -58,26 +58,28 @@ class Vocabulary:
         return np.where(is_rare, energy_of_a_use * self.uses[is_rare].mean(), energies)
 
 
-def coarse(energies: np.ndarray) -> np.ndarray:
+def coarsen(energies: np.ndarray) -> np.ndarray:
     """Rounds to powers of two, so that no count is exact, and no few rows share a number."""
     with np.errstate(divide="ignore"):
         return np.exp2(np.round(np.log2(energies)))
 
 
-def _holdings(examples: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> Holdings:
+def _make_holdings(examples: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> Holdings:
     counts = scipy.sparse.coo_array((np.ones(len(tokens), np.float32), (examples, tokens)), shape)
     return counts.tocsr().sign()
 
 
 def _are_rare(holdings: Holdings, in_sequences: bool) -> np.ndarray:
-    """The words of a text are sparse columns. A field's id needs only the fewest holders."""
+    """Marks rare tokens. A text's words count as sparse columns, and a single id does not."""
     holders = holdings.sum(axis=0)
-    return are_rare(holders, holdings.shape[0]) if in_sequences else holders < MIN_HOLDERS
+    if in_sequences:
+        return are_rare(holders, holdings.shape[0])
+    return holders < MIN_HOLDERS
 
 
-def rare_entries(ids: np.ndarray, in_sequences: bool) -> np.ndarray:
+def mark_rare_entries(ids: np.ndarray, in_sequences: bool) -> np.ndarray:
     """Marks the entries of `[n, d]` whose value too few of the rows have."""
     values, tokens = np.unique(ids, return_inverse=True)
     examples = np.repeat(np.arange(len(ids)), ids.shape[1])
-    holdings = _holdings(examples, tokens.ravel(), (len(ids), len(values)))
+    holdings = _make_holdings(examples, tokens.ravel(), (len(ids), len(values)))
     return _are_rare(holdings, in_sequences)[tokens.reshape(ids.shape)]

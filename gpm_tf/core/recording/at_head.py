@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from keras import tree
-
 from gpm_tf.core.anchored.at_head import choosing
 from gpm_tf.core.anchored.at_head.following import Follower
 from gpm_tf.core.anchored.at_head.recorder import FeatureRecorder
@@ -18,13 +16,13 @@ from gpm_tf.core.anchored.tasks import Tasks
 from gpm_tf.core.anchored.teacher import Anchors
 from gpm_tf.core.backend.base import Workers
 from gpm_tf.core.privacy.copies import has_rows
-from gpm_tf.core.recording.batches import Batches, size_of, take
+from gpm_tf.core.recording.batches import Batches, size_of, slice_batch
 from gpm_tf.core.recording.survey import Survey
 
-# The pull adds next to nothing to such a task, and only guards a loop that does not rehearse. So
-# its curvature is measured on this many examples.
+# For a task that is rehearsed at the head, the pull towards the old weights adds next to nothing,
+# and only guards a loop that does not rehearse. So its curvature is measured on this many examples.
 CURVATURE_EXAMPLES = 16
-# It has this many eigenvectors.
+# Each Kronecker factor of that curvature keeps this many eigenvectors.
 CURVATURE_RANK = 4
 
 
@@ -34,30 +32,19 @@ class AtHead:
 
     Attributes:
         follower: Moves earlier tasks' rows along with the features.
-        recorder: Is there if this task is rehearsed at the head too.
+        recorder: Collects this task's features, if it is rehearsed at the head too.
     """
 
     follower: Follower | None = None
     recorder: FeatureRecorder | None = None
 
     @classmethod
-    def of(
+    def plan(
         cls, survey: Survey, batches: Batches, earlier: Tasks, anchors: Anchors, workers: Workers
     ) -> AtHead:
-        """Once a memory holds features, it goes on doing so wherever it can."""
-        model = survey.model
+        """Decides whether to rehearse the task at the head, and whether earlier rows must move."""
         seed = survey.request.seed
-        is_plain = not workers.several and not any(t.site.quantized for t in survey.targets)
-        may_qualify = survey.rehearses and is_plain and choosing.may_qualify(model)
-        candidate = None
-        if may_qualify and (first := batches.leading(1)):
-            candidate = choosing.candidate(model, first[0], survey.request.outputs)
-        if candidate and not any(task.holds_features for task in earlier):
-            first = batches.leading(choosing.EXAMPLES)
-            is_all = sum(map(size_of, first)) < choosing.EXAMPLES
-            share = 1.0 if is_all else len(first) / (batches.count or float("inf"))
-            if not choosing.needs_it(candidate, first, share, is_first=not earlier):
-                candidate = None
+        candidate = _find_candidate(survey, batches, earlier, workers)
         if candidate:
             follower = Follower(candidate.tap, earlier, anchors, seed)
             if candidate.classifier:
@@ -66,13 +53,18 @@ class AtHead:
                 follower, FeatureRecorder(follower, candidate.tap, candidate.classifier, seed)
             )
 
-        chain = Chain(model)
+        chain = Chain(survey.model)
         head = head_of(chain)
-        if head is None or not survey.rule.needs_errors or not any(t.features for t in earlier):
+        if (
+            head is None
+            or not survey.rule.needs_errors
+            or not any(task.features for task in earlier)
+        ):
             return cls()
         follower = Follower(Tap(chain, head), earlier, anchors, seed)
-        for batch in batches.leading(choosing.EXAMPLES) if follower.has_rows else ():
-            follower.run(batch)
+        if follower.has_rows:
+            for batch in batches.leading(choosing.EXAMPLES):
+                follower.run(batch)
         return cls(follower)
 
     def read(self, batches: Iterator[Any], needs_all: bool) -> list[Any]:
@@ -84,8 +76,7 @@ class AtHead:
             if needs_all or (room > 0 and not has_rows(batch)):
                 measured.append(batch)
             elif room > 0:
-                rows = slice(min(room, size_of(batch)))
-                measured.append(tree.map_structure(lambda leaf, r=rows: take(leaf, r), batch))
+                measured.append(slice_batch(batch, slice(min(room, size_of(batch)))))
             self.recorder.add(batch)
         return measured
 
@@ -104,3 +95,28 @@ class AtHead:
             examples += size_of(batch)
             if examples >= MAX_EXAMPLES:
                 break
+
+
+def _find_candidate(
+    survey: Survey, batches: Batches, earlier: Tasks, workers: Workers
+) -> choosing.Candidate | None:
+    """Returns the head at which to rehearse the task, if the task allows that and needs it.
+
+    Once a memory holds features, it goes on doing so wherever it can.
+    """
+    is_plain = not workers.several and not survey.has_quantized
+    if not (survey.rehearses and is_plain and choosing.may_qualify(survey.model)):
+        return None
+    leading = batches.leading(1)
+    if not leading:
+        return None
+    candidate = choosing.candidate(survey.model, leading[0], survey.request.outputs)
+    if not candidate or any(task.holds_features for task in earlier):
+        return candidate
+    leading = batches.leading(choosing.EXAMPLES)
+    share = 1.0  # Of the data, that the leading batches are.
+    if sum(map(size_of, leading)) >= choosing.EXAMPLES:
+        share = len(leading) / (batches.count or float("inf"))
+    if choosing.needs_it(candidate, leading, share, is_first=not earlier):
+        return candidate
+    return None

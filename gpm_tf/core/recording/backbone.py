@@ -17,19 +17,20 @@ from gpm_tf.core.subspace import Moment, Statistics
 LEAST_SIZE = 0.01
 
 
-def task() -> Task:
+def make_task() -> Task:
+    """Returns the task that stands for pretraining. It has nothing to rehearse."""
     return Task("", holds_features=True, has_data=False, pull_share=objective.TUNING.head_pull)
 
 
 def is_backbone(survey: Survey, earlier: Tasks) -> bool:
-    """Whether the model may be one. A model with a loss, or with classes, has learned a task."""
+    """Whether the model may be a backbone. One with a loss, or with classes, has a task."""
     kinds = {output.kind for output in outputs.of_graph(survey.model)}
     has_task = internals.loss_function(survey.model) is not None or kinds - {None, "embedding"}
     is_first = not any(task.has_data for task in earlier)
     return survey.rehearses and is_first and not has_task and not survey.request.keep
 
 
-def statistics(survey: Survey) -> Iterator[tuple[Target, Statistics]]:
+def yield_statistics(survey: Survey) -> Iterator[tuple[Target, Statistics]]:
     """Yields for each matrix a curvature that is the same in all directions.
 
     The pull then penalises the squared distance from the pretrained weights, as a share of their
@@ -41,6 +42,6 @@ def statistics(survey: Survey) -> Iterator[tuple[Target, Statistics]]:
             groups, inputs, width = weights.shape
             energy = max(float(np.square(weights).sum()), weights.size * LEAST_SIZE**2)
             curvature = objective.TUNING.backbone_curvature * inputs / energy
-            seen = Moment("counts", np.ones((groups, inputs)))
+            input_factor = Moment("counts", np.ones((groups, inputs)))
             errors = Moment("counts", np.full((groups, width), curvature))
-            yield target, Statistics(seen, 1, 1, weights, errors, errors.energy())
+            yield target, Statistics(input_factor, 1, 1, weights, errors, errors.energy())

@@ -7,8 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -19,81 +18,13 @@ from gpm_tf.core.adapters.base import Adapter, Call, adapter_for
 from gpm_tf.core.adapters.layers import takes_training
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Context
-
-SUFFIX = "padding_mask"
-
-
-class NamedMasks:
-    """Tells which mask, if any, belongs to a tensor within the model.
-
-    A mask fits a tensor that has a token or a vector at each of its positions, flattened or not.
-    An encoder's and a decoder's may both fit. Then the tensor belongs to the one whose padded
-    inputs change it, which one more pass for each mask finds out.
-    """
-
-    def __init__(self) -> None:
-        self._masks: dict[str, np.ndarray] = {}
-        self._owners: dict[Hashable, str] = {}
-        self._tried: set[str] = set()
-        self._sums: dict[Hashable, int] | None = None
-
-    def take(self, batch: Any, run: Callable[[Any], Any]) -> None:
-        """Turns to a batch. `run` runs the model, whose layers must call `fitting`."""
-        names = [n for n in batch if str(n).endswith(SUFFIX)] if isinstance(batch, Mapping) else []
-        masks = self._masks = {name: backend.to_numpy(batch[name]).astype(bool) for name in names}
-        if len({mask.size for mask in masks.values()}) == len(masks):
-            return
-        untried = [name for name in names if name not in self._tried and not masks[name].all()]
-        before = self._checksums(batch, run) if untried else {}
-        for name in untried:
-            after = self._checksums(_repadded(batch, name, masks[name]), run)
-            self._owners |= {place: name for place in before if after.get(place) != before[place]}
-            self._tried.add(name)
-
-    def _checksums(self, batch: Any, run: Callable[[Any], Any]) -> dict[Hashable, int]:
-        sums = self._sums = {}
-        for index, output in enumerate(tree.flatten(run(batch))):
-            self.fitting(output, index)
-        self._sums = None
-        return sums
-
-    def fitting(self, tensor: Any, place: Hashable) -> np.ndarray | None:
-        """Returns False for the padded positions of the tensor at `place` in a pass."""
-        if not self._masks or not ops.is_tensor(tensor):
-            return None
-        if self._sums is not None:
-            self._sums[place] = zlib.crc32(backend.to_numpy(tensor).tobytes())
-        shape = tuple(tensor.shape if "int" in str(tensor.dtype) else tensor.shape[:-1])
-        fits = {
-            name: form
-            for name, mask in self._masks.items()
-            for form in (mask.ravel(), mask)
-            if shape[: form.ndim] == form.shape
-        }
-        mask = (
-            fits.get(self._owners.get(place, ""))
-            if len(fits) > 1
-            else next(iter(fits.values()), None)
-        )
-        return None if mask is None or mask.all() else mask
-
-
-def _repadded(batch: Mapping[str, Any], name: str, mask: np.ndarray) -> dict[str, Any]:
-    """Changes what lies under one mask's padding. Whole numbers become others that are there."""
-    changed = dict(batch)
-    for key, value in batch.items():
-        alike = ops.is_tensor(value) and tuple(value.shape[: mask.ndim]) == mask.shape
-        if alike and key.startswith(name.removesuffix(SUFFIX)) and not key.endswith("mask"):
-            array = backend.to_numpy(value).copy()
-            array[~mask] = np.where(array == array.max(), array.min(), array.max())[~mask]
-            changed[key] = ops.cast(array, value.dtype)
-    return changed
-
+from gpm_tf.core.recording.masks import NamedMasks
 
 # Pairs of a weight and the tensor to use for it.
 Values = Sequence[tuple[keras.Variable, Any]]
 # The values that passes have assigned to variables, by the variables' ids.
 States = dict[int, Any]
+# The activations whose logits are noted on their outputs.
 _SQUASHING = keras.activations.softmax, keras.activations.sigmoid
 
 
@@ -130,13 +61,14 @@ class Capture:
     def __init__(self, model: keras.Layer, wanted: set[int]) -> None:
         self.called: set[int] = set()
         self.outsiders: set[int] = set()
-        self._model, self._wanted = model, wanted
+        self._model = model
+        self._wanted = wanted
         self._calls: list[tuple[keras.Layer, Call]] = []
         self._owned: list[set[int]] = [set()]  # The weights of each layer that is running.
-        self._lent_masks: dict[int, Any] = {}
-        self._step_mask: Any = None
+        self._lent_masks: dict[int, Any] = {}  # What running layers give their children, by id.
+        self._step_mask: Any = None  # That of the time step which a recurrent layer is running.
         self._named = NamedMasks()
-        self._counts: collections.Counter[int] = collections.Counter()
+        self._call_counts: collections.Counter[int] = collections.Counter()
         self._states: States = {}  # At the start of the present batch.
         self._next_states: States = {}
         self._muted = 0
@@ -147,12 +79,15 @@ class Capture:
     def run(self, batch: Any, values: Values = ()) -> Any:
         """Returns the model's outputs, with `values` in place of some weights."""
         self._states = self._next_states
-        self._named.take(batch, self.quietly)
+        self._named.start_batch(batch, self.run_quietly)
         self._calls = []
-        with _Reads(self._read, values, self._states):
-            outputs, assigned = self._forward(batch), internals.scope_values()
+        with _Reads(self._note_read, values, self._states):
+            outputs = self._forward(batch)
+            assigned = internals.scope_values()
         given = {id(weight) for weight, _ in values}
-        self._next_states = {k: backend.concrete(v) for k, v in assigned.items() if k not in given}
+        self._next_states = {
+            key: backend.concrete(value) for key, value in assigned.items() if key not in given
+        }
         return outputs
 
     def calls(self, batch: Any, outputs: Any) -> list[tuple[keras.Layer, Call]]:
@@ -161,38 +96,47 @@ class Capture:
         The first batch with padding runs again, with noise there. If the outputs change, something
         downstream drops the mask, and the padding must be protected like any other input.
         """
-        calls, self._calls = self._calls, []
+        calls = self._calls
+        self._calls = []
         if self._saw_padding and self._padding_matters is None:
-            self._noise = np.random.default_rng(0)
-            noisy, self._noise = self.quietly(batch), None
-            pairs = enumerate(zip(tree.flatten(outputs), tree.flatten(noisy), strict=True))
-            self._padding_matters = not all(
-                _agree(a, b, self.mask_of_output(a, n)) for n, (a, b) in pairs if a is not None
-            )
+            self._padding_matters = not self._ignores_padding(batch, outputs)
         if self._padding_matters:
             return [(layer, dataclasses.replace(call, mask=None)) for layer, call in calls]
         return calls
 
+    def _ignores_padding(self, batch: Any, outputs: Any) -> bool:
+        """Whether the outputs stay the same when layers get noise at the padded positions."""
+        self._noise = np.random.default_rng(0)
+        noisy_outputs = self.run_quietly(batch)
+        self._noise = None
+        pairs = zip(tree.flatten(outputs), tree.flatten(noisy_outputs), strict=True)
+        return all(
+            _are_close(clean, noisy, self.mask_of_output(clean, index))
+            for index, (clean, noisy) in enumerate(pairs)
+            if clean is not None
+        )
+
     def mask_of_output(self, output: Any, index: int) -> np.ndarray | None:
         """Returns False for the padded positions of the last `run`'s output number `index`."""
-        if (mask := internals.noted(output, "mask")) is None:
-            return self._named.fitting(output, index)
+        mask = internals.noted(output, "mask")
+        if mask is None:
+            return self._named.match(output, index)
         return backend.to_numpy(mask).astype(bool)
 
-    def quietly(self, batch: Any) -> Any:
+    def run_quietly(self, batch: Any) -> Any:
         """Returns the model's outputs, and notes no call."""
         with self.muted(), internals.stateless_scope(dict(self._states)):
             return self._forward(batch)
 
     def _forward(self, batch: Any) -> Any:
-        self._counts.clear()
+        self._call_counts.clear()
         self._lent_masks.clear()
         with backend.eagerly():
             if takes_training(self._model) or isinstance(self._model, keras.Model):
                 return self._model(batch, training=False)
             return self._model(batch)
 
-    def _read(self, variable: keras.Variable) -> None:
+    def _note_read(self, variable: keras.Variable) -> None:
         if not self._muted and id(variable) not in self._owned[-1]:
             self.outsiders.add(id(variable))
 
@@ -212,7 +156,7 @@ class Capture:
                 adapter = adapter_for(layer)
                 if adapter is not None or internals.own_weights(layer):
                     stack.enter_context(self._hook(layer, adapter or _PLAIN))
-                if any(vars(layer).get("activation") is one for one in _SQUASHING):
+                if any(vars(layer).get("activation") is function for function in _SQUASHING):
                     stack.enter_context(_noting_logits(layer))
                 # cuDNN runs a bidirectional layer past the hooks, and allows one backward pass.
                 if hasattr(layer, "use_cudnn"):
@@ -220,7 +164,9 @@ class Capture:
             yield
 
     def _hook(self, layer: keras.Layer, adapter: Adapter) -> Context:
-        name = "quantized_call" if getattr(layer, "quantization_mode", None) else adapter.method
+        name = adapter.method
+        if getattr(layer, "quantization_mode", None):
+            name = "quantized_call"
         original = getattr(layer, name)
         signature = inspect.signature(getattr(type(layer), adapter.method))
         owned = {id(weight) for weight in internals.own_weights(layer).values()}
@@ -231,7 +177,8 @@ class Capture:
             bound = signature.bind(layer, *args, **kwargs)
             bound.apply_defaults()
             arguments = dict(list(bound.arguments.items())[1:])
-            self._owned.append(owned if adapter.covers(layer, arguments) else set())
+            covered = owned if adapter.covers(layer, arguments) else set()
+            self._owned.append(covered)
             try:
                 return self._watch(layer, adapter, arguments, lambda: original(*args, **kwargs))
             finally:
@@ -246,49 +193,67 @@ class Capture:
         arguments: dict[str, Any],
         run: Callable[[], Any],
     ) -> Any:
+        """Notes one call of a layer, and returns what `run` gives for it."""
         self.called.add(id(layer))
-        mask = self._mask(layer, adapter, arguments)
+        mask = self._find_mask(layer, adapter, arguments)
         lent = adapter.child_masks(layer, arguments)
         self._lent_masks.update((id(child), child_mask) for child, child_mask in lent)
         steps = None
         if not self._muted:
-            call = Call({n: _concrete(value) for n, value in arguments.items()}, mask)
+            call = Call({name: _make_concrete(value) for name, value in arguments.items()}, mask)
             if id(layer) in self._wanted and adapter.covers(layer, arguments):
                 self._calls.append((layer, call))
             steps = adapter.steps(layer, call)
+        muting: Context = contextlib.nullcontext()
         if steps is not None:
-            outer = self._step_mask
-            for self._step_mask in steps:
-                pass
-            self._step_mask = outer
-        muted = self.muted() if steps is not None else contextlib.nullcontext()
+            self._run_steps(steps)
+            muting = self.muted()  # The steps have already shown the calls within this layer.
         # Keras needs XLA for some convolutions, and JAX is slow to run a loop without. So a layer
         # may compile itself, unless that would skip hooks within it.
-        with muted, backend.eagerly(steps is None and bool(internals.children(layer))):
+        with muting, backend.eagerly(steps is None and bool(internals.children(layer))):
             outputs = run()
         for child, _ in lent:
             self._lent_masks.pop(id(child), None)
-        return outputs if self._noise is None else _with_noise(outputs, mask, self._noise)
+        if self._noise is None:
+            return outputs
+        return _add_noise(outputs, mask, self._noise)
 
-    def _mask(
+    def _run_steps(self, steps: Iterator[Any]) -> None:
+        """Runs a recurrent layer step by step. `steps` yields a step's mask before it runs it."""
+        outer_mask = self._step_mask
+        for mask in steps:
+            self._step_mask = mask
+        self._step_mask = outer_mask
+
+    def _find_mask(
         self, layer: keras.Layer, adapter: Adapter, arguments: dict[str, Any]
     ) -> np.ndarray | None:
-        options = (adapter.mask(layer, arguments), self._lent_masks.get(id(layer)))
-        mask = next((option for option in options if option is not None), None)
+        """Returns False for a call's padded positions, if it has any.
+
+        The mask is the layer's own, or else its parent's, the time step's, or one that the batch
+        names, in this order.
+        """
+        mask = adapter.mask(layer, arguments)
+        if mask is None:
+            mask = self._lent_masks.get(id(layer))
         if mask is None and adapter.method == "call" and adapter is not _PLAIN:
             if self._step_mask is not None:
                 return self._step_mask
-            self._counts[id(layer)] += 1
-            place = id(layer), self._counts[id(layer)]
-            mask = self._named.fitting(next(iter(arguments.values()), None), place)
+            self._call_counts[id(layer)] += 1
+            place = id(layer), self._call_counts[id(layer)]
+            mask = self._named.match(next(iter(arguments.values()), None), place)
         if mask is None:
             return None
         mask = backend.to_numpy(mask).astype(bool)
-        self._saw_padding |= not mask.all()
-        return None if mask.all() else mask
+        if mask.all():
+            return None
+        self._saw_padding = True
+        return mask
 
 
 class _Plain(Adapter):
+    """Stands in for the adapter of a layer that has weights, but no matrix that we know."""
+
     def mask(self, layer: Any, arguments: dict[str, Any]) -> Any:
         return None
 
@@ -296,11 +261,13 @@ class _Plain(Adapter):
 _PLAIN = _Plain()
 
 
-def _concrete(value: Any) -> Any:
+def _make_concrete(value: Any) -> Any:
     """Reads a variable now, since a layer's state has this value only within the pass."""
     if isinstance(value, list | tuple | dict):
-        return tree.map_structure(_concrete, value)
-    return backend.concrete(value.value if isinstance(value, keras.Variable) else value)
+        return tree.map_structure(_make_concrete, value)
+    if isinstance(value, keras.Variable):
+        value = value.value
+    return backend.concrete(value)
 
 
 def _noting_logits(layer: Any) -> Context:
@@ -316,24 +283,28 @@ def _noting_logits(layer: Any) -> Context:
     return internals.shadowed(layer, "activation", activation)
 
 
-def _with_noise(outputs: Any, mask: np.ndarray | None, noise: np.random.Generator) -> Any:
-    if mask is None or not keras.ops.is_tensor(outputs):
+def _add_noise(outputs: Any, mask: np.ndarray | None, noise: np.random.Generator) -> Any:
+    """Adds noise to a layer's outputs at the padded positions, if the mask fits them."""
+    if mask is None or not ops.is_tensor(outputs):
         return outputs
     shape = tuple(outputs.shape)
     if shape[: mask.ndim] != mask.shape:
         return outputs
     change = noise.normal(size=shape)
     change[mask] = 0
-    noisy = outputs + keras.ops.cast(change, outputs.dtype)
+    noisy = outputs + ops.cast(change, outputs.dtype)
     internals.note(noisy, "mask", internals.noted(outputs, "mask"))
     return noisy
 
 
-def _agree(clean: Any, noisy: Any, mask: np.ndarray | None) -> bool:
-    a, b = backend.to_numpy(clean), backend.to_numpy(noisy)
+def _are_close(clean: Any, noisy: Any, mask: np.ndarray | None) -> bool:
+    """Whether two outputs are equal outside their padding, up to rounding."""
+    clean = backend.to_numpy(clean)
+    noisy = backend.to_numpy(noisy)
     if mask is not None:
         call = Call({}, mask)
-        a, b = call.unpadded(a), call.unpadded(b)
-    if a.dtype.kind != "f":
-        return np.array_equal(a, b)
-    return bool(np.abs(a - b).max(initial=0) <= 1e-6 * np.abs(a).max(initial=0))
+        clean = call.unpadded(clean)
+        noisy = call.unpadded(noisy)
+    if clean.dtype.kind != "f":
+        return np.array_equal(clean, noisy)
+    return bool(np.abs(clean - noisy).max(initial=0) <= 1e-6 * np.abs(clean).max(initial=0))

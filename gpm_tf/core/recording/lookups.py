@@ -31,9 +31,12 @@ class _AllSeen(BaseException):
 
 
 def _table_size(layer: keras.Layer) -> int:
+    """Returns the number of ids that a layer can look up, which is 0 for most layers."""
     if isinstance(layer, keras.layers.Embedding):
         return int(layer.input_dim)
-    return int(layer.num_tokens) if isinstance(layer, keras.layers.CategoryEncoding) else 0
+    if isinstance(layer, keras.layers.CategoryEncoding):
+        return int(layer.num_tokens)
+    return 0
 
 
 class Lookups:
@@ -51,7 +54,9 @@ class Lookups:
         layers = [] if model is None else internals.all_layers(model)
         self._layers = [layer for layer in layers if _table_size(layer)]
         self._vocabularies = {id(layer): Vocabulary(_table_size(layer)) for layer in self._layers}
-        self._integer_lookups = [x for x in layers if isinstance(x, keras.layers.IntegerLookup)]
+        self._integer_lookups = [
+            layer for layer in layers if isinstance(layer, keras.layers.IntegerLookup)
+        ]
         self._seed = seed
         self._batch = 0
         self._on_lookup: Callable[[Vocabulary, np.ndarray], np.ndarray] = self._disguise
@@ -73,6 +78,7 @@ class Lookups:
         original = getattr(layer, name)
 
         def call(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            # A reversible embedding also turns vectors into logits, which looks nothing up.
             is_reversed = kwargs.get("reverse") or (args and args[0] is True)
             if not is_reversed and backend.is_eager(inputs):
                 ids = backend.padded(inputs).astype(np.int64)
@@ -110,13 +116,13 @@ class Lookups:
     def next_batch(self) -> None:
         self._batch += 1
 
-    def as_they_are(self) -> Context:
+    def undisguised(self) -> Context:
         """A context in which no id is disguised."""
         return internals.shadowed(self, "_on_lookup", lambda vocabulary, ids: ids)
 
     def _disguise(self, vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
         table = list(self._vocabularies.values()).index(vocabulary)
-        return vocabulary.disguised(ids, np.random.default_rng([self._seed, self._batch, table]))
+        return vocabulary.disguise(ids, np.random.default_rng([self._seed, self._batch, table]))
 
     def agree(self, workers: Workers) -> None:
         """Joins what each worker has seen."""
@@ -132,7 +138,7 @@ class Lookups:
         in_sequences = any(vocabulary.has_sequences for vocabulary in self._vocabularies.values())
         return Ids(known, in_sequences)
 
-    def of(self, layer: keras.Layer) -> Vocabulary | None:
+    def vocabulary_of(self, layer: keras.Layer) -> Vocabulary | None:
         return self._vocabularies.get(id(layer))
 
 

@@ -17,7 +17,7 @@ from gpm_tf.core.recording.lookups import Lookups
 
 # A window holds batches of about this many numbers, which are judged together.
 WINDOW_NUMBERS = 2**22
-# A text counts as so many numbers.
+# In a window's size, a string or an axis of unknown length counts as this many numbers.
 TEXT_NUMBERS = 64
 
 
@@ -44,25 +44,26 @@ class Sieve:
         window: list[Marked] = []
         numbers = 0
         for batch, marks in source:
-            if not self._lookups and not _inputs_with_positions(batch):
+            if not self._lookups and not _find_inputs_with_positions(batch):
                 yield batch, marks
                 continue
             if numbers >= WINDOW_NUMBERS:
-                yield from self._sifted(window)
+                yield from self._sift_window(window)
                 window = []
                 numbers = 0
             window.append((batch, marks.copy()))
-            numbers += sum(map(_size, tree.flatten(batch)))
-        yield from self._sifted(window)
+            numbers += sum(map(_count_numbers, tree.flatten(batch)))
+        yield from self._sift_window(window)
 
-    def _sifted(self, window: list[Marked]) -> list[Marked]:
+    def _sift_window(self, window: list[Marked]) -> list[Marked]:
         if any(marks.any() for _, marks in window):
             if self._lookups:
                 self._count_tokens(window)
-            window = self._with_positions_concealed(window)
+            window = self._conceal_positions(window)
         return window
 
     def _count_tokens(self, window: list[Marked]) -> None:
+        """Unmarks near copies among texts, and counts each token's holders among the others."""
         examples = collections.defaultdict(list)
         ids = collections.defaultdict(list)
         count = 0
@@ -78,62 +79,71 @@ class Sieve:
             flat = np.concatenate(ids[vocabulary])
             vocabulary.uses += np.bincount(flat, minlength=len(vocabulary.uses))
             owners = np.concatenate(examples[vocabulary])
-            holdings[vocabulary] = vocabulary.holdings(owners, flat, count)
+            holdings[vocabulary] = vocabulary.make_holdings(owners, flat, count)
         if holdings:
-            copies = bags.near_copies(list(holdings.values()))
+            copies = bags.mark_near_copies(list(holdings.values()))
             _unmark(window, copies)
             for vocabulary, held in holdings.items():
                 vocabulary.count_holders(held[~copies])
 
-    def _with_positions_concealed(self, window: list[Marked]) -> list[Marked]:
-        inputs = _inputs_with_positions(window[0][0])
-        if any(_inputs_with_positions(batch) != inputs for batch, _ in window) or not inputs:
+    def _conceal_positions(self, window: list[Marked]) -> list[Marked]:
+        """Unmarks near copies and outliers among series or images, and scatters rare channels."""
+        inputs = _find_inputs_with_positions(window[0][0])
+        if any(_find_inputs_with_positions(batch) != inputs for batch, _ in window) or not inputs:
             return window
-        _unmark(window, positions.near_copies([_marked(window, index) for index in inputs]))
+        _unmark(
+            window, positions.mark_near_copies([_gather_marked(window, index) for index in inputs])
+        )
         for index in inputs:
-            outliers = positions.outliers(_marked(window, index))
+            outliers = positions.mark_outliers(_gather_marked(window, index))
             self.left_out += int(outliers.sum())
             _unmark(window, outliers)
         for index in inputs:
-            batches = _marked(window, index)
-            if len(channels := positions.rare_channels(batches)):
-                scattered = positions.scattered(batches, channels, self._rng)
+            batches = _gather_marked(window, index)
+            channels = positions.find_rare_channels(batches)
+            if len(channels):
+                scattered = positions.scatter(batches, channels, self._rng)
                 window = [
-                    (_with_examples(batch, index, marks, examples), marks)
+                    (_put_back(batch, index, marks, examples), marks)
                     for (batch, marks), examples in zip(window, scattered, strict=True)
                 ]
         return window
 
 
-def _inputs_with_positions(batch: Any) -> dict[int, int]:
+def _find_inputs_with_positions(batch: Any) -> dict[int, int]:
     """Returns the channels of each input that has real vectors at many positions, by its index."""
-    leaves = tree.flatten(batch) if has_rows(batch) else []
+    if not has_rows(batch):
+        return {}
     return {
         index: leaf.shape[-1]
-        for index, leaf in enumerate(leaves)
+        for index, leaf in enumerate(tree.flatten(batch))
         if backend.is_dense(leaf) and "float" in str(leaf.dtype)
         if len(leaf.shape) > 2 and all(leaf.shape)
     }
 
 
-def _size(leaf: Any) -> int:
+def _count_numbers(leaf: Any) -> int:
     size = math.prod(length or TEXT_NUMBERS for length in getattr(leaf, "shape", ()))
-    return size * TEXT_NUMBERS if "string" in str(getattr(leaf, "dtype", "")) else size
+    if "string" in str(getattr(leaf, "dtype", "")):
+        return size * TEXT_NUMBERS
+    return size
 
 
-def _marked(window: list[Marked], index: int) -> positions.Batches:
+def _gather_marked(window: list[Marked], index: int) -> positions.Batches:
     """Returns one input of the marked examples, with all positions along one axis."""
     batches = []
     for batch, marks in window:
         array = backend.to_numpy(tree.flatten(batch)[index])
         array = array.astype(np.promote_types(array.dtype, np.float32), copy=False)
         array = array.reshape(len(array), -1, array.shape[-1])
-        batches.append(array if marks.all() else array[marks])
+        if not marks.all():
+            array = array[marks]
+        batches.append(array)
     return batches
 
 
-def _with_examples(batch: Any, index: int, marks: np.ndarray, examples: np.ndarray) -> Any:
-    """Undoes `_marked`, for one batch."""
+def _put_back(batch: Any, index: int, marks: np.ndarray, examples: np.ndarray) -> Any:
+    """Returns the batch with `examples` in place of the marked ones, in its input `index`."""
     leaves = tree.flatten(batch)
     array = backend.to_numpy(leaves[index]).copy()
     array[marks] = examples.reshape(len(examples), *array.shape[1:])
@@ -142,7 +152,7 @@ def _with_examples(batch: Any, index: int, marks: np.ndarray, examples: np.ndarr
 
 
 def _unmark(window: list[Marked], dropped: np.ndarray) -> None:
-    """Takes their marks from some of the marked examples."""
+    """Unmarks examples in place. `dropped` has an entry for each one that is still marked."""
     start = 0
     for _, marks in window:
         count = int(marks.sum())

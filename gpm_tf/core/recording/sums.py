@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import zlib
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 
 from gpm_tf.core.adapters.base import Adapter, Call, Sampler, adapter_for
-from gpm_tf.core.privacy.concealing import power_sums
+from gpm_tf.core.privacy.concealing import sum_powers
 from gpm_tf.core.privacy.screening import Screen
 from gpm_tf.core.recording.survey import Request, Target
 from gpm_tf.core.subspace import Accumulator, Moment, RoughAccumulator, TooLargeError
 
 # A layer takes at least this many rows in full before its patches are sampled.
 UNSAMPLED_ROWS = 50_000
-# From this width on, the default threshold's sums are worth multiplying in float32.
+# From this width on, the default threshold's sums are multiplied in float32, which is faster.
 FLOAT32_MIN_DIM = 1024
-# A gradient's rows are summed, with random signs, into between this many and this many.
+# The fewest and the most rows of the sketch into which a gradient's rows are summed.
 GRADIENT_ROWS = 64, 512
 
 Calls = list[tuple[keras.Layer, Call]]
@@ -34,7 +36,30 @@ def too_large(target: Target, error: TooLargeError) -> ValueError:
     )
 
 
+@contextlib.contextmanager
+def explaining_size(target: Target) -> Iterator[None]:
+    """Turns a moment that is too large into an error that names the layer and the fix."""
+    try:
+        yield
+    except TooLargeError as error:
+        raise too_large(target, error) from None
+
+
+@contextlib.contextmanager
+def _explaining_failure(target: Target) -> Iterator[None]:
+    """Does as `explaining_size`, and the same for inputs that are not finite."""
+    try:
+        with explaining_size(target):
+            yield
+    except FloatingPointError:
+        raise ValueError(
+            f"The inputs of layer '{target.path.rpartition('/')[0]}' hold NaN or infinity. Check "
+            "the data, and whether training diverged. The memory is unchanged."
+        ) from None
+
+
 def rows_of(layer: keras.Layer, call: Call) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the name of each matrix of a layer, with the rows that a call multiplies it with."""
     return iter((adapter_for(layer) or Adapter()).rows(layer, call))
 
 
@@ -62,7 +87,7 @@ class InputSum:
 
     Attributes:
         rows: How many rows it has been given.
-        powers: The `power_sums` of the rows in the sum, or `None` if it conceals nothing.
+        powers: The `sum_powers` of the rows in the sum, or `None` if it conceals nothing.
     """
 
     def __init__(self, target: Target, conceals: bool) -> None:
@@ -73,34 +98,42 @@ class InputSum:
         else:
             exact = not conceals or site.kernel.dim < FLOAT32_MIN_DIM
             self.accumulator = Accumulator(*shape, site.lookup, exact)
-        self.rows, self.screen, self._dim = 0.0, Screen(), site.kernel.dim
-        self.powers = np.zeros((5, *shape[:2])) if conceals and not site.lookup else None
+        self.rows = 0.0
+        self.screen = Screen()
+        self.powers: np.ndarray | None = None
+        if conceals and not site.lookup:
+            self.powers = np.zeros((5, *shape[:2]))
+        self._dim = site.kernel.dim
 
     def add(self, rows: np.ndarray, weight: float, examples: int) -> None:
         """Adds the rows of a batch of `examples`. Those that are whole examples are screened."""
         rows = np.asarray(rows)
-        whole = rows.shape[-1:] == (self._dim,) and 0 < rows.size <= examples * self._dim
-        if self.powers is not None and self.powers.shape[1] == weight == 1 and whole:
+        are_examples = rows.shape[-1:] == (self._dim,) and 0 < rows.size <= examples * self._dim
+        if self.powers is not None and self.powers.shape[1] == weight == 1 and are_examples:
             self.rows += rows.size // self._dim
-            blocks = self.screen.add(rows.reshape(-1, self._dim))
-            for block in blocks:
+            for block in self.screen.add(rows.reshape(-1, self._dim)):
                 self._sum(block, 1.0)
         else:
             before = self.accumulator.count
             self._sum(rows, weight)
             self.rows += self.accumulator.count - before
 
-    def finished(self) -> Accumulator:
-        """Returns the accumulator, with the rows that were still waiting to be screened."""
+    def finish(self) -> Summed:
+        """Returns the sum, with the rows that were still waiting to be screened."""
         for block in self.screen.finish():
             self._sum(block, 1.0)
-        return self.accumulator
+        summed = self.accumulator
+        return Summed(
+            summed.moment(), summed.count, summed.total, self.powers, self.screen.left_out
+        )
 
     def _sum(self, rows: np.ndarray, weight: float) -> None:
         self.accumulator.add(rows, weight)
         if self.powers is not None:
             rows = rows.astype(np.promote_types(rows.dtype, np.float32), copy=False)
-            self.powers += power_sums(rows[None] if rows.ndim == 2 else rows)
+            if rows.ndim == 2:  # There is only one group.
+                rows = rows[None]
+            self.powers += sum_powers(rows)
 
 
 class InputSums:
@@ -116,18 +149,17 @@ class InputSums:
     def __init__(
         self, targets: list[Target], request: Request, share: bool, conceals: bool
     ) -> None:
-        self._patches, self._rng = request.patches_per_image, np.random.default_rng(request.seed)
+        self._patches = request.patches_per_image
+        self._rng = np.random.default_rng(request.seed)
         self._by_layer: dict[int, dict[str, Target]] = collections.defaultdict(dict)
         alike: dict[Hashable, list[Target]] = collections.defaultdict(list)
-        for target in (target for target in targets if not target.loose):
-            site, layer = target.site, target.layer
-            self._by_layer[id(layer)][site.name] = target
-            reading = (adapter_for(layer) or Adapter()).reading(layer) if share else None
-            shape = site.kernel.groups, site.kernel.dim, site.dim, site.quantized
-            alike[
-                (reading, shape, target.cap, target.first_examples) if reading else target
-            ].append(target)
+        for target in targets:
+            if not target.loose:
+                self._by_layer[id(target.layer)][target.site.name] = target
+                key = _sharing_key(target) if share else target
+                alike[key].append(target)
         self._groups = list(alike.values())
+        # Only the first target of each group has a sum, which stands for the whole group.
         self._sums = {target: InputSum(target, conceals) for target, *_ in self._groups}
 
     @property
@@ -136,10 +168,14 @@ class InputSums:
 
     def add(self, calls: Calls, start: int, size: int) -> dict[Target, float]:
         """Adds `size` examples, from number `start` on. Returns each target's new rows."""
-        self._part_groups(calls)
-        before = {target: total.rows for target, total in self._sums.items()}
+        self._split_groups(calls)
+        before = {target: input_sum.rows for target, input_sum in self._sums.items()}
         for layer, call in calls:
-            targets = {n: t for n, t in self._by_layer[id(layer)].items() if t in self._sums}
+            targets = {
+                name: target
+                for name, target in self._by_layer[id(layer)].items()
+                if target in self._sums
+            }
             if targets:
                 self._add_call(targets, call, start, size)
         return {
@@ -151,34 +187,24 @@ class InputSums:
     def take(self) -> Iterator[tuple[list[Target], Summed]]:
         """Yields each group of targets with its sum, only once."""
         for group in self._groups:
-            total = self._sums.pop(group[0])
-            try:
-                done = total.finished()
-                summed = Summed(
-                    done.moment(), done.count, done.total, total.powers, total.screen.left_out
-                )
-            except FloatingPointError:
-                raise _not_finite(group[0]) from None
-            except TooLargeError as error:
-                raise too_large(group[0], error) from None
-            del total, done
+            with _explaining_failure(group[0]):
+                summed = self._sums.pop(group[0]).finish()
             yield group, summed
 
-    def _part_groups(self, calls: Calls) -> None:
-        """Gives a copy of the sum so far to those whose inputs differ in this batch."""
-        sharing = {id(target.layer) for group in self._groups if group[1:] for target in group}
-        seen: dict[int, list[Hashable]] = collections.defaultdict(list)
+    def _split_groups(self, calls: Calls) -> None:
+        """Splits each group whose inputs differ in this batch. Each part copies the sum so far."""
+        sharing = {id(target.layer) for group in self._groups if len(group) > 1 for target in group}
+        checksums: dict[int, list[Hashable]] = collections.defaultdict(list)
         for layer, call in calls:
             if id(layer) in sharing:
-                arrays = [call.inputs] if call.mask is None else [call.inputs, call.mask]
-                seen[id(layer)] += [
-                    (a.shape, zlib.crc32(np.ascontiguousarray(a).data)) for a in arrays
-                ]
+                checksums[id(layer)].append(_checksum(call.inputs))
+                if call.mask is not None:
+                    checksums[id(layer)].append(_checksum(call.mask))
         groups: list[list[Target]] = []
         for group in self._groups:
             parts: dict[Hashable, list[Target]] = collections.defaultdict(list)
             for target in group:
-                parts[tuple(seen[id(target.layer)])].append(target)
+                parts[tuple(checksums[id(target.layer)])].append(target)
             for part in list(parts.values())[1:]:
                 self._sums[part[0]] = copy.deepcopy(self._sums[group[0]])
             groups.extend(parts.values())
@@ -189,39 +215,53 @@ class InputSums:
         if target.first_examples is not None:
             if start >= target.first_examples:
                 return
-            call = _first(call, target.first_examples - start)
-        sampler = self._sampler(list(targets.values()))
-        try:
+            call = _keep_first(call, target.first_examples - start)
+        sampler = self._choose_sampler(list(targets.values()))
+        with _explaining_failure(target):
             for name, rows in rows_of(target.layer, dataclasses.replace(call, sampler=sampler)):
                 if name in targets:
-                    self._sums[targets[name]].add(rows, sampler.weight if sampler else 1.0, size)
-        except FloatingPointError:
-            raise _not_finite(target) from None
-        except TooLargeError as error:
-            raise too_large(target, error) from None
+                    # The sampler knows its weight only once it has drawn these rows.
+                    weight = sampler.weight if sampler else 1.0
+                    self._sums[targets[name]].add(rows, weight, size)
 
-    def _sampler(self, targets: list[Target]) -> Sampler | None:
-        """Hard protection at a threshold of 1 samples nothing: one patch could add a direction."""
-        exact = targets[0].threshold == 1 and not targets[0].rule.soft
-        seen = min(self._sums[target].rows for target in targets)
-        if self._patches is None or seen < UNSAMPLED_ROWS or exact:
+    def _choose_sampler(self, targets: list[Target]) -> Sampler | None:
+        """Returns what samples a layer's patches, or `None` if all of them are to be summed.
+
+        Hard protection at a threshold of 1 samples nothing, as one patch could add a direction.
+        """
+        is_exact = targets[0].threshold == 1 and not targets[0].rule.soft
+        rows = min(self._sums[target].rows for target in targets)
+        if self._patches is None or rows < UNSAMPLED_ROWS or is_exact:
             return None
         return Sampler(self._patches, self._rng)
 
 
-def _not_finite(target: Target) -> ValueError:
-    return ValueError(
-        f"The inputs of layer '{target.path.rpartition('/')[0]}' hold NaN or infinity. Check the "
-        "data, and whether training diverged. The memory is unchanged."
-    )
+def _sharing_key(target: Target) -> Hashable:
+    """Returns a key that is equal for matrices which would make the same sum of the same inputs."""
+    reading = (adapter_for(target.layer) or Adapter()).reading(target.layer)
+    if not reading:
+        return target
+    site = target.site
+    shape = site.kernel.groups, site.kernel.dim, site.dim, site.quantized
+    return reading, shape, target.cap, target.first_examples
 
 
-def _first(call: Call, count: int) -> Call:
-    def cut(value: object) -> object:
-        return value[:count] if len(getattr(value, "shape", ())) else value  # type: ignore[index]
+def _checksum(array: np.ndarray) -> Hashable:
+    return array.shape, zlib.crc32(np.ascontiguousarray(array).data)
 
-    arguments = {n: keras.tree.map_structure(cut, one) for n, one in call.arguments.items()}
-    return Call(arguments, None if call.mask is None else call.mask[:count])
+
+def _keep_first(call: Call, count: int) -> Call:
+    """Cuts a call's arguments and its mask down to their first `count` examples."""
+
+    def cut(value: Any) -> Any:
+        if len(getattr(value, "shape", ())):
+            return value[:count]
+        return value
+
+    arguments = {
+        name: keras.tree.map_structure(cut, value) for name, value in call.arguments.items()
+    }
+    return Call(arguments, cut(call.mask))
 
 
 class GradientSum:
@@ -231,14 +271,19 @@ class GradientSum:
 
     Attributes:
         reached: Whether any gradient has arrived.
-        rows: The diagonal of ∇ ∇ᵀ, `[groups, d]`.
+        row_energies: The diagonal of ∇ ∇ᵀ, `[groups, d]`.
     """
 
     def __init__(self, target: Target, rng: np.random.Generator) -> None:
-        groups, dim, out = target.site.kernel.groups, target.site.dim, target.site.kernel.out
-        self.reached, self.rows = False, np.zeros((groups, dim))
-        self._target, self._rng = target, rng
-        self._diagonal = np.zeros((groups, out)) if target.loose and dim == 1 else None
+        groups = target.site.kernel.groups
+        out = target.site.kernel.out
+        self.reached = False
+        self.row_energies = np.zeros((groups, target.site.dim))
+        self._target = target
+        self._rng = rng
+        self._diagonal: np.ndarray | None = None
+        if target.loose and target.site.dim == 1:
+            self._diagonal = np.zeros((groups, out))
         self._sum = RoughAccumulator(groups, out, False, target.cap or out)
 
     def add(self, gradient: np.ndarray, weight: float, rank: float) -> None:
@@ -250,18 +295,21 @@ class GradientSum:
                 "whether training diverged. The memory is unchanged."
             )
         self.reached = True
-        self.rows += weight * energies
+        self.row_energies += weight * energies
         if self._diagonal is not None:
             self._diagonal += weight * np.square(gradient[:, 0])
             return
-        self._sum.add(_shortened(gradient, int(np.clip(rank, *GRADIENT_ROWS)), self._rng), weight)
+        count = int(np.clip(rank, *GRADIENT_ROWS))
+        self._sum.add(_sketch_rows(gradient, count, self._rng), weight)
 
     def moment(self) -> Moment:
-        return self._sum.moment() if self._diagonal is None else Moment("counts", self._diagonal)
+        if self._diagonal is None:
+            return self._sum.moment()
+        return Moment("counts", self._diagonal)
 
 
-def _shortened(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Sums many rows into `count`. With independent signs, XᵀX stays the same on average."""
+def _sketch_rows(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Sums many rows into `count`. With random signs, as in a count sketch, XᵀX is unbiased."""
     groups, length, dim = rows.shape
     if length < 2 * count:
         return rows
