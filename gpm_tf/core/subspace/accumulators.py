@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpm_tf.core.subspace.moments import Moment, check_size
-from gpm_tf.core.subspace.spectra import eigen
+from gpm_tf.core.subspace.spectra import eigendecompose
 
 
 class Accumulator:
@@ -21,16 +21,21 @@ class Accumulator:
 
     Attributes:
         count: The number of rows.
-        total: Their sum, `[groups, dim]` and then that of any bias. It stays 0 for indices.
+        total: Their sum, `[groups, dim]`, with one more column for a bias. It stays 0 for indices.
     """
 
     def __init__(
         self, groups: int, dim: int, bias: bool = False, lookup: bool = False, exact: bool = True
     ) -> None:
-        self.count, self.total = 0.0, np.zeros((groups, dim + bias))
-        self._groups, self._dim, self._bias, self._exact = groups, dim, bias, exact
+        self.count = 0.0
+        self.total = np.zeros((groups, dim + bias))
+        self._groups = groups
+        self._dim = dim
+        self._bias = bias
+        self._exact = exact
         self._counts = np.zeros(dim) if lookup else None
         self._gram: np.ndarray | None = None
+        # Batches wait here for as long as their rows take less RAM than the Gram matrix.
         self._waiting: list[np.ndarray] = []
         self._waiting_rows = 0
 
@@ -43,11 +48,12 @@ class Accumulator:
             FloatingPointError: A value is NaN or infinite.
         """
         if self._counts is not None:
-            self._count(self._counts, np.ravel(rows))
+            self._count_indices(self._counts, np.ravel(rows))
             return
         rows = np.asarray(rows)
         rows = rows.astype(np.promote_types(rows.dtype, np.float32), copy=False)
-        rows = rows[None] if rows.ndim == 2 else rows
+        if rows.ndim == 2:
+            rows = rows[None]
         if rows.ndim != 3 or (rows.shape[0], rows.shape[2]) != (self._groups, self._dim):
             raise ValueError(
                 f"Expected rows of shape [{self._groups}, n, {self._dim}]. Received: {rows.shape}"
@@ -60,27 +66,25 @@ class Accumulator:
     def _add_rows(self, rows: np.ndarray, weight: float) -> None:
         check_size(self._groups, int(self.count), self._dim)
         if rows.shape[1] > self._dim or weight != 1:
-            self._fold(rows, weight)
+            self._add_to_gram(rows, weight)
             return
         if not np.isfinite(rows).all():
             raise FloatingPointError
         self._waiting.append(rows)
         self._waiting_rows += rows.shape[1]
         if self._waiting_rows > self._dim:
-            self._fold(self._take_waiting())
+            self._add_to_gram(self._take_waiting())
 
     def moment(self) -> Moment:
         """Returns the sum so far."""
         if self._counts is not None:
             return Moment("counts", self._counts[None])
         if self._gram is not None:
-            self._fold(self._take_waiting())
+            self._add_to_gram(self._take_waiting())
             return Moment("gram", self._gram)
-        rows = self._take_waiting(self._bias)
-        self._waiting, self._waiting_rows = [rows[:, :, : self._dim]], rows.shape[1]
-        return Moment("rows", rows)
+        return Moment("rows", self._peek_at_waiting())
 
-    def _count(self, counts: np.ndarray, indices: np.ndarray) -> None:
+    def _count_indices(self, counts: np.ndarray, indices: np.ndarray) -> None:
         if not np.isfinite(indices).all():
             raise FloatingPointError
         indices = indices.astype(np.int64)
@@ -94,23 +98,29 @@ class Accumulator:
         dtype = np.result_type(np.float32, *{rows.dtype for rows in self._waiting})
         joined = np.empty((self._groups, self._waiting_rows, self._dim + bias), dtype)
         while self._waiting:
-            rows, end = self._waiting.pop(), self._waiting_rows
+            rows = self._waiting.pop()
+            end = self._waiting_rows
             self._waiting_rows -= rows.shape[1]
             joined[:, self._waiting_rows : end, : self._dim] = rows
             joined[:, self._waiting_rows : end, self._dim :] = 1
         return joined
 
-    def _fold(self, rows: np.ndarray, weight: float = 1.0) -> None:
+    def _peek_at_waiting(self) -> np.ndarray:
+        """Returns the waiting rows with any bias, and lets them wait on as one batch."""
+        rows = self._take_waiting(self._bias)
+        self._waiting = [rows[:, :, : self._dim]]
+        self._waiting_rows = rows.shape[1]
+        return rows
+
+    def _add_to_gram(self, rows: np.ndarray, weight: float = 1.0) -> None:
         dim = self._dim
         if self._gram is None:
             self._gram = np.zeros((self._groups, dim + self._bias, dim + self._bias))
         with np.errstate(invalid="ignore", over="ignore"):
-            product = None if self._exact else _about_the_mean(rows)
-            if product is None or not np.isfinite(np.einsum("gdd->", product)):
+            product = None if self._exact else _compute_gram_about_the_mean(rows)
+            if product is None or not _has_finite_trace(product):  # Float32 may have overflowed.
                 rows = rows.astype(np.float64, copy=False)
-                product = rows.mT @ rows
-        if not np.isfinite(np.einsum("gdd->", product)):
-            raise FloatingPointError
+                product = _compute_gram(rows)
         product *= weight
         self._gram[:, :dim, :dim] += product
         if self._bias:
@@ -120,13 +130,32 @@ class Accumulator:
             self._gram[:, dim, dim] += weight * rows.shape[1]
 
 
-def _about_the_mean(rows: np.ndarray) -> np.ndarray:
-    """Returns XᵀX in float64, from a product in the rows' own type that no offset spoils."""
+def _has_finite_trace(gram: np.ndarray) -> bool:
+    """Any NaN or infinity in the rows shows on the diagonal of their Gram matrix."""
+    return np.isfinite(np.einsum("gdd->", gram))
+
+
+def _compute_gram(rows: np.ndarray) -> np.ndarray:
+    """Returns XᵀX, or raises `FloatingPointError` if that is not finite."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        gram = rows.mT @ rows
+    if not _has_finite_trace(gram):
+        raise FloatingPointError
+    return gram
+
+
+def _compute_gram_about_the_mean(rows: np.ndarray) -> np.ndarray:
+    """Returns XᵀX in float64, though the large product is taken in the rows' own type.
+
+    The rows are centred first, so that a large mean does not round their variance away. With the
+    centre c and the n centred rows R, XᵀX = RᵀR + c hᵀ + h cᵀ, where h = Σ R + n c / 2.
+    """
     count = rows.shape[1]
     centre = rows.sum(axis=1, keepdims=True) / max(1, count)
-    rows, wide = rows - centre, centre.astype(np.float64)
-    half = rows.sum(axis=1, keepdims=True, dtype=np.float64) + count / 2 * wide
-    product = np.hstack([wide, half]).mT @ np.hstack([half, wide])
+    rows = rows - centre
+    centre = centre.astype(np.float64)
+    half = rows.sum(axis=1, keepdims=True, dtype=np.float64) + count / 2 * centre
+    product = np.hstack([centre, half]).mT @ np.hstack([half, centre])
     product += rows.mT @ rows
     return product
 
@@ -151,9 +180,11 @@ class RoughAccumulator(Accumulator):
 
     def __init__(self, groups: int, dim: int, bias: bool, rank: int) -> None:
         super().__init__(groups, dim, bias)
+        # The number of directions that `_sum` holds as rows, or `None` if it is the Gram matrix.
         self._kept = None if sums_in_full(dim, rank) else 2 * rank
         self._sum = np.zeros((groups, 0, dim + bias), np.float32)
-        self._weights: list[np.ndarray] = []
+        # The square root of each waiting row's weight.
+        self._row_scales: list[np.ndarray] = []
         self._lost = np.zeros(groups)
 
     def _add_rows(self, rows: np.ndarray, weight: float) -> None:
@@ -162,38 +193,36 @@ class RoughAccumulator(Accumulator):
         for start in range(0, rows.shape[1], step):
             part = rows[:, start : start + step].astype(np.float32, copy=False)
             self._waiting.append(part)
-            self._weights.append(np.full(part.shape[1], weight**0.5, np.float32))
+            self._row_scales.append(np.full(part.shape[1], weight**0.5, np.float32))
             self._waiting_rows += part.shape[1]
             if self._waiting_rows >= block:
-                self._fold_waiting()
+                self._sum_waiting()
 
     def moment(self) -> Moment:
         if not self._sum.size and self._waiting_rows < self._dim:  # Then the rows are smaller.
-            rows = self._take_waiting(self._bias)
-            self._waiting, self._waiting_rows = [rows[:, :, : self._dim]], rows.shape[1]
-            return Moment("rows", rows * self._row_weights())
-        self._fold_waiting()
-        return Moment("rows" if self._kept else "gram", self._sum, self._lost)
+            return Moment("rows", self._peek_at_waiting() * self._join_row_scales())
+        self._sum_waiting()
+        if self._kept:
+            return Moment("rows", self._sum, self._lost)
+        return Moment("gram", self._sum, self._lost)
 
-    def _fold_waiting(self) -> None:
+    def _join_row_scales(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.float32), *self._row_scales])[:, None]
+
+    def _sum_waiting(self) -> None:
         rows = self._take_waiting(self._bias)
-        rows *= self._row_weights()
-        self._weights = []
-        self._fold_in(rows)
-
-    def _row_weights(self) -> np.ndarray:
-        return np.concatenate([np.zeros(0, np.float32), *self._weights])[:, None]
-
-    def _fold_in(self, rows: np.ndarray) -> None:
+        rows *= self._join_row_scales()
+        self._row_scales = []
         if self._kept:
-            rows = np.concatenate([self._sum, rows], axis=1)
-        with np.errstate(invalid="ignore", over="ignore"):
-            product = rows @ rows.mT if self._kept else rows.mT @ rows
-        if not np.isfinite(np.einsum("gdd->", product)):
-            raise FloatingPointError
-        if self._kept:
-            energies, weights = eigen(product)
-            self._sum = np.ascontiguousarray(weights[:, :, : self._kept].mT) @ rows
-            self._lost = self._lost + energies[:, self._kept :].sum(axis=1)
-        else:
-            self._sum = np.add(product, self._sum, out=product) if self._sum.size else product
+            self._keep_strongest(np.concatenate([self._sum, rows], axis=1))
+            return
+        gram = _compute_gram(rows)
+        if self._sum.size:
+            gram += self._sum
+        self._sum = gram
+
+    def _keep_strongest(self, rows: np.ndarray) -> None:
+        """Replaces the sum by a truncated singular value decomposition of `rows`."""
+        energies, combinations = eigendecompose(_compute_gram(rows.mT))
+        self._sum = np.ascontiguousarray(combinations[:, :, : self._kept].mT) @ rows
+        self._lost = self._lost + energies[:, self._kept :].sum(axis=1)

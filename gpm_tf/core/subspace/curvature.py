@@ -1,4 +1,8 @@
-"""How much each change of a matrix would move the old tasks' outputs, as a Kronecker product."""
+"""How much each change of a matrix would move the old tasks' outputs.
+
+As in K-FAC, this curvature is a Kronecker product of two factors: the second moment of the matrix's
+inputs, and that of the gradients at its outputs.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,9 @@ import functools
 
 import numpy as np
 
-from gpm_tf.core.subspace.moments import Moment, spread
+from gpm_tf.core.subspace.moments import Moment, as_divisor, spread
 from gpm_tf.core.subspace.span import Subspace
-from gpm_tf.core.subspace.spectra import eigen, iterated
+from gpm_tf.core.subspace.spectra import eigendecompose, iterate_subspace
 
 # Up to this width, all eigenvectors cost no more than the leading ones.
 EXACT_MAX_DIM = 1024
@@ -37,37 +41,51 @@ class Factor:
     @classmethod
     def of(cls, moment: Moment, scale: np.ndarray, rank: int, old: Factor | None = None) -> Factor:
         """Returns `old` plus `moment` times each group's `scale`, with `rank` eigenvectors."""
-        groups, dim = len(moment.values), moment.dim
         if moment.form == "counts" and (old is None or old.vectors is None):
-            return cls(None, scale[:, None] * moment.values + (old.values if old else 0), 0 * scale)
-        trace = scale * moment.energy() + (old.trace() if old else 0)
-        unit = np.where(trace > 0, trace, 1)  # Keeps float32 products in range.
+            diagonal = scale[:, None] * moment.values
+            if old:
+                diagonal = diagonal + old.values
+            return cls(None, diagonal, 0 * scale)
+
+        dim = moment.dim
+        trace = scale * moment.energy()
+        if old:
+            trace = trace + old.trace()
+        # The sum is decomposed with a trace of 1, which keeps float32 products in range.
+        unit = as_divisor(trace)
         weight = (scale / unit).astype(np.float32)[:, None, None]
+        # The energy that the moment has lost is spread evenly over all directions.
         floor = (scale * moment.lost / unit / dim).astype(np.float32)[:, None, None]
         earlier = old.scaled(1 / unit) if old else None
 
-        def times(matrix: np.ndarray) -> np.ndarray:
-            product = weight * _times(moment, matrix) + floor * matrix
-            return product + earlier.times(matrix) if earlier else product
+        def multiply(matrix: np.ndarray) -> np.ndarray:
+            product = weight * _multiply_in_float32(moment, matrix) + floor * matrix
+            if earlier:
+                return product + earlier.times(matrix)
+            return product
 
         rank = min(rank, dim)
         if dim <= max(EXACT_MAX_DIM, 2 * rank):
-            values, vectors = eigen(times(np.eye(dim, dtype=np.float32)[None]))
-        else:
-            values, vectors = iterated(times, groups, dim, rank + 32)
+            values, vectors = eigendecompose(multiply(np.eye(dim, dtype=np.float32)[None]))
+        else:  # The last vectors are the least accurate, so it looks for some more.
+            values, vectors = iterate_subspace(multiply, len(moment.values), dim, rank + 32)
         values = values[:, :rank].astype(np.float64)
-        rest = np.maximum((trace > 0) - values.sum(axis=1), 0) / max(dim - rank, 1) * (rank < dim)
+        vectors = np.array(vectors[:, :, :rank], np.float32, order="C")
+        # The other directions, if there are any, share what is left of the trace of 1.
+        remaining = np.maximum((trace > 0) - values.sum(axis=1), 0)
+        rest = remaining / max(dim - rank, 1) * (rank < dim)
         least = ROUNDING * values[:, :1]
-        values, rest = values * (values > least), rest * (rest > least[:, 0])
-        return cls(np.array(vectors[:, :, :rank], np.float32, order="C"), values, rest).scaled(unit)
+        return cls(vectors, values * (values > least), rest * (rest > least[:, 0])).scaled(unit)
 
     @property
     def dim(self) -> int:
-        return (self.values if self.vectors is None else self.vectors).shape[1]
+        return self.arrays[0].shape[1]
 
     @property
     def arrays(self) -> list[np.ndarray]:
-        return [self.values] if self.vectors is None else [self.vectors, self.values]
+        if self.vectors is None:
+            return [self.values]
+        return [self.vectors, self.values]
 
     def __add__(self, other: Factor) -> Factor:
         """Returns the sum, with as many eigenvectors as the larger of the two has."""
@@ -86,18 +104,19 @@ class Factor:
 
     def normalised(self) -> Factor:
         """Returns it with a trace of 1, unless it is all zeros."""
-        trace = self.trace()
-        return self.scaled(1 / np.where(trace > 0, trace, 1))
+        return self.scaled(1 / as_divisor(self.trace()))
 
-    def blended(self, share: float) -> Factor:
+    def blend(self, share: float) -> Factor:
         """Spreads `share` of the trace evenly over all directions."""
         mean = share * self.trace() / self.dim
-        values, rest = (1 - share) * self.values + mean[:, None], (1 - share) * self.rest + mean
+        values = (1 - share) * self.values + mean[:, None]
+        rest = (1 - share) * self.rest + mean
         return Factor(self.vectors, values, rest)
 
     def times(self, matrix: np.ndarray) -> np.ndarray:
         """Multiplies a matrix `[groups, d, n]` from the left."""
-        values, rest = self.values.astype(matrix.dtype), self.rest.astype(matrix.dtype)[:, None]
+        values = self.values.astype(matrix.dtype)
+        rest = self.rest.astype(matrix.dtype)[:, None]
         if self.vectors is None:
             return values[:, :, None] * matrix
         inside = (values - rest)[:, :, None] * (self.vectors.mT @ matrix)
@@ -110,12 +129,21 @@ class Factor:
         return Factor(spread(self.vectors, old, 1), self.values, self.rest)
 
 
-def _times(moment: Moment, matrix: np.ndarray) -> np.ndarray:
+def _multiply_in_float32(moment: Moment, matrix: np.ndarray) -> np.ndarray:
     """As `Moment.times`, in float32."""
     values = moment.values.astype(np.float32, copy=False)
     if moment.form == "counts":
         return values[:, :, None] * matrix
-    return values.mT @ (values @ matrix) if moment.form == "rows" else values @ matrix
+    if moment.form == "rows":
+        return values.mT @ (values @ matrix)
+    return values @ matrix
+
+
+def compute_drift(squared_change: float, squared_size: float) -> float:
+    """Returns the root-mean-square change of some responses, relative to their size."""
+    if squared_size > 0:
+        return (squared_change / squared_size) ** 0.5
+    return float("inf") if squared_change > 0 else 0.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,11 +168,12 @@ class Curvature:
     def for_steps(self) -> tuple[Factor, Factor]:
         """A and G as a step reads them: in the anchor's type, and with three axes like it."""
 
-        def shaped(side: Factor, axis: int) -> Factor:
-            values, rest = np.expand_dims(side.values, axis), side.rest[:, None, None]
-            return Factor(side.vectors, *(one.astype(self.anchor.dtype) for one in (values, rest)))
+        def reshape(side: Factor, axis: int) -> Factor:
+            values = np.expand_dims(side.values, axis).astype(self.anchor.dtype)
+            rest = side.rest[:, None, None].astype(self.anchor.dtype)
+            return Factor(side.vectors, values, rest)
 
-        return shaped(self.inputs.normalised(), 2), shaped(self.outputs.blended(BLEND), 1)
+        return reshape(self.inputs.normalised(), 2), reshape(self.outputs.blend(BLEND), 1)
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -158,23 +187,26 @@ class Curvature:
         )
 
     def subspace(self) -> Subspace:
-        """Returns the input side in the terms of the other rules, for people to look at.
+        """Returns the input factor as a subspace with importances, for reports and plots.
 
         A direction's importance is e / (e + the mean of all e), for its eigenvalue e.
         """
         values = self.inputs.normalised().values * self.inputs.dim
-        used, importance = values > 0, values / (1 + values)
+        used = values > 0
+        importance = values / (1 + values)
         if self.inputs.vectors is None:
             return Subspace(used.astype(np.float32), importance)
         rank = int(used.sum(axis=1).max())
         basis = self.inputs.vectors[:, :, :rank]
-        return Subspace(basis if used.all() else basis * used[:, None, :rank], importance[:, :rank])
+        if not used.all():
+            basis = basis * used[:, None, :rank]
+        return Subspace(basis, importance[:, :rank])
 
     def drift(self, weights: np.ndarray) -> float:
         """Returns how far the responses to the recorded inputs have moved from the anchor's."""
         inputs = self.inputs.normalised()
-        change, size = (
-            max(0.0, float((matrix * inputs.times(matrix)).sum(dtype=np.float64)))
-            for matrix in (weights - self.anchor, self.anchor)
-        )
-        return (change / size) ** 0.5 if size > 0 else float("inf") if change > 0 else 0.0
+
+        def measure_response(matrix: np.ndarray) -> float:
+            return max(0.0, float((matrix * inputs.times(matrix)).sum(dtype=np.float64)))
+
+        return compute_drift(measure_response(weights - self.anchor), measure_response(self.anchor))

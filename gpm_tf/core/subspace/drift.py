@@ -25,6 +25,7 @@ class Sample:
 
     def __init__(self, features: int) -> None:
         self.before = self.after = np.zeros((0, features), np.float32)
+        # Each example draws a random lot, and those with the lowest lots are kept.
         self._lots = np.zeros(0)
         self._random = np.random.default_rng(0)
 
@@ -39,11 +40,11 @@ class Sample:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Map:
-    """D = I + reach change. Both factors have an axis of the examples, so D is never formed.
+    """The map D = I + reach @ change. It is kept as these two thin factors, and never formed.
 
     Attributes:
         inverse: The regularised inverse of the examples' Gram matrix.
-        reach: `[columns, examples]`.
+        reach: How much of each example's change a feature takes on, `[columns, examples]`.
         change: How far each example has moved, `[examples, columns]`.
     """
 
@@ -53,7 +54,7 @@ class Map:
 
     @property
     def left_out(self) -> np.ndarray:
-        """Turns `change` into each example's error under a map that was fitted without it."""
+        """The matrix that turns `change` into each example's leave-one-out error."""
         return self.inverse / self.inverse.diagonal()[:, None]
 
     def errors_across(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -62,10 +63,12 @@ class Map:
         The halves are parted along the main axis of `rows`, so they differ as classes do, and no
         labels are needed. These are the errors to expect on a kind of example that it has not seen.
         """
-        side = _main_coordinate(rows - rows.mean(axis=0)) > 0
+        side = _project_on_main_axis(rows - rows.mean(axis=0)) > 0
         weighted = self.inverse @ self.change
         halves = [half for half in (side, ~side) if half.any()]
-        return [np.linalg.solve(self.inverse[np.ix_(h, h)], weighted[h]) for h in halves]
+        return [
+            np.linalg.solve(self.inverse[np.ix_(half, half)], weighted[half]) for half in halves
+        ]
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         return rows + np.linalg.multi_dot([rows, self.reach, self.change])
@@ -82,14 +85,15 @@ def fit(before: np.ndarray, after: np.ndarray, scale: np.ndarray) -> Map:
     change = after - before
     scaled = before * scale
     is_used = scale > 0
-    inverse = _regularised_inverse(scaled[:, is_used], (change * scale)[:, is_used])
+    inverse = _invert_with_ridge(scaled[:, is_used], (change * scale)[:, is_used])
     return Map(inverse, (scaled * scale).T @ inverse, change)
 
 
-def _regularised_inverse(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def _invert_with_ridge(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Returns (rows rowsᵀ + rI)⁻¹, for the r that generalised cross-validation prefers."""
-    values, vectors = _spectrum(rows)
+    values, vectors = _decompose_gram(rows)
     penalties = rows.shape[1] * PENALTIES[:, None]
+    # The hat matrix has these eigenvalues, with one row for each penalty.
     fitted = values / (values + penalties)
     energies = np.square(vectors.T @ targets).sum(axis=1)
     residuals = np.square(targets).sum() - (2 * fitted - fitted**2) @ energies
@@ -97,7 +101,7 @@ def _regularised_inverse(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return (np.eye(len(rows)) - vectors * fitted[best] @ vectors.T) / penalties[best]
 
 
-def _spectrum(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _decompose_gram(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the eigenvalues and eigenvectors of rows rowsᵀ, as far as its rank goes."""
     if len(rows) > rows.shape[1]:
         vectors, lengths, _ = scipy.linalg.svd(rows, full_matrices=False, check_finite=False)
@@ -106,6 +110,7 @@ def _spectrum(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.maximum(values, 0), vectors
 
 
-def _main_coordinate(rows: np.ndarray) -> np.ndarray:
+def _project_on_main_axis(rows: np.ndarray) -> np.ndarray:
+    """Returns each row's coordinate along the first principal axis, up to a common factor."""
     last = len(rows) - 1
     return scipy.linalg.eigh(rows @ rows.T, subset_by_index=[last, last])[1][:, 0]

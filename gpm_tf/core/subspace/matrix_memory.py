@@ -1,4 +1,7 @@
-"""What a task showed of one matrix, and what is remembered of it. A rule makes one of the other."""
+"""What a task showed of one matrix (`Statistics`), and what is remembered of it (`MatrixMemory`).
+
+A rule turns the first into the second.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,14 @@ import functools
 
 import numpy as np
 
-from gpm_tf.core.subspace.curvature import Curvature
+from gpm_tf.core.subspace.curvature import Curvature, compute_drift
 from gpm_tf.core.subspace.moments import Moment, spread
 from gpm_tf.core.subspace.span import Subspace
 
-# A matrix with this many entries, and over twice `SKETCH_WIDTH` outputs, is followed through
-# `SKETCH_WIDTH` random combinations of its outputs. That estimates drift to within about a tenth.
-SKETCH_MIN_ENTRIES, SKETCH_WIDTH = 2**19, 128
+# The history of a matrix with this many entries is a random sketch, if that halves its columns.
+SKETCH_MIN_ENTRIES = 2**19
+# A sketch has this many random combinations of the columns. It gives drift to within about a tenth.
+SKETCH_WIDTH = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +64,12 @@ class History:
             rows: The number of inputs in `moment`.
             pooled: The new C, if another matrix with the same inputs has it already.
         """
-        large = weights.size >= SKETCH_MIN_ENTRIES and weights.shape[2] > 2 * SKETCH_WIDTH
-        sketched = large if earlier is None else earlier.sketched
-        weights = _sketch(weights) if sketched else weights
+        if earlier is None:
+            sketched = weights.size >= SKETCH_MIN_ENTRIES and weights.shape[2] > 2 * SKETCH_WIDTH
+        else:
+            sketched = earlier.sketched
+        if sketched:
+            weights = _sketch(weights)
         response = float(moment.along(weights).sum()) / rows
         if earlier is None:
             pooled = pooled or moment.compact(1 / rows)
@@ -72,7 +79,7 @@ class History:
             pooled or (earlier.moment + moment.scaled(1 / rows)).compact(),
             weights,
             cross.astype(weights.dtype),
-            earlier._squared_change(weights),
+            earlier._measure_squared_change(weights),
             earlier.response + response,
             sketched,
         )
@@ -87,35 +94,37 @@ class History:
 
     def drift(self, weights: np.ndarray) -> float:
         """Returns the responses' root-mean-square change, relative to their recorded size."""
-        change = self._squared_change(_sketch(weights) if self.sketched else weights)
-        if self.response > 0:
-            return (change / self.response) ** 0.5
-        return float("inf") if change > 0 else 0.0
+        if self.sketched:
+            weights = _sketch(weights)
+        return compute_drift(self._measure_squared_change(weights), self.response)
 
-    def wider(self, weights: np.ndarray, outputs: int) -> History:
+    def widen(self, weights: np.ndarray, outputs: int) -> History:
         """Starts to follow the columns of `weights` from `outputs` on."""
         added = weights[:, :, outputs:]
         if self.sketched:
             anchor = self.anchor + _sketch(np.pad(added, [(0, 0), (0, 0), (outputs, 0)]))
             return dataclasses.replace(self, anchor=anchor)
-        anchor, cross = np.dstack([self.anchor, added]), np.dstack([self.cross, 0 * added])
+        anchor = np.dstack([self.anchor, added])
+        cross = np.dstack([self.cross, 0 * added])
         return dataclasses.replace(self, anchor=anchor, cross=cross)
 
     def longer(self, old: np.ndarray) -> History:
         """Adds inputs that no task has used, where `old` is False."""
-        anchor, cross = (spread(array, old, 1) for array in (self.anchor, self.cross))
+        anchor = spread(self.anchor, old, 1)
+        cross = spread(self.cross, old, 1)
         return dataclasses.replace(self, moment=self.moment.longer(old), anchor=anchor, cross=cross)
 
-    def _squared_change(self, weights: np.ndarray) -> float:
+    def _measure_squared_change(self, weights: np.ndarray) -> float:
         moved = weights.astype(np.float64) - self.anchor
         quadratic = self.moment.along(moved).sum() + 2 * (moved * self.cross).sum()
         # What the moment has lost is taken to lie evenly in the directions that it lacks.
-        lacking = self.moment.dim - self.moment.values.shape[1] or self.moment.dim
+        lacking = (self.moment.dim - self.moment.values.shape[1]) or self.moment.dim
         quadratic += (self.moment.lost * np.square(moved).sum(axis=(1, 2))).sum() / lacking
         return max(0.0, float(quadratic) + self.offset)
 
 
 def _sketch(weights: np.ndarray) -> np.ndarray:
+    """Projects the columns with random signs, which keeps squared lengths on average."""
     # Stored memories rely on these signs, and NumPy never changes `RandomState`'s stream.
     signs = np.random.RandomState(0).random_sample((weights.shape[2], SKETCH_WIDTH)) < 0.5
     return weights @ ((2 * signs - 1) / SKETCH_WIDTH**0.5).astype(weights.dtype)
@@ -133,9 +142,9 @@ class Statistics:
         errors: The mean over examples of ∇ᵀ∇, for the matrix's gradient ∇ under random errors at
             the model's outputs. `None` if the rule does not need it, or no gradient arrives.
         mass: The trace of `errors`, summed over the matrices that share `inputs`.
-        matrices: How many matrices that train the update records, with this one.
-        shared: The part of the inputs' energy that is their mean's.
-        left_out: How many inputs are not in `inputs`, which would have given them away.
+        matrices: The number of trainable matrices that the update records, including this one.
+        shared: The energy of the inputs' mean. The rest of their energy is their variance.
+        left_out: How many inputs were kept out of `inputs`, since it would have revealed them.
     """
 
     inputs: Moment
@@ -158,7 +167,9 @@ class Statistics:
     def about_the_mean(self, threshold: float) -> float:
         """Turns a share of the variance into the share of all energy that leaves as much out."""
         energy = float(self.inputs.energy().sum())
-        return 1 - (1 - threshold) * max(1e-9, 1 - self.shared / energy) if energy else threshold
+        if not energy:
+            return threshold
+        return 1 - (1 - threshold) * max(1e-9, 1 - self.shared / energy)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -188,22 +199,29 @@ class MatrixMemory:
     @property
     def arrays(self) -> list[np.ndarray]:
         """The arrays that protection needs. Other matrices may hold some of them too."""
-        found = [self.subspace.basis, self.subspace.importance]
-        found += self.curvature.arrays if self.curvature else []
-        return [array for array in found if array is not None]
+        arrays = [self.subspace.basis]
+        if self.subspace.importance is not None:
+            arrays.append(self.subspace.importance)
+        if self.curvature:
+            arrays += self.curvature.arrays
+        return arrays
 
     @property
     def pull_arrays(self) -> list[np.ndarray]:
         """The arrays that the pull reads from variables."""
         if not self.curvature:
             return []
-        sides = self.curvature.for_steps
-        return [self.curvature.anchor, *(a for one in sides for a in [*one.arrays, one.rest])]
+        arrays = [self.curvature.anchor]
+        for side in self.curvature.for_steps:
+            arrays += [*side.arrays, side.rest]
+        return arrays
 
     @property
     def trace(self) -> float:
         """The size of its curvature, or 0 without one."""
-        return float(self.curvature.outputs.trace().sum()) if self.curvature else 0.0
+        if not self.curvature:
+            return 0.0
+        return float(self.curvature.outputs.trace().sum())
 
     @property
     def is_vector(self) -> bool:
@@ -213,13 +231,17 @@ class MatrixMemory:
     def drift(self, weights: np.ndarray) -> float | None:
         """Returns the relative change of the recorded responses, if that can be known."""
         source = self.history or self.curvature
-        return source.drift(weights[:, :, : self.outputs]) if source else None
+        if not source:
+            return None
+        return source.drift(weights[:, :, : self.outputs])
 
     def longer(self, old: np.ndarray) -> MatrixMemory:
         """Returns the memory of a matrix that has gained free rows, where `old` is False."""
-        curvature, history = self.curvature, self.history and self.history.longer(old)
+        history = self.history.longer(old) if self.history else None
+        curvature = self.curvature
         if curvature:
-            inputs, anchor = curvature.inputs.longer(old), spread(curvature.anchor, old, 1)
+            inputs = curvature.inputs.longer(old)
+            anchor = spread(curvature.anchor, old, 1)
             curvature = dataclasses.replace(curvature, inputs=inputs, anchor=anchor)
         return MatrixMemory(self.subspace.longer(old), history, curvature, self.outputs)
 
@@ -232,5 +254,5 @@ class MatrixMemory:
             anchor = np.dstack([curvature.anchor, weights[:, :, self.outputs :]])
             outputs = curvature.outputs.longer(np.arange(weights.shape[2]) < self.outputs)
             curvature = dataclasses.replace(curvature, outputs=outputs, anchor=anchor)
-        history = self.history and self.history.wider(weights, self.outputs)
+        history = self.history.widen(weights, self.outputs) if self.history else None
         return MatrixMemory(self.subspace, history, curvature)

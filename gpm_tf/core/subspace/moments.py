@@ -10,41 +10,51 @@ import numpy as np
 import numpy.typing as npt
 import scipy.linalg
 
-# A tall array is copied to float64 this many entries at a time.
+# A tall array is copied to float64 this many entries at a time, which bounds the RAM of a product.
 CHUNK_ENTRIES = 2**21
 
 
-def _chunks(*arrays: np.ndarray) -> Iterator[slice]:
+def _slice_into_chunks(*arrays: np.ndarray) -> Iterator[slice]:
+    """Yields slices of the long axis that tall arrays `[groups, d, k]` share."""
     groups, dim, _ = arrays[0].shape
-    step = max(256, CHUNK_ENTRIES // max(1, groups * max(array.shape[2] for array in arrays)))
+    widest = max(array.shape[2] for array in arrays)
+    step = max(256, CHUNK_ENTRIES // max(1, groups * widest))
     return (slice(start, start + step) for start in range(0, dim, step))
 
 
 def inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Returns leftᵀ right."""
+    """Returns leftᵀ right in float64, for two tall arrays `[groups, d, k]`."""
     total = np.zeros((len(left), left.shape[2], right.shape[2]))
-    for rows in _chunks(left, right):
-        part = left[:, rows].astype(np.float64, copy=False)
-        total += part.mT @ (
-            part if right is left else right[:, rows].astype(np.float64, copy=False)
-        )
+    for rows in _slice_into_chunks(left, right):
+        left_chunk = left[:, rows].astype(np.float64, copy=False)
+        if right is left:
+            total += left_chunk.mT @ left_chunk
+        else:
+            total += left_chunk.mT @ right[:, rows].astype(np.float64, copy=False)
     return total
 
 
-def mixed(*terms: tuple[np.ndarray, np.ndarray], dtype: npt.DTypeLike = np.float64) -> np.ndarray:
-    """Returns the sum of `tall @ small` over the terms."""
-    first, small = terms[0]
-    out = np.empty((*first.shape[:2], small.shape[2]), dtype)
-    mix_into(out, *terms)
+def sum_products(
+    *terms: tuple[np.ndarray, np.ndarray], dtype: npt.DTypeLike = np.float64
+) -> np.ndarray:
+    """Returns the sum of `tall @ small` over the terms. It is computed in float64."""
+    tall, small = terms[0]
+    out = np.empty((*tall.shape[:2], small.shape[2]), dtype)
+    sum_products_into(out, *terms)
     return out
 
 
-def mix_into(out: np.ndarray, *terms: tuple[np.ndarray, np.ndarray]) -> None:
-    """As `mixed`, written to `out`, which may be one of the tall arrays."""
-    for rows in _chunks(out, *(tall for tall, _ in terms)):
+def sum_products_into(out: np.ndarray, *terms: tuple[np.ndarray, np.ndarray]) -> None:
+    """As `sum_products`, written to `out`, which may be one of the tall arrays."""
+    for rows in _slice_into_chunks(out, *(tall for tall, _ in terms)):
         out[:, rows] = sum(
             tall[:, rows].astype(np.float64, copy=False) @ small for tall, small in terms
         )
+
+
+def as_divisor(sizes: np.ndarray) -> np.ndarray:
+    """Puts 1 in place of each size that is not above 0, so that it is safe to divide by."""
+    return np.where(sizes > 0, sizes, 1)
 
 
 def spread(array: np.ndarray, old: np.ndarray, axis: int) -> np.ndarray:
@@ -56,9 +66,9 @@ def spread(array: np.ndarray, old: np.ndarray, axis: int) -> np.ndarray:
     return longer
 
 
-# The most that one matrix's sums may take.
+# The sums for one matrix may take at most this many bytes of RAM.
 MAX_BYTES = 2**31
-# From this width on, a moment that is kept for good is kept as a float32 square root.
+# From this width on, a moment is stored as its Cholesky factor in float32, which is smaller.
 ROOT_MIN_DIM = 512
 
 Form = Literal["rows", "gram", "counts"]
@@ -100,7 +110,9 @@ class Moment:
         """Returns each input's energy, `[groups, d]`."""
         if self.form == "rows":
             return np.einsum("gnd,gnd->gd", self.values, self.values, dtype=np.float64)
-        return np.einsum("gdd->gd", self.values) if self.form == "gram" else self.values
+        if self.form == "gram":
+            return np.einsum("gdd->gd", self.values)
+        return self.values
 
     def energy(self) -> np.ndarray:
         """Returns the trace, one per group."""
@@ -109,7 +121,7 @@ class Moment:
     def times(self, matrix: np.ndarray) -> np.ndarray:
         """Returns XᵀX @ matrix, for a matrix `[groups, d, out]`."""
         if self.form == "rows":
-            return mixed((self.values.mT, inner(self.values.mT, matrix)))
+            return sum_products((self.values.mT, inner(self.values.mT, matrix)))
         if self.form == "gram":
             return self.values @ matrix
         return self.values[:, :, None] * matrix
@@ -121,15 +133,16 @@ class Moment:
         return (matrix * self.times(matrix)).sum(axis=1)
 
     def scaled(self, factor: float) -> Moment:
-        values = self.values * float(factor**0.5 if self.form == "rows" else factor)
-        return Moment(self.form, values, self.lost * factor)
+        """Returns XᵀX times `factor`."""
+        multiplier = factor**0.5 if self.form == "rows" else factor
+        return Moment(self.form, self.values * float(multiplier), self.lost * factor)
 
     def longer(self, old: np.ndarray) -> Moment:
         """Adds inputs that were always 0, where `old` is False."""
         values = spread(self.values, old, -1)
-        return Moment(
-            self.form, spread(values, old, 1) if self.form == "gram" else values, self.lost
-        )
+        if self.form == "gram":
+            values = spread(values, old, 1)
+        return Moment(self.form, values, self.lost)
 
     def expanded(self) -> Moment:
         """Returns the form whose shape does not depend on the number of rows."""
@@ -143,12 +156,13 @@ class Moment:
         if self.form == "rows":
             columns = self.values.mT
             _, rotation = np.linalg.eigh(inner(columns, columns))
-            rows = mixed((columns, rotation * factor**0.5), dtype=columns.dtype).mT
+            rows = sum_products((columns, rotation * factor**0.5), dtype=columns.dtype).mT
             return Moment("rows", rows, self.lost * factor)
         if self.form == "counts" or self.dim < ROOT_MIN_DIM or len(self.values) > 1:
             return self.scaled(factor)
+        # This is a pivoted Cholesky factorisation, with all inputs scaled to the same energy.
         lengths = np.sqrt(self.diagonal()[0])
-        unit = np.where(lengths > 0, lengths, 1)
+        unit = as_divisor(lengths)
         root, order, rank, _ = scipy.linalg.lapack.dpstrf(self.values[0] / unit / unit[:, None])
         rows = np.zeros((1, rank, self.dim), np.float32)
         rows[0][:, order - 1] = np.triu(root[:rank]) * (lengths[order - 1] * factor**0.5)
@@ -162,5 +176,5 @@ class Moment:
             check_size(groups, count, dim)
             if count <= dim:
                 return Moment("rows", np.concatenate([self.values, other.values], axis=1), lost)
-        left, right = self.expanded(), other.expanded()
-        return Moment(left.form, left.values + right.values, lost)
+        expanded = self.expanded()
+        return Moment(expanded.form, expanded.values + other.expanded().values, lost)

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpm_tf.core.subspace.curvature import Curvature, Factor
 from gpm_tf.core.subspace.matrix_memory import MatrixMemory, Statistics
-from gpm_tf.core.subspace.moments import Moment
+from gpm_tf.core.subspace.moments import Moment, as_divisor
 from gpm_tf.core.subspace.span import Subspace
 
 # Every kind of rule by its name. A subclass of `Rule` that sets a `name` adds itself.
@@ -67,7 +67,9 @@ class Rule:
             cap: The most directions to keep.
             twin: The new memory of a matrix that has always had the same inputs, to share with.
         """
-        subspace = twin.subspace if twin else self.grown(old.subspace, seen.inputs, threshold, cap)
+        if twin:
+            return dataclasses.replace(old, subspace=twin.subspace)
+        subspace = self.grown(old.subspace, seen.inputs, threshold, cap)
         return dataclasses.replace(old, subspace=subspace)
 
     def grown(
@@ -131,13 +133,17 @@ class ScaledRule(Rule):
         energies = moment.values * span.basis if span.lookup else moment.along(span.basis)
         lengths = np.sqrt(np.maximum(energies, 0))
         scale = self.alpha * lengths + lengths.max(axis=1, keepdims=True, initial=0)
-        gained = (self.alpha + 1) * lengths / np.where(scale > 0, scale, 1)
+        gained = (self.alpha + 1) * lengths / as_divisor(scale)
         return Subspace(span.basis, np.minimum(1, before + tasks * gained))
 
 
 def _is_positive(value: Any) -> bool:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return is_number and 0 < float(value) < math.inf
+
+
+def _is_none_or_integer(value: Any, least: int) -> bool:
+    return value is None or (type(value) is int and value >= least)
 
 
 def check_alpha(value: Any) -> float:
@@ -153,10 +159,13 @@ def get(rule: RuleLike) -> Rule:
     """Takes a rule, its name, or its config."""
     if isinstance(rule, Rule):
         return rule
-    config = dict(rule) if isinstance(rule, Mapping) else {"name": rule}
-    name = config.pop("name", None)
-    if name == "covariance" and isinstance(rule, Mapping):  # Stored by 0.1.0. Its importances stay.
-        return ScaledRule()
+    name: Any = rule
+    config = {}
+    if isinstance(rule, Mapping):
+        config = dict(rule)
+        name = config.pop("name", None)
+        if name == "covariance":  # Version 0.1.0 stored this rule. Its importances stay in force.
+            return ScaledRule()
     if not isinstance(name, str) or name not in RULES:
         raise ValueError(
             f"`rule` must be one of {list(RULES)}, or a rule such as "
@@ -215,22 +224,24 @@ class AnchoredRule(Rule):
     background: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("strength",) if self.half_life is None else ("strength", "half_life"):
-            if not _is_positive(value := getattr(self, name)):
-                raise ValueError(
-                    f"`{name}` must be a number above 0, such as 1. Received: {value!r}"
-                )
-            object.__setattr__(self, name, float(value))
-        if self.background is not None and (
-            type(self.background) is not int or self.background < 0
-        ):
+        self._check_positive("strength")
+        if self.half_life is not None:
+            self._check_positive("half_life")
+        if not _is_none_or_integer(self.background, least=0):
             raise ValueError(
                 f"`background` must be a class's number. Received: {self.background!r}"
             )
-        if self.interval is not None and (type(self.interval) is not int or self.interval < 1):
+        if not _is_none_or_integer(self.interval, least=1):
             raise ValueError(f"`interval` must be a positive integer. Received: {self.interval!r}")
         if not isinstance(self.rehearse, bool):
             raise ValueError(f"`rehearse` must be True or False. Received: {self.rehearse!r}")
+
+    def _check_positive(self, name: str) -> None:
+        """Refuses a field that is not a number above 0, and stores it as a float."""
+        value = getattr(self, name)
+        if not _is_positive(value):
+            raise ValueError(f"`{name}` must be a number above 0, such as 1. Received: {value!r}")
+        object.__setattr__(self, name, float(value))
 
     def updated(
         self,
@@ -243,16 +254,18 @@ class AnchoredRule(Rule):
         if seen.errors is None or seen.mass is None or seen.weights is None:
             # With no gradient to measure a curvature by, the paper's rule protects the matrix.
             return Rule().updated(old, seen, threshold, cap)
-        before, energy = old.curvature, seen.inputs.energy()
+        old_inputs = old_outputs = None
+        if old.curvature:
+            old_inputs = old.curvature.inputs
+            old_outputs = old.curvature.outputs
+        energy = seen.inputs.energy()
         rank = cap or max(seen.weights.shape[1:])
         if twin and twin.curvature:
             inputs = twin.curvature.inputs
         else:  # On the input side, each task counts by the size of its gradients.
-            scale = seen.mass / np.where(energy > 0, energy, 1)
-            inputs = Factor.of(seen.inputs, scale, rank, before.inputs if before else None)
-        earlier = before.outputs if before else None
+            inputs = Factor.of(seen.inputs, seen.mass / as_divisor(energy), rank, old_inputs)
         # Each matrix is weighed alone, but changes to n matrices can add up to n times the sum of
         # their separate harms (by the Cauchy-Schwarz inequality), so each counts n times.
-        outputs = Factor.of(seen.errors, np.full_like(energy, seen.matrices), rank, earlier)
+        outputs = Factor.of(seen.errors, np.full_like(energy, seen.matrices), rank, old_outputs)
         curvature = Curvature(inputs, outputs, seen.weights, seen.rows / seen.examples)
         return dataclasses.replace(old, curvature=curvature)

@@ -6,14 +6,22 @@ import dataclasses
 
 import numpy as np
 
-from gpm_tf.core.subspace.moments import Moment, inner, mix_into, mixed, spread
-from gpm_tf.core.subspace.spectra import spectrum, spectrum_until
+from gpm_tf.core.subspace.moments import (
+    Moment,
+    as_divisor,
+    inner,
+    spread,
+    sum_products,
+    sum_products_into,
+)
+from gpm_tf.core.subspace.spectra import find_leading_spectrum, spectrum
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12
-# What an importance of 1 counts as where importances are summed as odds.
+# An importance of 1 has infinite odds. This stands in for them, so that odds can be summed.
 MAX_ODDS = 1e9
-# Under hard protection, less than 1 / this of a LoRA factor's energy in the memory is rounding.
+# The odds of a fully protected direction, for LoRA. If less than 1 / this of a factor's energy lies
+# in the memory, that is taken for rounding.
 HARD_ODDS = 1e7
 # Inputs whose energies differ by more than this can hide one another below `NOISE`.
 MAX_SPREAD = 1e6
@@ -35,7 +43,8 @@ class Subspace:
 
     @classmethod
     def empty(cls, groups: int, dim: int, lookup: bool, dtype: str = "float32") -> Subspace:
-        return cls(np.zeros((1, dim) if lookup else (groups, dim, 0), dtype))
+        shape = (1, dim) if lookup else (groups, dim, 0)
+        return cls(np.zeros(shape, dtype))
 
     @property
     def lookup(self) -> bool:
@@ -47,12 +56,15 @@ class Subspace:
 
     @property
     def identity(self) -> tuple[int, int]:
-        """Is equal for two subspaces that have the very same arrays."""
+        """A key that is equal for two subspaces only if they hold the very same arrays."""
         return id(self.basis), id(self.importance)
 
     @property
     def _used(self) -> np.ndarray:
-        return self.basis != 0 if self.lookup else np.asarray(self.basis.any(axis=1))
+        """Whether each column, or for one-hot inputs each row, is a protected direction."""
+        if self.lookup:
+            return self.basis != 0
+        return np.asarray(self.basis.any(axis=1))
 
     @property
     def ranks(self) -> np.ndarray:
@@ -61,12 +73,16 @@ class Subspace:
 
     @property
     def nbytes(self) -> int:
-        return self.basis.nbytes + (0 if self.importance is None else self.importance.nbytes)
+        if self.importance is None:
+            return self.basis.nbytes
+        return self.basis.nbytes + self.importance.nbytes
 
     def importances(self, length: int = 0) -> np.ndarray:
         """Returns `importance` also where it is `None`, with zeros up to `length`."""
-        found = self._used.astype(np.float64) if self.importance is None else self.importance
-        return np.pad(found, [(0, 0), (0, max(0, length - found.shape[1]))])
+        importances = self.importance
+        if importances is None:
+            importances = self._used.astype(np.float64)
+        return np.pad(importances, [(0, 0), (0, max(0, length - importances.shape[1]))])
 
     def odds(self, length: int = 0) -> np.ndarray:
         """Returns i / (1 - i) for each importance i. Projecting is dividing by 1 + odds."""
@@ -74,8 +90,12 @@ class Subspace:
         return importances / np.maximum(1 - importances, 1 / MAX_ODDS)
 
     def along(self, odds: np.ndarray) -> Subspace:
-        """Turns the basis onto the axes of `odds`, a symmetric `[groups, k, k]` within it."""
-        basis, importance = self.polished(), np.zeros(odds.shape[:2])
+        """Rotates the basis onto the eigenvectors of `odds`, whose eigenvalues give importances.
+
+        `odds` is a symmetric matrix `[groups, k, k]` in the coordinates of the basis.
+        """
+        basis = self.polished()
+        importance = np.zeros(odds.shape[:2])
         for group, rank in enumerate(self.ranks):
             values, axes = np.linalg.eigh(odds[group, :rank, :rank])
             values = np.maximum(values[::-1], 0)
@@ -108,11 +128,10 @@ class Subspace:
     def share(self, moment: Moment) -> float:
         """Returns the share of `moment`'s energy that lies inside, weighted by importance."""
         total = float(moment.energy().sum())
-        if self.lookup:
-            inside = (moment.values * self.importances()).sum()
-        else:
-            inside = (moment.along(self.basis) * self.importances()).sum()
-        return min(1.0, float(inside) / total) if total > 0 else 1.0
+        if total <= 0:
+            return 1.0
+        energies = moment.values if self.lookup else moment.along(self.basis)
+        return min(1.0, float((energies * self.importances()).sum()) / total)
 
     def grown(self, moment: Moment, threshold: float, max_rank: int | None = None) -> Subspace:
         """Appends the fewest directions that bring `threshold` of `moment`'s energy inside.
@@ -126,41 +145,51 @@ class Subspace:
         if not room.any() or not total.any():
             return self
         if self.lookup:
-            outside = moment.values * (1 - self.basis)
-            order = np.argsort(-outside[0], kind="stable")
-            (count,) = np.minimum(
-                _needed(outside[:, order], (1 - threshold) * total, 0 * total), room
-            )
-            rows = self.basis.copy()
-            rows[0, order[:count]] = 1
-            return Subspace(rows)
+            return self._add_frequent_rows(moment, (1 - threshold) * total, room)
+        span = self._add_leading(moment, threshold, room)
+        if threshold == 1:
+            return span._add_faint(moment, room - (span.ranks - ranks))
+        return span
 
-        span = self._with_leading(moment, threshold, room)
-        return span._with_faint(moment, room - (span.ranks - ranks)) if threshold == 1 else span
+    def _add_frequent_rows(self, moment: Moment, allowed: np.ndarray, room: np.ndarray) -> Subspace:
+        """Protects the rows of a lookup table that were used most, until `allowed` is left."""
+        outside = moment.values * (1 - self.basis)
+        order = np.argsort(-outside[0], kind="stable")
+        (count,) = _count_needed(outside[:, order], allowed, np.zeros(1), room)
+        rows = self.basis.copy()
+        rows[0, order[:count]] = 1
+        return Subspace(rows)
 
-    def _with_leading(self, moment: Moment, threshold: float, room: np.ndarray) -> Subspace:
+    def _add_leading(self, moment: Moment, threshold: float, room: np.ndarray) -> Subspace:
+        """Adds the leading eigenvectors of the part of `moment` that lies outside the basis."""
         total = moment.energy()
         # No direction can cover what the moment has lost, so less of the rest may stay outside.
         allowed = np.maximum((1 - threshold) * total - moment.lost, 0)
         if moment.form == "gram":
-            outside = _outside(self.polished(), moment)
-            energies, directions = spectrum_until(outside, allowed)
-            counts = np.minimum(_needed(energies, allowed, NOISE * total), room)
-            return self._with(directions[:, :, : counts.max()].astype(self.basis.dtype), counts)
+            outside = _project_out(self.polished(), moment)
+            energies, directions = find_leading_spectrum(outside, allowed)
+            counts = _count_needed(energies, allowed, NOISE * total, room)
+            return self._append(directions[:, :, : counts.max()].astype(self.basis.dtype), counts)
         # With fewer rows than inputs, the directions are combinations of the rows.
         columns = moment.values.mT
         inside = inner(self.basis, columns)
-        shares = 2 * inside - inner(self.basis, self.basis) @ inside  # (MᵀM)⁻¹ Mᵀ Xᵀ
-        outside = Moment("gram", inner(columns, columns) - inside.mT @ shares)
-        energies, weights = spectrum_until(outside, allowed)
-        counts = np.minimum(_needed(energies, allowed, NOISE * total), room)
-        lengths = np.sqrt(np.where(energies > 0, energies, 1))[:, None, : counts.max()]
+        # This is (MᵀM)⁻¹ Mᵀ Xᵀ, since 2I - MᵀM is the inverse of a matrix MᵀM that is nearly I.
+        coordinates = 2 * inside - inner(self.basis, self.basis) @ inside
+        outside = Moment("gram", inner(columns, columns) - inside.mT @ coordinates)
+        energies, weights = find_leading_spectrum(outside, allowed)
+        counts = _count_needed(energies, allowed, NOISE * total, room)
+        lengths = np.sqrt(as_divisor(energies))[:, None, : counts.max()]
         weights = weights[:, :, : counts.max()] / lengths
-        new = mixed((columns, weights), (self.basis, -shares @ weights), dtype=self.basis.dtype)
-        return self._with(new, counts)
+        directions = sum_products(
+            (columns, weights), (self.basis, -coordinates @ weights), dtype=self.basis.dtype
+        )
+        return self._append(directions, counts)
 
-    def _with_faint(self, moment: Moment, room: np.ndarray) -> Subspace:
-        """Adds the directions that only looked like rounding beside a far larger input."""
+    def _add_faint(self, moment: Moment, room: np.ndarray) -> Subspace:
+        """Adds the directions that only looked like rounding beside a far larger input.
+
+        It shrinks the large inputs to within `MAX_SPREAD` of the smallest, and searches again.
+        """
         energies = moment.diagonal()
         least = np.where(energies > 0, energies, np.inf).min(axis=1, keepdims=True)
         scale = np.sqrt(np.maximum(energies / (MAX_SPREAD * least), 1))[:, :, None]
@@ -168,24 +197,32 @@ class Subspace:
             return self
         if (self.protected(moment) >= (1 - 1e-4) * energies).all():
             return self
-        values = moment.values / scale.mT / (scale if moment.form == "gram" else 1)
-        even = Moment(moment.form, values)
-        known = np.linalg.qr(self.basis / scale).Q * self._used[:, None, :]
-        found, directions = spectrum(_outside(known, even))
-        counts = np.minimum(_needed(found, np.zeros(len(found)), 100 * NOISE * even.energy()), room)
-        new, old = directions[:, :, : counts.max()] * scale, self.polished()
-        for _ in range(2):
-            new = np.linalg.qr(new - old @ (old.mT @ new)).Q
-        return self._with(new.astype(self.basis.dtype), counts)
+        values = moment.values / scale.mT
+        if moment.form == "gram":
+            values = values / scale
+        shrunk = Moment(moment.form, values)
+        shrunk_basis = np.linalg.qr(self.basis / scale).Q * self._used[:, None, :]
+        faint_energies, directions = spectrum(_project_out(shrunk_basis, shrunk))
+        noise = 100 * NOISE * shrunk.energy()
+        counts = _count_needed(faint_energies, np.zeros(len(noise)), noise, room)
+        directions = directions[:, :, : counts.max()] * scale
+        basis = self.polished()
+        for _ in range(2):  # A second pass of Gram-Schmidt removes what rounding left of the first.
+            directions = np.linalg.qr(directions - basis @ (basis.mT @ directions)).Q
+        return self._append(directions.astype(self.basis.dtype), counts)
 
-    def _with(self, new: np.ndarray, counts: np.ndarray) -> Subspace:
-        """Appends each group's leading columns of `new`, which must be nearly orthonormal."""
-        ranks, unused = self.ranks, np.arange(new.shape[2]) >= counts[:, None]
+    def _append(self, new: np.ndarray, counts: np.ndarray) -> Subspace:
+        """Appends each group's leading columns of `new`, which must be nearly orthonormal.
+
+        Cholesky QR makes them orthonormal, and orthogonal to the basis. That overwrites `new`.
+        """
+        ranks = self.ranks
+        unused = np.arange(new.shape[2]) >= counts[:, None]
         new *= ~unused[:, None, :]
         overlap = inner(self.basis, new)
         gram = inner(new, new) - overlap.mT @ overlap + unused[:, None, :] * np.eye(new.shape[2])
-        turn = np.linalg.inv(np.linalg.cholesky(gram)).mT
-        mix_into(new, (new, turn), (self.basis, -overlap @ turn))
+        whitening = np.linalg.inv(np.linalg.cholesky(gram)).mT
+        sum_products_into(new, (new, whitening), (self.basis, -overlap @ whitening))
         if not self.basis.shape[2]:
             return Subspace(new)
         basis = np.zeros((len(ranks), self.dim, (ranks + counts).max()), self.basis.dtype)
@@ -197,12 +234,13 @@ class Subspace:
     def protected(self, moment: Moment) -> np.ndarray:
         """Returns the part of each input's energy `[groups, d]` that the basis accounts for."""
         if moment.form == "gram":
-            return moment.diagonal() - _outside(self.polished(), moment).diagonal()
+            return moment.diagonal() - _project_out(self.polished(), moment).diagonal()
         columns = moment.values.mT
-        left = np.empty(columns.shape, np.float32)
-        whole = np.eye(columns.shape[2])[None]
-        mix_into(left, (columns, whole), (self.basis, -inner(self.basis, columns)))
-        return moment.diagonal() - Moment("rows", left.mT).diagonal()
+        identity = np.eye(columns.shape[2])[None]
+        residual = sum_products(
+            (columns, identity), (self.basis, -inner(self.basis, columns)), dtype=np.float32
+        )
+        return moment.diagonal() - Moment("rows", residual.mT).diagonal()
 
     def restricted(self, rows: slice) -> Subspace:
         """Returns what to protect when only these rows of the matrix can change."""
@@ -211,7 +249,9 @@ class Subspace:
             return self
         empty = Subspace.empty(len(part), part.shape[1], False, self.basis.dtype.name)
         moment = Moment("rows", part.mT)
-        span = empty.grown(moment if part.shape[2] < part.shape[1] else moment.expanded(), 1.0)
+        if part.shape[2] >= part.shape[1]:
+            moment = moment.expanded()
+        span = empty.grown(moment, 1.0)
         if self.importance is None:
             return span
         within = inner(span.basis, part)
@@ -219,8 +259,9 @@ class Subspace:
 
     def longer(self, old: np.ndarray) -> Subspace:
         """Adds free inputs, where `old` is False."""
-        by_row = self.lookup and self.importance is not None
-        importance = spread(self.importances(), old, 1) if by_row else self.importance
+        importance = self.importance
+        if self.lookup and importance is not None:  # A table has an importance for each input.
+            importance = spread(importance, old, 1)
         return Subspace(spread(self.basis, old, 1), importance)
 
     def complement(self) -> np.ndarray:
@@ -234,7 +275,7 @@ class Subspace:
         return 1.5 * basis - 0.5 * basis @ (basis.mT @ basis)
 
 
-def _outside(basis: np.ndarray, moment: Moment) -> Moment:
+def _project_out(basis: np.ndarray, moment: Moment) -> Moment:
     """Returns the moment of the inputs' part outside `basis`."""
     if not basis.shape[2]:
         return Moment(moment.form, moment.values)
@@ -244,7 +285,13 @@ def _outside(basis: np.ndarray, moment: Moment) -> Moment:
     return Moment(moment.form, values)
 
 
-def _needed(energies: np.ndarray, allowed: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Counts, per group, the leading energies above `noise` to take so that `allowed` is left."""
-    rest = np.cumsum(energies[:, ::-1], axis=1)[:, ::-1]
-    return ((rest > allowed[:, None] * (1 + 1e-9)) & (energies > noise[:, None])).sum(axis=1)
+def _count_needed(
+    energies: np.ndarray, allowed: np.ndarray, noise: np.ndarray, room: np.ndarray
+) -> np.ndarray:
+    """Counts, per group, the leading energies to take so that at most `allowed` is left.
+
+    It takes none that is not above `noise`, and no more than there is `room` for.
+    """
+    remaining = np.cumsum(energies[:, ::-1], axis=1)[:, ::-1]
+    is_needed = (remaining > allowed[:, None] * (1 + 1e-9)) & (energies > noise[:, None])
+    return np.minimum(is_needed.sum(axis=1), room)
