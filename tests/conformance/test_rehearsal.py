@@ -15,7 +15,7 @@ from gpm_tf import AnchoredRule, GPMOptimizer, ProtectionWarning
 from gpm_tf.core.anchored import objective, writing
 from gpm_tf.core.anchored.scale import LossScale
 from gpm_tf.core.backend import backend
-from gpm_tf.core.optimizer import pull as anchored_matrices
+from gpm_tf.core.optimizer import anchored_matrix
 from gpm_tf.core.outputs import describe
 from tests.helpers import BACKEND, normal, outputs, train
 
@@ -294,7 +294,7 @@ def test_a_costly_language_model_rehearses_a_quarter_of_the_tokens(monkeypatch, 
 def test_lora_factors_are_pulled_together_as_they_are_alone(monkeypatch, rng):
     x, found = normal(rng, 2, 16, 3, 4), []
     for entries, sizes in (2**23, {1, 2}), (1, {1}):
-        monkeypatch.setattr(anchored_matrices, "STACK_ENTRIES", entries)
+        monkeypatch.setattr(anchored_matrix, "STACK_ENTRIES", entries)
         keras.utils.set_random_seed(0)
         layers = [L.EinsumDense("abc,cde->abde", (3, 2, 2), bias_axes="de") for _ in range(2)]
         hidden = [one for layer in layers for one in (layer, L.Reshape((3, 4)))]

@@ -85,7 +85,7 @@ def test_joined_springs_pull_as_each_does_alone(seed):
         from_right = one.pull_right(distance, left, gain, tf.identity, tf.identity)
         return one.pull_left(distance, right, gain), from_right
 
-    together = pulls(springs[0].joined(springs[1:]), *given)
+    together = pulls(springs[0].join(springs[1:]), *given)
     for n, one in enumerate(springs):
         for both, alone in zip(together, pulls(one, *(x[n : n + 1] for x in given)), strict=True):
             np.testing.assert_allclose(both[n], alone[0], rtol=1e-6, atol=1e-14)

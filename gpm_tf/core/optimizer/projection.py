@@ -16,8 +16,10 @@ from gpm_tf.core.subspace.span import HARD_ODDS, Subspace
 
 # Up to this width one product with I - M Mᵀ beats two thin products.
 DENSE_MAX_DIM = 128
-# It does up to this width too, while these shares of the directions are protected.
-DENSE_MAX_CACHED_DIM, DENSE_SHARES = 1024, (0.3, 0.75)
+# It is also faster up to this width, if neither the basis nor its complement is thin.
+DENSE_MAX_CACHED_DIM = 1024
+# Neither is thin while the share of the directions that are protected lies in this range.
+DENSE_SHARES = (0.3, 0.75)
 
 
 class Projector:
@@ -35,18 +37,27 @@ class Projector:
     """
 
     def __init__(self, subspace: Subspace, hold: Callable[[np.ndarray], Any]) -> None:
-        self.subspace, self.route, self._hold = subspace, _route(subspace), hold
-        needs_none = self.route in ("nothing", "full")
-        self.factor = None if needs_none else hold(_factor(subspace, self.route))
+        self.subspace = subspace
+        self.route = _choose_route(subspace)
         self.pinned = False
+        self._hold = hold
+        self.factor = None
+        if self.route not in ("nothing", "full"):
+            self.factor = hold(_compute_factor(subspace, self.route))
 
     def follow(self, subspace: Subspace) -> bool:
-        """Turns to another subspace, if a compiled step that reads `factor` can stay as it is."""
-        if self.pinned or _route(subspace) != self.route or self.route in ("basis", "complement"):
+        """Switches to another subspace, if a compiled step that reads `factor` can stay as it is.
+
+        Returns whether it could.
+        """
+        if self.pinned or _choose_route(subspace) != self.route:
+            return False
+        if self.route in ("basis", "complement"):  # The factor's shape depends on the rank.
             return False
         if self.route in ("dense", "rows"):
-            backend.replace(self.factor, _factor(subspace, self.route))
-        self.subspace, root = subspace, vars(self).get("root", self)
+            backend.replace(self.factor, _compute_factor(subspace, self.route))
+        self.subspace = subspace
+        root = vars(self).get("root", self)  # A root that was never made need not follow.
         return root is self or root.follow(subspace.root())
 
     @functools.cached_property
@@ -71,42 +82,53 @@ class Projector:
         return backend.scaled_rows(table, backend.read(self.factor)[0])
 
     def _apply(self, matrix: Tensor, left: bool) -> Tensor:
-        if self.route in ("nothing", "full"):
-            return matrix if self.route == "nothing" else ops.zeros_like(matrix)
+        if self.route == "nothing":
+            return matrix
+        if self.route == "full":
+            return ops.zeros_like(matrix)
         factor = backend.read(self.factor)
         if self.route == "dense":
-            return product(factor, matrix) if left else product(matrix, factor)
+            return multiply(factor, matrix) if left else multiply(matrix, factor)
         if left:
-            result = product(factor, product(factor, matrix, ta=True))
+            along_factor = multiply(factor, multiply(factor, matrix, ta=True))
         else:
-            result = product(product(matrix, factor), factor, tb=True)
-        return matrix - result if self.route == "basis" else result
+            along_factor = multiply(multiply(matrix, factor), factor, tb=True)
+        if self.route == "complement":
+            return along_factor
+        return matrix - along_factor
 
 
-def product(a: Tensor, b: Tensor, **options: bool) -> Tensor:
+def multiply(left: Tensor, right: Tensor, **options: bool) -> Tensor:
     """Multiplies each group's matrices. A plain product is faster than a batch of one."""
-    if a.shape[0] > 1:
-        return backend.matmul(a, b, **options)
-    return ops.expand_dims(backend.matmul(ops.squeeze(a, 0), ops.squeeze(b, 0), **options), 0)
+    if left.shape[0] > 1:
+        return backend.matmul(left, right, **options)
+    product = backend.matmul(ops.squeeze(left, 0), ops.squeeze(right, 0), **options)
+    return ops.expand_dims(product, 0)
 
 
-def _factor(subspace: Subspace, route: str) -> np.ndarray:
-    factor, soft = subspace.basis, subspace.importance is not None
+def _compute_factor(subspace: Subspace, route: str) -> np.ndarray:
+    """Returns the array that a `Projector` multiplies by on this route."""
+    factor = subspace.basis
+    is_soft = subspace.importance is not None
     if route == "rows":
         factor = 1 - subspace.importances()
     elif route == "complement":
         factor = subspace.complement()
-    elif route == "basis" and soft:
+    elif route == "basis" and is_soft:
         factor = subspace.basis * np.sqrt(subspace.importances())[:, None, :]
     elif route == "dense":
         basis = subspace.polished()
         free = np.eye(subspace.dim) - (basis * subspace.importances()[:, None, :]) @ basis.mT
-        factor = free * (soft | (subspace.ranks < subspace.dim))[:, None, None]
+        # A group that is protected in full gets exact zeros, in place of rounding.
+        has_room = is_soft | (subspace.ranks < subspace.dim)
+        factor = free * has_room[:, None, None]
     return factor.astype(subspace.basis.dtype, copy=False)
 
 
-def _route(subspace: Subspace) -> str:
-    ranks, dim, soft = subspace.ranks, subspace.dim, subspace.importance is not None
+def _choose_route(subspace: Subspace) -> str:
+    """Returns the cheapest of the routes that `Projector` lists."""
+    ranks = subspace.ranks
+    dim = subspace.dim
     if not ranks.any():
         return "nothing"
     if (ranks == dim).all() and (subspace.importances() == 1).all():
@@ -114,10 +136,13 @@ def _route(subspace: Subspace) -> str:
     if subspace.lookup:
         return "rows"
     share = ranks.mean() / dim
-    cached = dim <= DENSE_MAX_CACHED_DIM and DENSE_SHARES[0] <= share <= DENSE_SHARES[1]
-    if dim <= DENSE_MAX_DIM or cached or (soft and share > 0.5):
+    is_soft = subspace.importance is not None
+    dense_pays = dim <= DENSE_MAX_CACHED_DIM and DENSE_SHARES[0] <= share <= DENSE_SHARES[1]
+    if dim <= DENSE_MAX_DIM or dense_pays or (is_soft and share > 0.5):
         return "dense"
-    return "complement" if ranks.min() == ranks.max() and share > 0.55 else "basis"
+    if ranks.min() == ranks.max() and share > 0.55:
+        return "complement"
+    return "basis"
 
 
 class LowRankProjector:
@@ -136,13 +161,15 @@ class LowRankProjector:
     def __init__(
         self, lora: LowRank, projector: Projector, hold: Callable[[np.ndarray], Any]
     ) -> None:
-        self.lora, self._projector, subspace = lora, projector, projector.subspace
+        self.lora = lora
+        self._projector = projector
+        subspace = projector.subspace
         self._soft = subspace.importance is not None
         weights = np.sqrt(np.minimum(subspace.odds(), HARD_ODDS))
         self._weights = hold(weights[:, :, None].astype(subspace.basis.dtype))
         self._basis = None if subspace.lookup else hold(subspace.basis)
 
-    def started(self, down: Tensor, up_before: Tensor, up_after: Tensor) -> Tensor:
+    def clear_if_fresh(self, down: Tensor, up_before: Tensor, up_after: Tensor) -> Tensor:
         """Returns A, without its part inside the memory if B was zero before this step."""
         fresh = ops.all(up_before == 0)
         if self._soft:  # A soft projection must not be repeated while B stays zero.
@@ -151,14 +178,15 @@ class LowRankProjector:
         outside = part.from_matrix(self._projector.columns(part.to_matrix(down)))
         return ops.where(fresh, outside, down)
 
-    def allowed(self, down: Any, change: Tensor) -> Tensor:
+    def project_up(self, down: Any, change: Tensor) -> Tensor:
         """Returns what may stay of a gradient or change of B. A step applies this twice."""
         inside = matrix = self.lora.down.to_matrix(backend.read(down))
         if self._basis is not None:
-            inside = product(ops.cast(backend.read(self._basis), matrix.dtype), matrix, ta=True)
+            inside = multiply(ops.cast(backend.read(self._basis), matrix.dtype), matrix, ta=True)
         inside = inside * ops.cast(backend.read(self._weights), matrix.dtype)
         size = ops.sqrt(ops.sum(ops.square(matrix)) / self.lora.rank)
         inside = ops.reshape(ops.divide_no_nan(inside, size), [-1, self.lora.rank])
+        # The odds tell how strongly the memory's inputs reach each of these axes through A.
         odds, axes = backend.principal_axes(inside)
         kept = ops.rsqrt(1 + odds) if self._soft else ops.cast(odds < 1, odds.dtype)
         return backend.matmul(axes, kept[:, None] * backend.matmul(axes, change, ta=True))

@@ -1,4 +1,4 @@
-"""Gives a classifier the head that serves all of its classes, whenever `fit` shows it to anyone."""
+"""Refits a classifier's head to its old and new classes, whenever `fit` lets anyone look at it."""
 
 from __future__ import annotations
 
@@ -15,22 +15,23 @@ from gpm_tf.core.anchored.at_head.old_classes import OldClasses
 from gpm_tf.core.anchored.at_head.rows import Drift
 from gpm_tf.core.backend import backend
 from gpm_tf.core.optimizer.guard import Guard
-from gpm_tf.core.optimizer.step import averages_of
+from gpm_tf.core.optimizer.step import find_averages_of
 from gpm_tf.core.recording.batches import Data, is_stream
 
-# Keras' default.
+# A stream does not tell the size of its batches, so they are taken to have Keras' default size.
 USUAL_BATCH_SIZE = 32
 
 
 class Refit(keras.callbacks.Callback):
-    """Comes before the user's callbacks. `begin_epoch` must be called after theirs.
+    """Swaps a refitted head in for validation, for other callbacks, and at the end of `fit`.
 
-    The steps go on with the head that they left, so validating changes nothing in what is learned.
+    It must come before the user's callbacks, and `begin_epoch` must be called after theirs. The
+    steps go on with the head that they left, so validating changes nothing in what is learned.
 
     Args:
-        guard: The optimizer's.
+        guard: The optimizer's guard.
         is_watched: Whether some callback may look at the model after each epoch.
-        x: As `fit` takes it.
+        x: The training data, as `fit` takes it.
     """
 
     def __init__(self, guard: Guard, is_watched: bool, x: Data) -> None:
@@ -44,13 +45,12 @@ class Refit(keras.callbacks.Callback):
         self._swapped: list[tuple[Any, np.ndarray, np.ndarray]] = []
 
     def begin_epoch(self, holding: Holding | None) -> None:
+        """Brings back the head that the steps left, and starts to follow a new epoch."""
+        old_classes = None
         if holding is not None:
-            holding.expect(self._examples())
-        old_classes = holding.old_classes if holding else None
-        if all(np.array_equal(_value(variable), served) for variable, _, served in self._swapped):
-            for variable, trained, _ in self._swapped:
-                variable.assign(trained)
-        self._swapped = []
+            holding.expect(self._count_examples())
+            old_classes = holding.old_classes
+        self._swap_back()
         if old_classes is not None:
             if old_classes is not self._old_classes:
                 old_classes.recent.restart()
@@ -58,10 +58,21 @@ class Refit(keras.callbacks.Callback):
         self._old_classes = old_classes
         self._is_due = True
 
-    def _examples(self) -> float:
-        """Of a stream only the number of batches is known, if that."""
-        if not is_stream(self._x) and (shape := getattr(tree.flatten(self._x)[0], "shape", ())):
-            return shape[0]
+    def _swap_back(self) -> None:
+        """Undoes the last refit, unless someone has changed the head since."""
+        if all(
+            np.array_equal(_copy_value(variable), served) for variable, _, served in self._swapped
+        ):
+            for variable, trained, _ in self._swapped:
+                variable.assign(trained)
+        self._swapped = []
+
+    def _count_examples(self) -> float:
+        """Returns the examples in an epoch. Of a stream, at most the number of batches is known."""
+        if not is_stream(self._x):
+            shape = getattr(tree.flatten(self._x)[0], "shape", ())
+            if shape:
+                return shape[0]
         return USUAL_BATCH_SIZE * ((self.params or {}).get("steps") or math.inf)
 
     def drift(self) -> Drift | None:
@@ -79,14 +90,16 @@ class Refit(keras.callbacks.Callback):
         self._serve()
 
     def _serve(self) -> None:
+        """Puts the refitted head into the model, at most once in an epoch."""
         if self._old_classes is None or not self._is_due:
             return
         self._is_due = False
         model = self.model  # Under JAX, reading it brings the variables back from the step.
         head = self._old_classes.classifier.layer
-        if not head.trainable or is_pruned(_value(head.kernel)):
+        if not head.trainable or is_pruned(_copy_value(head.kernel)):
             return
-        if (values := self._old_classes.refitted()) is None:
+        values = self._old_classes.refitted()
+        if values is None:
             return
         with backend.in_step():  # A pull that is still due would move the new head.
             plan = self._guard.settle(model.trainable_variables)
@@ -97,16 +110,20 @@ class Refit(keras.callbacks.Callback):
             for weight, value in zip(weights, values, strict=True):
                 weight.assign(workers.from_chief(value).astype(weight.dtype))
 
-        # A moving average would bring the steps' head back.
-        copies = [(one, w) for w in weights for one in averages_of(self._guard.inner, w)]
-        variables = [*weights, *(average for average, _ in copies)]
-        trained = list(map(_value, variables))
+        # A moving average would bring the steps' head back, so it gets the new head too.
+        averages = [
+            (average, weight)
+            for weight in weights
+            for average in find_averages_of(self._guard.inner, weight)
+        ]
+        variables = [*weights, *(average for average, _ in averages)]
+        trained = list(map(_copy_value, variables))
         with backend.in_step():
             plan.guard(assign, weights)
-        for average, weight in copies:
-            average.assign(_value(weight))
-        self._swapped = list(zip(variables, trained, map(_value, variables), strict=True))
+        for average, weight in averages:
+            average.assign(_copy_value(weight))
+        self._swapped = list(zip(variables, trained, map(_copy_value, variables), strict=True))
 
 
-def _value(variable: Any) -> np.ndarray:
+def _copy_value(variable: Any) -> np.ndarray:
     return backend.to_numpy(variable).copy()

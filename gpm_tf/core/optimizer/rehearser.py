@@ -1,4 +1,8 @@
-"""Brings rehearsal into an optimizer's steps, at the scale of the user's loss."""
+"""Brings rehearsal into an optimizer's steps, at the scale of the user's loss.
+
+Rehearsal is distillation on the old tasks' stand-ins. The loss adds its term, and leaves a note for
+the step that follows, which needs to know how much protection is left to the pull.
+"""
 
 from __future__ import annotations
 
@@ -41,16 +45,20 @@ class _Note:
 
 
 class Rehearser:
-    """One optimizer's buffers, for one shape of its memory, and what its losses tell its steps.
+    """Holds an optimizer's rehearsals, and passes notes from its losses to its steps.
+
+    It lasts for as long as the optimizer's memory keeps its shape.
 
     Args:
         live: The memory.
         inner: The wrapped optimizer.
-        told: The warnings that the optimizer gives only once, and has given.
+        told: The warnings that the optimizer has given already, and must not repeat.
     """
 
     def __init__(self, live: LiveMemory, inner: keras.optimizers.Optimizer, told: set[str]) -> None:
-        self._live, self._inner, self._told = live, inner, told
+        self._live = live
+        self._inner = inner
+        self._told = told
         self._rehearsals: dict[Hashable, Rehearsal] = {}
         self._scale: LossScale | None = None
         # A note for each replica whose loss waits for its step. A custom loop's note stays, since
@@ -62,7 +70,7 @@ class Rehearser:
         return self._scale
 
     def of(self, model: keras.Layer, pull: Pull) -> Rehearsal | None:
-        """Returns what a model rehearses, if the rule does. `pull` is that on its weights."""
+        """Returns what a model rehearses, if the rule does. `pull` pulls on its weights."""
         live = self._live
         key = id(model), pull
         if not live.anchoring.rehearse:
@@ -70,13 +78,15 @@ class Rehearser:
         if key not in self._rehearsals:
             with backend.outside_trace():
                 layers = named_layers(live.layers, model)
-                new = Rehearsal(model, live.tasks, layers, pull.anchors, pull.example_cost)
-                self.fill(new)
-            self._rehearsals[key] = new
-        self._tell_obstacles(self._rehearsals[key])
+                rehearsal = Rehearsal(
+                    model, live.tasks, layers, pull.read_anchors, pull.example_cost
+                )
+                self.fill(rehearsal)
+            self._rehearsals[key] = rehearsal
+        self._warn_of_obstacles(self._rehearsals[key])
         return self._rehearsals[key]
 
-    def _tell_obstacles(self, rehearsal: Rehearsal) -> None:
+    def _warn_of_obstacles(self, rehearsal: Rehearsal) -> None:
         names = collections.defaultdict[str, list[str]](list)
         for task in self._live.tasks:
             if task.name in rehearsal.obstacles and task.fingerprint not in self._live.told:
@@ -88,10 +98,10 @@ class Rehearser:
             )
 
     def fill(self, *rehearsals: Rehearsal) -> None:
-        """Gives these, or by default all, the memory's present tasks."""
-        sgd = bool(sgd_members(self._inner))
+        """Puts the memory's present tasks into these rehearsals, or by default into all."""
+        uses_sgd = bool(sgd_members(self._inner))
         for rehearsal in rehearsals or self._rehearsals.values():
-            rehearsal.fill(self._live.tasks, self._live.anchoring, sgd)
+            rehearsal.fill(self._live.tasks, self._live.anchoring, uses_sgd)
 
     def finish(self) -> None:
         """Forgets the loss's scale, since the next `fit` may have other weights or labels."""
@@ -112,72 +122,121 @@ class Rehearser:
         Args:
             loss: The batch's loss.
             model: The compiled model.
-            pull: That on its weights.
+            pull: The pull on its weights.
             x: The batch's inputs.
             batch: Its labels, outputs and sample weights, by which the loss's scale is measured.
-            values: Under JAX, those of the optimizer's variables, by their ids.
+            values: Under JAX, the values of the optimizer's variables, by their ids.
         """
-        rehearsal, scale = self.of(model, pull), self.loss_scale(model.trainable_variables[0])
-        holding = rehearsal.holding if rehearsal else None
-        found = outputs.describe(model, batch[1], None)
-        found = rehearsal.described(found) if rehearsal else found
-        size = ops.shape(next(filter(outputs.is_scored, tree.flatten(batch[1]))))[0]
-        scope = internals.stateless_scope(internals.scope_values() | values)
-        with scope if values else contextlib.nullcontext():
-            step = backend.read(internals.step_counter(self._inner))
+        rehearsal = self.of(model, pull)
+        loss_scale = self.loss_scale(model.trainable_variables[0])
+        predictions = batch[1]
+        descriptions = outputs.describe(model, predictions, None)
+        holding = None
+        if rehearsal:
+            holding = rehearsal.holding
+            descriptions = rehearsal.described(descriptions)
+        batch_size = ops.shape(next(filter(outputs.is_scored, tree.flatten(predictions))))[0]
+
+        term = None
+        with _read_from(values):
+            step = self._read_step()
             # This comes first, as it reads the step's own forward pass.
             at_head = holding.in_fit(x, batch, step) if holding else None
             with backend.in_step():
-                scales = scale.measure(model, found, batch, step)
-            measured = backend.snapshot(scale.state)
-            term = rehearsal.term(found, x, size, step, scales) if rehearsal else None
+                scales = loss_scale.measure(model, descriptions, batch, step)
+            measured = backend.snapshot(loss_scale.state)
+            if rehearsal:
+                term = rehearsal.term(descriptions, x, batch_size, step, scales)
+        addition = None
         if at_head:
-            term = at_head.rehearsal if term is None else term + at_head.rehearsal
-        note = _Note(None if term is None else rehearsal)
-        addition = at_head.addition if at_head else None
-        if values:
-            note = dataclasses.replace(note, measured=measured, addition=addition)
-        elif holding and addition:
-            holding.remember(addition)
-        waiting = [one for one in self._notes if one.scale is None]
-        self._notes = [*waiting, note][-backend.replicas() :]
+            term = _add_terms(term, at_head.rehearsal)
+            addition = at_head.addition
+
+        rehearsed = None if term is None else rehearsal
+        if values:  # Under JAX, the loss cannot assign variables, so the step does.
+            self._leave_note(_Note(rehearsed, measured=measured, addition=addition))
+        else:
+            if holding and addition:
+                holding.remember(addition)
+            self._leave_note(_Note(rehearsed))
+
         if term is None:
             return loss
         term = term * (scales.overall / backend.replicas())
         if at_head:
-            term += ops.cast(at_head.correction, term.dtype)
+            term = term + ops.cast(at_head.correction, term.dtype)
         return loss + ops.cast(term - ops.stop_gradient(term), loss.dtype)
 
     def for_loop(
         self, model: keras.Layer, rehearsal: Rehearsal | None, x: Any, scale: float
     ) -> Tensor:
         """Returns the term that a custom loop adds to its loss, which has this `scale`."""
-        term, size = None, ops.shape(tree.flatten(x)[0])[0]
+        batch_size = ops.shape(tree.flatten(x)[0])[0]
+        term = None
         if rehearsal:
-            step = backend.read(internals.step_counter(self._inner))
-            term = rehearsal.term(outputs.of_graph(model), x, size, step, Scales(scale))
-            if rehearsal.holding and (at_head := rehearsal.holding.in_a_loop(x, step)):
-                term = at_head.rehearsal if term is None else term + at_head.rehearsal
-        self._notes = [_Note(None if term is None else rehearsal, scale)]
-        return ops.zeros((), "float32") if term is None else scale * term
+            step = self._read_step()
+            term = rehearsal.term(outputs.of_graph(model), x, batch_size, step, Scales(scale))
+            at_head = rehearsal.holding.in_a_loop(x, step) if rehearsal.holding else None
+            if at_head:
+                term = _add_terms(term, at_head.rehearsal)
+        if term is None:
+            self._notes = [_Note(None, scale)]
+            return ops.zeros((), "float32")
+        self._notes = [_Note(rehearsal, scale)]
+        return scale * term
 
     def balance(self) -> tuple[Tensor, Tensor | None, float | None]:
-        """See `step.Balance`."""
-        notes, live = self._notes, self._live
-        has_stand_ins = live.anchoring.rehearse and any(t.can_be_rehearsed for t in live.tasks)
-        if has_stand_ins and not notes and "no rehearsal" not in self._told:
+        """Tells a step what its loss has noted. `step.Balance` describes what it returns."""
+        note = self._take_note()
+        if note.measured is not None and self._scale:
+            self._scale.state.assign(note.measured)
+        if note.addition and note.rehearsal and note.rehearsal.holding:
+            note.rehearsal.holding.remember(note.addition)
+        scale: Tensor = 1.0
+        if note.scale:
+            scale = note.scale
+        elif self._scale:
+            scale = self._scale.read()
+        if note.rehearsal is None:
+            return scale, None, None
+        return scale, note.rehearsal.pull_share, max(1.0, self._live.anchoring.strength)
+
+    def _read_step(self) -> Tensor:
+        return backend.read(internals.step_counter(self._inner))
+
+    def _leave_note(self, note: _Note) -> None:
+        """Queues a note from Keras' own loss. It ends any note that a custom loop left."""
+        waiting = [earlier for earlier in self._notes if earlier.scale is None]
+        self._notes = [*waiting, note][-backend.replicas() :]
+
+    def _take_note(self) -> _Note:
+        if not self._notes:  # No loss has rehearsed.
+            self._warn_of_no_rehearsal()
+            return _Note(None)
+        if self._notes[0].scale:  # A custom loop's note serves all of its steps.
+            return self._notes[0]
+        return self._notes.pop(0)  # Keras' own loss leaves a note for each step.
+
+    def _warn_of_no_rehearsal(self) -> None:
+        live = self._live
+        could_rehearse = live.anchoring.rehearse and any(
+            task.can_be_rehearsed for task in live.tasks
+        )
+        if could_rehearse and "no rehearsal" not in self._told:
             self._told.add("no rehearsal")
             warn(
                 "This loop does not rehearse, so only the pull protects the old tasks. Add "
                 "`optimizer.rehearsal_loss(model, x)` to its loss, or to go without, use "
                 "AnchoredRule(rehearse=False)."
             )
-        note = _Note(None) if not notes else notes[0] if notes[0].scale else notes.pop(0)
-        if note.measured is not None and self._scale:
-            self._scale.state.assign(note.measured)
-        if note.addition and note.rehearsal and note.rehearsal.holding:
-            note.rehearsal.holding.remember(note.addition)
-        scale = note.scale or (self._scale.read() if self._scale else 1.0)
-        if note.rehearsal is None:
-            return scale, None, None
-        return scale, note.rehearsal.pull_share, max(1.0, live.anchoring.strength)
+
+
+def _read_from(values: dict[int, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Returns a scope in which variables have these `values`, by their ids, if there are any."""
+    if not values:
+        return contextlib.nullcontext()
+    return internals.stateless_scope(internals.scope_values() | values)
+
+
+def _add_terms(term: Tensor | None, other: Tensor) -> Tensor:
+    return other if term is None else term + other

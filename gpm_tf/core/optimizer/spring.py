@@ -15,26 +15,35 @@ from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.optimizer import projection
 from gpm_tf.core.subspace.curvature import Curvature, Factor
 
-# Conjugate-gradient iterations for LoRA's second factor, which attention shares among its heads, so
-# that it has no closed form. The next pull goes on where they stop.
+# Attention shares LoRA's second factor among its heads, so its proximal step has no closed form. It
+# gets at most this many conjugate-gradient iterations, and the next pull goes on where they stop.
 ITERATIONS = 32
 # An eigenvalue below this share of the largest may be rounding, and is too small to divide by.
 ROUNDING = 1e-6
 
-product = functools.partial(projection.product, exact=False)
+multiply = functools.partial(projection.multiply, exact=False)
 Hold = Callable[[np.ndarray], Any]
 Filter = Callable[[Tensor], Tensor]
 
 
 class _Side:
-    """Multiplies by a function of a `Factor`, from the left or from the right."""
+    """One Kronecker factor, as tensors. It multiplies from the left or from the right.
+
+    Attributes:
+        rank: The number of its eigenvectors, or 0 if it is diagonal.
+        has_rest: Whether those leave some directions over, which share the eigenvalue `rest`.
+    """
 
     def __init__(self, factor: Factor, left: bool, hold: Hold) -> None:
-        self.rank = 0 if factor.vectors is None else factor.vectors.shape[2]
-        self.has_rest = 0 < self.rank < factor.dim
-        self._values, self._rest = hold(factor.values), hold(factor.rest)
-        self._vectors = None if factor.vectors is None else hold(factor.vectors)
         self._left = left
+        self._values = hold(factor.values)
+        self._rest = hold(factor.rest)
+        self._vectors = None
+        self.rank = 0
+        if factor.vectors is not None:
+            self._vectors = hold(factor.vectors)
+            self.rank = factor.vectors.shape[2]
+        self.has_rest = 0 < self.rank < factor.dim
 
     @property
     def values(self) -> Tensor:
@@ -48,34 +57,37 @@ class _Side:
     def shapes(self) -> tuple[int, bool]:
         return self.rank, self._vectors is None
 
-    def joined(self, others: Sequence[_Side]) -> _Side:
-        side, sides = copy.copy(self), [self, *others]
-        side._values = ops.concatenate([one.values for one in sides])
-        side._rest = ops.concatenate([one.rest for one in sides])
+    def join(self, others: Sequence[_Side]) -> _Side:
+        """Returns a side that has the groups of this one, and then those of `others`."""
+        sides = [self, *others]
+        joined = copy.copy(self)
+        joined._values = ops.concatenate([side.values for side in sides])
+        joined._rest = ops.concatenate([side.rest for side in sides])
         if self._vectors is not None:
-            side._vectors = ops.concatenate([backend.read(one._vectors) for one in sides])
-        return side
+            joined._vectors = ops.concatenate([backend.read(side._vectors) for side in sides])
+        return joined
 
-    def into(self, matrix: Tensor) -> Tensor:
-        """Returns the matrix's coordinates along the eigenvectors."""
-        return self._turned(matrix, transpose=self._left)
+    def to_eigenbasis(self, matrix: Tensor) -> Tensor:
+        return self._rotate(matrix, transpose=self._left)
 
-    def back(self, matrix: Tensor) -> Tensor:
-        return self._turned(matrix, transpose=not self._left)
+    def from_eigenbasis(self, matrix: Tensor) -> Tensor:
+        return self._rotate(matrix, transpose=not self._left)
 
     def times(self, matrix: Tensor, function: Filter = lambda values: values) -> Tensor:
+        """Multiplies by the factor, with `function` applied to each of its eigenvalues."""
+        inside = self.to_eigenbasis(matrix)
         if not self.has_rest:
-            return self.back(self.into(matrix) * function(self.values))
+            return self.from_eigenbasis(inside * function(self.values))
         rest = function(self.rest)
-        return matrix * rest + self.back(self.into(matrix) * (function(self.values) - rest))
+        return matrix * rest + self.from_eigenbasis(inside * (function(self.values) - rest))
 
-    def _turned(self, matrix: Tensor, transpose: bool) -> Tensor:
+    def _rotate(self, matrix: Tensor, transpose: bool) -> Tensor:
         if self._vectors is None:
             return matrix
         vectors = ops.cast(backend.read(self._vectors), matrix.dtype)
         if self._left:
-            return product(vectors, matrix, ta=transpose)
-        return product(matrix, vectors, tb=transpose)
+            return multiply(vectors, matrix, ta=transpose)
+        return multiply(matrix, vectors, tb=transpose)
 
 
 class Spring:
@@ -90,89 +102,105 @@ class Spring:
 
     Attributes:
         variables: All that `hold` returned.
-        anchor: One of those.
+        anchor: The one of those that holds the anchor.
         cost: The multiply-adds of one pull.
-        shapes: Is equal for springs that can be `joined`.
+        shapes: A key that is equal for springs that `join` can combine.
     """
 
     def __init__(self, curvature: Curvature, hold: Hold) -> None:
         self.variables: list[Any] = []
 
-        def held(array: np.ndarray) -> Any:
+        def hold_and_list(array: np.ndarray) -> Any:
             self.variables.append(hold(array))
             return self.variables[-1]
 
-        self.anchor, dtype = held(curvature.anchor), curvature.anchor.dtype
+        anchor = curvature.anchor
         inputs, outputs = curvature.for_steps
-        self._inputs, self._outputs = _Side(inputs, True, held), _Side(outputs, False, held)
-        self.cost = 2 * curvature.anchor.size * (self._inputs.rank + self._outputs.rank)
-        self.shapes = curvature.anchor.shape, dtype, self._inputs.shapes, self._outputs.shapes
+        self.anchor = hold_and_list(anchor)
+        self._inputs = _Side(inputs, left=True, hold=hold_and_list)
+        self._outputs = _Side(outputs, left=False, hold=hold_and_list)
+        self.cost = 2 * anchor.size * (self._inputs.rank + self._outputs.rank)
+        self.shapes = anchor.shape, anchor.dtype, self._inputs.shapes, self._outputs.shapes
 
-    def joined(self, others: Sequence[Spring]) -> Spring:
-        """Returns what pulls on the groups of this spring and of `others`, in the present step."""
+    def join(self, others: Sequence[Spring]) -> Spring:
+        """Returns a spring for the groups of this one and of `others`. It lasts for one step."""
         if not others:
             return self
-        spring = copy.copy(self)
-        spring._inputs = self._inputs.joined([one._inputs for one in others])
-        spring._outputs = self._outputs.joined([one._outputs for one in others])
-        return spring
+        joined = copy.copy(self)
+        joined._inputs = self._inputs.join([other._inputs for other in others])
+        joined._outputs = self._outputs.join([other._outputs for other in others])
+        return joined
 
     def pull(self, distance: Tensor, gain: Tensor) -> Tensor:
-        """Returns what to take away from a matrix that is `distance` from the anchor."""
-        inputs, outputs = self._inputs, self._outputs
+        """Returns what to take away from a matrix that is `distance` from the anchor.
+
+        In the eigenbases of A and G, each entry of the distance shrinks by itself.
+        """
+        inputs = self._inputs
+        outputs = self._outputs
 
         def share(a: Tensor, g: Tensor) -> Tensor:
+            """Returns the share that an entry loses, for the eigenvalues a of A and g of G."""
             stiffness = ops.minimum(a * g * gain, 1e30)
             return stiffness / (1 + stiffness)
 
-        inside = inputs.into(distance)
+        inside = inputs.to_eigenbasis(distance)
         if not inputs.has_rest:
-            return inputs.back(outputs.times(inside, lambda g: share(inputs.values, g)))
-        more = outputs.times(inside, lambda g: share(inputs.values, g) - share(inputs.rest, g))
-        return outputs.times(distance, lambda g: share(inputs.rest, g)) + inputs.back(more)
+            return inputs.from_eigenbasis(outputs.times(inside, lambda g: share(inputs.values, g)))
+        # All directions get the pull of A's `rest`, and its eigenvectors get the excess on top.
+        excess = outputs.times(inside, lambda g: share(inputs.values, g) - share(inputs.rest, g))
+        everywhere = outputs.times(distance, lambda g: share(inputs.rest, g))
+        return everywhere + inputs.from_eigenbasis(excess)
 
     def pull_left(self, distance: Tensor, right: Tensor, gain: Tensor) -> Tensor:
         """Returns what to take away from L, for a matrix that contains the product L @ right."""
         curved = self._outputs.times(right)
-        values, axes = ops.eigh(product(curved, right, tb=True))
+        # For L, the output factor is right G rightᵀ, which is small enough to decompose.
+        values, axes = ops.eigh(multiply(curved, right, tb=True))
         values = ops.maximum(values, ROUNDING * values[:, -1:])[:, None, :]
-        along = product(product(distance, curved, tb=True), axes)
+        along = multiply(multiply(distance, curved, tb=True), axes)
         change = self._inputs.times(along, lambda a: gain * a / (1 + gain * a * values))
-        return product(change, axes, tb=True)
+        return multiply(change, axes, tb=True)
 
     def pull_right(
         self, distance: Tensor, left: Tensor, gain: Tensor, spread: Filter, fold: Filter
     ) -> Tensor:
-        """Likewise for each matrix R in left @ spread(R). `fold` is the transpose of `spread`."""
+        """Returns what to take away from R, for a matrix that contains left @ spread(R).
+
+        `spread` is linear, and `fold` is its transpose.
+        """
         curved = self._inputs.times(left)
-        small = product(curved, left, ta=True)
-        slope = fold(self._outputs.times(product(curved, distance, ta=True)))
-        return _solved(
-            lambda x: gain * fold(self._outputs.times(product(small, spread(x)))), gain * slope
-        )
+        input_factor = multiply(curved, left, ta=True)
+        gradient = fold(self._outputs.times(multiply(curved, distance, ta=True)))
+
+        def apply_hessian(change: Tensor) -> Tensor:
+            return gain * fold(self._outputs.times(multiply(input_factor, spread(change))))
+
+        return _solve(apply_hessian, gain * gradient)
 
 
-def _solved(hessian: Filter, target: Tensor) -> Tensor:
+def _solve(hessian: Filter, target: Tensor) -> Tensor:
     """Solves x + hessian(x) = target by conjugate gradients, for each of a stack of matrices."""
     total = functools.partial(ops.sum, axis=(1, 2), keepdims=True)
 
-    def largest(stack: Tensor) -> Tensor:
+    def find_largest(stack: Tensor) -> Tensor:
         return ops.max(ops.abs(stack), axis=(1, 2), keepdims=True)
 
-    def step(x: Tensor, residual: Tensor, direction: Tensor) -> tuple[Tensor, ...]:
-        image, size = direction + hessian(direction), total(residual**2)
-        length = ops.divide_no_nan(size, total(direction * image))
-        length = length * ops.cast(largest(residual) > ROUNDING, length.dtype)
-        residual = residual - length * image
-        turn = ops.divide_no_nan(total(residual**2), size)
-        return x + length * direction, residual, residual + turn * direction
-
-    scale = largest(target)  # Keeps the squares within float32's range.
-    unit = ops.divide_no_nan(target, scale)
-    start = ops.zeros_like(unit), unit, unit
-
-    def unsolved(x: Tensor, residual: Tensor, direction: Tensor) -> Tensor:
+    def is_unsolved(solution: Tensor, residual: Tensor, direction: Tensor) -> Tensor:
         return ops.max(ops.abs(residual)) > ROUNDING
 
-    x, _, _ = ops.while_loop(unsolved, step, start, maximum_iterations=ITERATIONS)
-    return scale * x
+    def iterate(solution: Tensor, residual: Tensor, direction: Tensor) -> tuple[Tensor, ...]:
+        image = direction + hessian(direction)
+        squared_residual = total(residual**2)
+        length = ops.divide_no_nan(squared_residual, total(direction * image))
+        # A matrix that is solved stands still, while the others in the stack go on.
+        length = length * ops.cast(find_largest(residual) > ROUNDING, length.dtype)
+        residual = residual - length * image
+        momentum = ops.divide_no_nan(total(residual**2), squared_residual)
+        return solution + length * direction, residual, residual + momentum * direction
+
+    scale = find_largest(target)  # Dividing by this keeps the squares within float32's range.
+    unit = ops.divide_no_nan(target, scale)
+    start = ops.zeros_like(unit), unit, unit
+    solution, _, _ = ops.while_loop(is_unsolved, iterate, start, maximum_iterations=ITERATIONS)
+    return scale * solution

@@ -17,17 +17,25 @@ from keras import ops
 
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
-from gpm_tf.core.optimizer.plan import Plan
+from gpm_tf.core.optimizer.plan import Plan, Values
+from gpm_tf.core.optimizer.pull import Pull
 
 PlanFor = Callable[[Sequence[Any]], Plan]
-# Is called once in a step that pulls. It returns the scale of the user's loss, and if
-# the step's loss has rehearsed, the share that is left to the pull, and what SGD's gradients are
-# divided by.
+# A step that pulls calls this once. It returns three things:
+# - the scale of the user's loss;
+# - the share of protection that rehearsal leaves to the pull, or `None` if the loss had none;
+# - what SGD's gradients are divided by, or `None` likewise.
 Balance = Callable[[], tuple[Tensor, Tensor | None, float | None]]
-# Rehearsal adds to the loss's curvature, and batch norm on frozen statistics no longer keeps SGD
-# stable. So there a gradient, with its momentum, moves the weights by at most these shares. They
-# were chosen on digits whose pixels were scaled and shifted for the second task.
-LONGEST_STEP, LONGEST_STEP_PAST_NORMS = 0.1, 0.02
+# A gradient, or `None` for none, and its variable.
+_Pairs = list[tuple[Any, Any]]
+
+# Rehearsal adds to the loss's curvature, which can make SGD diverge. So beside it a gradient, with
+# its momentum, moves the weights by at most this share of their norm. It was chosen on digits whose
+# pixels were scaled and shifted for the second task.
+LONGEST_STEP = 0.1
+# Batch norm on frozen statistics no longer keeps SGD stable, so a model that has any takes this
+# share instead. It was chosen on the same digits.
+LONGEST_STEP_PAST_NORMS = 0.02
 
 
 def members(optimizer: Any) -> list[Any]:
@@ -35,7 +43,7 @@ def members(optimizer: Any) -> list[Any]:
     return list(getattr(optimizer, "optimizers", None) or [optimizer])
 
 
-def is_stock_sgd(optimizer: Any) -> bool:
+def _is_stock_sgd(optimizer: Any) -> bool:
     """Whether it is Keras' own SGD. Under PyTorch, that is a subclass of Keras' own too."""
     kind = type(optimizer)
     return issubclass(kind, keras.optimizers.SGD) and kind.__module__.startswith("keras.")
@@ -43,15 +51,22 @@ def is_stock_sgd(optimizer: Any) -> bool:
 
 def sgd_members(optimizer: Any) -> list[Any]:
     """Returns those of `members` whose steps grow with the gradient: SGD, and its subclasses."""
-    return [one for one in members(optimizer) if isinstance(one, keras.optimizers.SGD)]
+    return [member for member in members(optimizer) if isinstance(member, keras.optimizers.SGD)]
 
 
 def scales_the_gradient(optimizer: Any, variables: Sequence[Any]) -> bool:
     """Whether a step is the gradient times one number, so that it stays projected."""
-    extras = ("momentum", "weight_decay", "clipnorm", "clipvalue", "gradient_accumulation_steps")
+    extras = (
+        "momentum",
+        "weight_decay",
+        "clipnorm",
+        "clipvalue",
+        "gradient_accumulation_steps",
+        "use_ema",
+    )
     return (
-        is_stock_sgd(optimizer)
-        and all(getattr(optimizer, name) in (None, 0) for name in (*extras, "use_ema"))
+        _is_stock_sgd(optimizer)
+        and all(getattr(optimizer, name) in (None, 0) for name in extras)
         and all(getattr(variable, "constraint", None) is None for variable in variables)
     )
 
@@ -60,109 +75,158 @@ def protected_apply(
     optimizer: Any, grads: list[Any], variables: list[Any], plan_for: PlanFor, balance: Balance
 ) -> None:
     """Runs `optimizer.apply`, such that no weight changes within the memory."""
-    moving = [v for grad, v in zip(grads, variables, strict=True) if grad is not None]
+    pairs = list(zip(grads, variables, strict=True))
+    moving = _select_moving(pairs)
     plan = plan_for(moving)
-    averaged = _averaged(optimizer)
-    if not (plan.frozen or plan.projected or plan.pull or averaged):
+    averages = _find_averages(optimizer)
+    if not (plan.frozen or plan.projected or plan.pull or averages):
         optimizer.apply(grads, variables)
         return
 
-    keys = [backend.key(variable) for variable in variables]
-    by_key = dict(zip(keys, grads, strict=True))
-    once = plan.gradients_suffice and scales_the_gradient(optimizer, moving)
-    by_key.update(plan.project(by_key, twice=not once))
+    gradients = {backend.key(variable): gradient for gradient, variable in pairs}
+    projects_once = plan.gradients_suffice and scales_the_gradient(optimizer, moving)
+    gradients.update(plan.project(gradients, twice=not projects_once))
     # Frozen weights are left out of the step, unless Keras would refuse what remains.
-    drop = members(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
-    pairs = [
-        (ops.zeros_like(backend.read(variable)) if key in plan.frozen else by_key[key], variable)
-        for key, variable in zip(keys, variables, strict=True)
-        if not (drop and key in plan.frozen)
-    ]
+    drops_frozen = members(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
+    pairs = _pair_up(gradients, variables, plan.frozen, drops_frozen)
     scale, pull_share, divisor = balance() if plan.pull else (1.0, None, None)
-    for sgd in sgd_members(optimizer) if plan.holds_statistics or divisor else ():
+    if plan.holds_statistics or divisor:
         longest = LONGEST_STEP_PAST_NORMS if plan.holds_statistics else LONGEST_STEP
-        pairs = _restrained(sgd, pairs, divisor or 1.0, longest)
-    stepped = [variable for grad, variable in pairs if grad is not None]
+        for sgd in sgd_members(optimizer):
+            pairs = _restrain(sgd, pairs, divisor or 1.0, longest)
 
-    pulled = [one for one in averaged if plan.pull and one.key in plan.pull.variables]
+    def step() -> None:
+        if plan.pull:
+            _apply_and_pull(optimizer, pairs, averages, plan.pull, gradients, scale, pull_share)
+        else:
+            _apply(optimizer, pairs)
+
+    if projects_once:
+        step()
+    elif averages:
+        _guard_with_averages(step, _select_moving(pairs), averages, plan_for)
+    else:
+        plan.guard(step, _select_moving(pairs))
+
+
+def _select_moving(pairs: _Pairs) -> list[Any]:
+    return [variable for gradient, variable in pairs if gradient is not None]
+
+
+def _pair_up(
+    gradients: Values, variables: list[Any], frozen: set[int], drops_frozen: bool
+) -> _Pairs:
+    """Pairs each variable with its gradient. A frozen one is left out, or else gets zeros."""
+    pairs = []
+    for variable in variables:
+        key = backend.key(variable)
+        if key not in frozen:
+            pairs.append((gradients[key], variable))
+        elif not drops_frozen:
+            pairs.append((ops.zeros_like(backend.read(variable)), variable))
+    return pairs
+
+
+def _apply(optimizer: Any, pairs: _Pairs) -> None:
+    optimizer.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+
+
+def _apply_and_pull(
+    optimizer: Any,
+    pairs: _Pairs,
+    averages: list[_MovingAverage],
+    pull: Pull,
+    gradients: Values,
+    scale: Tensor,
+    pull_share: Tensor | None,
+) -> None:
+    """Runs the optimizer and then the pull, which measures its gain against `gradients`."""
+    averages = [average for average in averages if average.key in pull.variables]
+    shares = [average.compute_next_share() for average in averages]
     unpulled: list[Tensor] = []
 
     def apply() -> None:
-        optimizer.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
-        unpulled.extend(backend.snapshot(one.weight) for one in pulled)
+        _apply(optimizer, pairs)
+        unpulled.extend(backend.snapshot(average.weight) for average in averages)
 
-    def step() -> None:
-        if not plan.pull:
-            apply()
-            return
-        shares = [one.next_share() for one in pulled]
-        plan.pull.around(apply, by_key, scale * (optimizer.loss_scale_factor or 1.0), pull_share)
-        # The averages took in the weights before the pull, so they get their share of it.
-        for one, share, before in zip(pulled, shares, unpulled, strict=True):
-            one.average.assign_add(share * (backend.read(one.weight) - before))
+    pull.run_step(apply, gradients, scale * (optimizer.loss_scale_factor or 1.0), pull_share)
+    # The averages took in the weights before the pull, so they get their share of it.
+    for average, share, before in zip(averages, shares, unpulled, strict=True):
+        average.variable.assign_add(share * (backend.read(average.weight) - before))
 
-    if once:
-        step()
-        return
+
+def _guard_with_averages(
+    step: Callable[[], None], moving: list[Any], averages: list[_MovingAverage], plan_for: PlanFor
+) -> None:
+    """Guards a step, and makes the moving averages agree with their weights within the memory."""
+    weights = [average.weight for average in averages]
     # An average may overwrite any weight, with or without a gradient.
-    watched = {backend.key(v): v for v in [*stepped, *(one.weight for one in averaged)]}
-    (plan_for(list(watched.values())) if averaged else plan).guard(step, list(watched.values()))
-    if averaged:
-        weights = {one.key: backend.read(one.weight) for one in averaged}
-        averages = {one.key: one.average for one in averaged}
-        plan_for([one.weight for one in averaged]).enforce(averages, weights)
+    watched = list({backend.key(variable): variable for variable in moving + weights}.values())
+    plan_for(watched).guard(step, watched)
+    origins = {average.key: backend.read(average.weight) for average in averages}
+    targets = {average.key: average.variable for average in averages}
+    plan_for(weights).enforce(targets, origins)
 
 
-def _norm(tensors: Iterable[Tensor]) -> Tensor:
+def _compute_norm(tensors: Iterable[Tensor]) -> Tensor:
     return ops.sqrt(sum(ops.sum(ops.square(ops.cast(tensor, "float32"))) for tensor in tensors))
 
 
-def _restrained(optimizer: Any, pairs: list[Any], divisor: float, longest: float) -> list[Any]:
+def _restrain(optimizer: Any, pairs: _Pairs, divisor: float, longest: float) -> _Pairs:
     """Divides SGD's gradients, and keeps their step within the `longest` share of the weights."""
-    own = set(map(backend.key, internals.built_variables(optimizer)))
-    places = [n for n, (_, variable) in enumerate(pairs) if backend.key(variable) in own]
-    grads = {n: backend.read(pairs[n][0]) for n in places if pairs[n][0] is not None}
-    if not grads:
+    trained = set(map(backend.key, internals.built_variables(optimizer)))
+    weights = []
+    gradients = {}
+    for index, (gradient, variable) in enumerate(pairs):
+        if backend.key(variable) in trained:
+            weights.append(variable)
+            if gradient is not None:
+                gradients[index] = backend.read(gradient)
+    if not gradients:
         return pairs
-    size = ops.maximum(_norm(backend.read(pairs[n][1]) for n in places), 1.0)
+    weight_norm = ops.maximum(_compute_norm(map(backend.read, weights)), 1.0)
     rate = ops.cast(optimizer.learning_rate, "float32") / max(1 - optimizer.momentum, 0.01)
-    whole = map(backend.over_replicas, grads.values())  # All replicas must shorten it alike.
-    length = rate * _norm(whole) / (optimizer.loss_scale_factor or 1)
-    factor = 1 / ops.maximum(length / (longest * size), divisor)
-    scaled = {n: grad * ops.cast(factor, grad.dtype) for n, grad in grads.items()}
-    return [(scaled.get(n, grad), variable) for n, (grad, variable) in enumerate(pairs)]
+    # The norm is that of the sum over replicas, so that all of them shorten the step alike.
+    gradient_norm = _compute_norm(map(backend.over_replicas, gradients.values()))
+    length = rate * gradient_norm / (optimizer.loss_scale_factor or 1)
+    factor = 1 / ops.maximum(length / (longest * weight_norm), divisor)
+    restrained = list(pairs)
+    for index, gradient in gradients.items():
+        restrained[index] = gradient * ops.cast(factor, gradient.dtype), pairs[index][1]
+    return restrained
 
 
 @dataclasses.dataclass(frozen=True)
-class _Averaged:
-    """A weight, its moving average, and the optimizer that keeps it."""
+class _MovingAverage:
+    """A weight, the variable that holds its moving average, and the optimizer that keeps it."""
 
     weight: Any
-    average: Any
+    variable: Any
     optimizer: Any
 
     @property
     def key(self) -> int:
         return backend.key(self.weight)
 
-    def next_share(self) -> Tensor:
+    def compute_next_share(self) -> Tensor:
         """Returns the weight's share in the next average. Keras starts with all of it."""
         started = ops.cast(backend.read(self.optimizer.iterations) > 0, self.weight.dtype)
         return 1 - started * self.optimizer.ema_momentum
 
 
-def _averaged(optimizer: Any) -> list[_Averaged]:
-    return [
-        _Averaged(weight, average, member)
-        for member in members(optimizer)
-        if member.use_ema and member.built
-        for weight, average in zip(
-            internals.built_variables(member), internals.moving_averages(member), strict=True
-        )
-        if average is not None
-    ]
+def _find_averages(optimizer: Any) -> list[_MovingAverage]:
+    averages = []
+    for member in members(optimizer):
+        if not (member.use_ema and member.built):
+            continue
+        weights = internals.built_variables(member)
+        for weight, variable in zip(weights, internals.moving_averages(member), strict=True):
+            if variable is not None:
+                averages.append(_MovingAverage(weight, variable, member))
+    return averages
 
 
-def averages_of(optimizer: Any, weight: Any) -> list[Any]:
+def find_averages_of(optimizer: Any, weight: Any) -> list[Any]:
     """Returns the moving average that an optimizer keeps of a weight, if it keeps one."""
-    return [one.average for one in _averaged(optimizer) if one.key == backend.key(weight)]
+    key = backend.key(weight)
+    return [average.variable for average in _find_averages(optimizer) if average.key == key]
