@@ -14,64 +14,83 @@ from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.messages import listed
 
-# Old classes count as unlabelled if the recorded model finds them in this share of the background.
+# Old classes count as unlabelled if the teacher, which is the model as it was recorded, finds them
+# in this share of the background.
 UNLABELLED = 0.02
 
 
 def may_have_one(rehearsal: Rehearsal) -> bool:
     """Whether some held output may give a class to each token or pixel."""
-    values = getattr(rehearsal.model, "outputs", None)
-    classifiers = [i for i, answer in rehearsal.answers.items() if answer.kind in outputs.SOFTMAX]
-    return any(not values or len(values[index].shape) > 2 for index in classifiers)
+    graph_outputs = getattr(rehearsal.model, "outputs", None)
+    return any(
+        not graph_outputs or len(graph_outputs[index].shape) > 2
+        for index, answer in rehearsal.answers.items()
+        if answer.kind in outputs.SOFTMAX
+    )
 
 
 def warning(rehearsal: Rehearsal, x: Any, y: Any) -> str:
-    """Says so if a batch's labels leave old classes unlabelled."""
-    then = rehearsal.teacher_outputs(x)
-    ignored = _ignored(rehearsal.model)
-    for index, label in _by_position(rehearsal, y, then).items():
-        if message := _unlabelled(label, then[index], rehearsal.answers[index].width, ignored):
+    """Returns a warning if a batch's labels leave old classes unlabelled, or an empty string."""
+    teacher_scores = rehearsal.teacher_outputs(x)
+    ignored = _find_ignored_labels(rehearsal.model)
+    for index, labels in _find_position_labels(rehearsal, y, teacher_scores).items():
+        width = rehearsal.answers[index].width
+        message = _describe_unlabelled(labels, teacher_scores[index], width, ignored)
+        if message:
             return message
     return ""
 
 
-def _by_position(rehearsal: Rehearsal, y: Any, values: list[Tensor]) -> dict[int, Tensor]:
+def _find_position_labels(rehearsal: Rehearsal, y: Any, scores: list[Tensor]) -> dict[int, Tensor]:
     """Returns the labels of each held output that gives a class to each token or pixel."""
-    labels, found = outputs.labels_of(y, outputs.of_graph(rehearsal.model), len(values)), {}
-    for index, answer in rehearsal.answers.items():
-        label, shape = labels[index], tuple(values[index].shape)
-        if answer.kind in outputs.SOFTMAX and len(shape) > 2 and label is not None:
-            sizes = zip(label.shape[1:], shape[1:-1], strict=False)
-            if len(label.shape) >= len(shape) - 1 and all(None in p or p[0] == p[1] for p in sizes):
-                found[index] = label
-    return found
+    labels = outputs.labels_of(y, outputs.of_graph(rehearsal.model), len(scores))
+    return {
+        index: labels[index]
+        for index, answer in rehearsal.answers.items()
+        if answer.kind in outputs.SOFTMAX and _covers_positions(labels[index], scores[index])
+    }
 
 
-def _is_one_hot(label: Tensor, value: Tensor) -> bool:
-    return len(label.shape) == len(value.shape) and label.shape[-1] != 1
+def _covers_positions(labels: Tensor | None, scores: Tensor) -> bool:
+    """Whether the scores have axes between the batch and the classes, and the labels match them."""
+    positions = tuple(scores.shape)[1:-1]
+    if not positions or labels is None or len(labels.shape) <= len(positions):
+        return False
+    return all(
+        None in (labelled, scored) or labelled == scored
+        for labelled, scored in zip(labels.shape[1:], positions, strict=False)
+    )
 
 
-def _ignored(model: keras.Layer) -> list[int]:
+def _is_one_hot(labels: Tensor, scores: Tensor) -> bool:
+    return len(labels.shape) == len(scores.shape) and labels.shape[-1] != 1
+
+
+def _find_ignored_labels(model: keras.Layer) -> list[int]:
     """Returns the labels that the compiled losses skip, such as that of padding."""
     losses = tree.flatten(internals.compiled_losses(model)[0])
     configs = (loss.get_config() for loss in losses if isinstance(loss, keras.Loss))
     return [config["ignore_class"] for config in configs if config.get("ignore_class") is not None]
 
 
-def _unlabelled(label: Tensor, then: Tensor, width: int | None, ignored: list[int]) -> str:
-    """Notices old classes that the recorded model finds, and that the labels never have."""
-    found = backend.to_numpy(ops.argmax(then[..., :width], axis=-1)).ravel()
-    given = backend.to_numpy(label)
-    given = (given.argmax(axis=-1) if _is_one_hot(label, then) else given).ravel().astype(int)
+def _describe_unlabelled(
+    labels: Tensor, scores: Tensor, width: int | None, ignored: list[int]
+) -> str:
+    """Warns of old classes that the teacher's `scores` find, and that the labels never have."""
+    predicted = backend.to_numpy(ops.argmax(scores[..., :width], axis=-1)).ravel()
+    given = backend.to_numpy(labels)
+    if _is_one_hot(labels, scores):
+        given = given.argmax(axis=-1)
+    given = given.ravel().astype(int)
     counted = ~np.isin(given, ignored)
-    if given.shape != found.shape or not counted.any():
+    if given.shape != predicted.shape or not counted.any():
         return ""
     given = given[counted]
-    found = found[counted]
+    predicted = predicted[counted]
     classes, counts = np.unique(given, return_counts=True)
-    old = classes[(classes >= 0) & (classes < (width or then.shape[-1]))]
-    background = classes[counts.argmax()]
-    hidden = found[(given == background) & ~np.isin(found, classes)]
+    old = classes[(classes >= 0) & (classes < (width or scores.shape[-1]))]
+    background = classes[counts.argmax()]  # The commonest label is taken for the background.
+    hidden = predicted[(given == background) & ~np.isin(predicted, classes)]
     if background not in old or len(hidden) < UNLABELLED * counts.max():
         return ""
     return (
@@ -84,14 +103,18 @@ def _unlabelled(label: Tensor, then: Tensor, width: int | None, ignored: list[in
 
 def with_old_classes(rehearsal: Rehearsal, background: int, x: Any, y: Any) -> Any:
     """Returns the labels with the teacher's classes in place of `background`."""
-    then, filled = rehearsal.teacher_outputs(x), {}
-    for index, label in _by_position(rehearsal, y, then).items():
-        found = ops.argmax(then[index][..., : rehearsal.answers[index].width], axis=-1)
-        if _is_one_hot(label, then[index]):
-            unlabelled = (ops.argmax(label, axis=-1) == background)[..., None]
-            unlabelled = unlabelled & (ops.max(label, axis=-1, keepdims=True) > 0)
-            found = ops.one_hot(found, then[index].shape[-1])
+    teacher_scores = rehearsal.teacher_outputs(x)
+    filled = {}
+    for index, labels in _find_position_labels(rehearsal, y, teacher_scores).items():
+        scores = teacher_scores[index]
+        predicted = ops.argmax(scores[..., : rehearsal.answers[index].width], axis=-1)
+        if _is_one_hot(labels, scores):
+            is_background = (ops.argmax(labels, axis=-1) == background)[..., None]
+            # A position whose label is all zeros has no class, and stays so.
+            is_background = is_background & (ops.max(labels, axis=-1, keepdims=True) > 0)
+            predicted = ops.one_hot(predicted, scores.shape[-1])
         else:
-            unlabelled, found = label == background, ops.reshape(found, ops.shape(label))
-        filled[id(label)] = ops.where(unlabelled, ops.cast(found, label.dtype), label)
-    return tree.map_structure(lambda label: filled.get(id(label), label), y)
+            is_background = labels == background
+            predicted = ops.reshape(predicted, ops.shape(labels))
+        filled[id(labels)] = ops.where(is_background, ops.cast(predicted, labels.dtype), labels)
+    return tree.map_structure(lambda labels: filled.get(id(labels), labels), y)

@@ -1,4 +1,4 @@
-"""Draws a model back to the answers of its tasks, after a later task has been forgotten."""
+"""Distils a model back to the answers of its tasks, after a later task has been forgotten."""
 
 from __future__ import annotations
 
@@ -11,24 +11,24 @@ import numpy as np
 from gpm_tf.core.adapters.sites import is_pruned
 from gpm_tf.core.anchored.rehearsal import Rehearsal
 from gpm_tf.core.anchored.scale import Scales
-from gpm_tf.core.anchored.tasks import stand_ins_of
+from gpm_tf.core.anchored.tasks import Tasks, stand_ins_of
 from gpm_tf.core.backend import backend
 from gpm_tf.core.memory.checking import Checker
 from gpm_tf.core.optimizer import checks
 from gpm_tf.core.optimizer.guard import Guard
 
-# A repair takes this many steps of Adam on rehearsal alone. Set on made-up tables and on digits.
+# A repair takes this many Adam steps on rehearsal alone. It was set on made-up tables and digits.
 STEPS = 1024
-# Each rehearses this many rows, or a costly model's share of them.
+# Each step rehearses this many rows. A costly model rehearses only a share of them.
 BATCH_SIZE = 128
-# The first step is this share of the weights' root mean square.
+# The learning rate starts at this share of the weights' root mean square, and decays to 0.
 RATE = 0.3
 # The result is kept if the held-out stand-ins' change falls below this share of what it was.
 CLEARLY_BETTER = 0.8
 
 
 class _Student(keras.Model):
-    """Its inputs are the numbers of its steps, and its only loss is a model's rehearsal."""
+    """Lets `fit` run a repair. Its inputs are step numbers, and its only loss is rehearsal."""
 
     def __init__(self, rehearsal: Rehearsal) -> None:
         super().__init__(name="repair", autocast=False)
@@ -42,7 +42,7 @@ class _Student(keras.Model):
 
 
 def repair(guard: Guard, model: keras.Model) -> None:
-    """Does nothing unless a task awaits it.
+    """Trains the model on rehearsal alone, if a task awaits repair.
 
     The held-out stand-ins judge the result, so it is tried only if the check can be trusted. A
     head with rows of features needs no repair, as each `fit` fits it to them anew.
@@ -53,21 +53,31 @@ def repair(guard: Guard, model: keras.Model) -> None:
     guard.catch_up()
     rehearsal = guard.rehearsal(model)
     checker = Checker(live, model)
-    has_scores = all(rows.scores for rows in stand_ins_of(live.tasks))
-    is_whole = rehearsal and has_scores and not rehearsal.obstacles and not rehearsal.holding
-    if rehearsal and is_whole and not checker.check().doubts:
-        harm = checker.forgetting() or 0.0
-        weights = model.trainable_weights
-        before = [backend.to_numpy(weight).copy() for weight in weights]
-        guard.plan(weights).guard(lambda: _train(rehearsal, before), weights)
-        for weight, value in zip(weights, before, strict=True):
-            if is_pruned(value):
-                weight.assign(backend.to_numpy(weight) * (value != 0))
-        if not (checker.forgetting() or 0) < CLEARLY_BETTER * harm:
-            for weight, value in zip(weights, before, strict=True):
-                weight.assign(value)
+    if rehearsal and _is_repairable(rehearsal, live.tasks) and not checker.check().doubts:
+        _try_training(guard, model, rehearsal, checker)
     tasks = tuple(dataclasses.replace(task, awaits_repair=False) for task in live.tasks)
     live.commit(live.layers, tasks, live.roots)
+
+
+def _is_repairable(rehearsal: Rehearsal, tasks: Tasks) -> bool:
+    """Whether all tasks are rehearsed, on stand-ins that have scores, and not at the head."""
+    has_scores = all(stand_ins.scores for stand_ins in stand_ins_of(tasks))
+    return has_scores and not rehearsal.obstacles and not rehearsal.holding
+
+
+def _try_training(guard: Guard, model: keras.Model, rehearsal: Rehearsal, checker: Checker) -> None:
+    """Trains on rehearsal, and takes that back unless the forgetting is clearly less."""
+    forgetting_before = checker.forgetting() or 0.0
+    weights = model.trainable_weights
+    before = [backend.to_numpy(weight).copy() for weight in weights]
+    guard.plan(weights).guard(lambda: _train(rehearsal, before), weights)
+    for weight, value in zip(weights, before, strict=True):
+        if is_pruned(value):
+            weight.assign(backend.to_numpy(weight) * (value != 0))
+    if (checker.forgetting() or 0) < CLEARLY_BETTER * forgetting_before:
+        return
+    for weight, value in zip(weights, before, strict=True):
+        weight.assign(value)
 
 
 def _train(rehearsal: Rehearsal, weights: list[np.ndarray]) -> None:
