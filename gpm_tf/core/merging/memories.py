@@ -8,6 +8,7 @@ import functools
 import operator
 
 import keras
+import numpy as np
 
 from gpm_tf.core.adapters import lora
 from gpm_tf.core.adapters.layers import layer_paths
@@ -24,9 +25,10 @@ def remember(merged: keras.Model, sources: list[Source], members: Members) -> No
     """Gives the merged model all tasks' records, and the sum of their curvatures."""
     paths = layer_paths(merged)
     layers = {
-        id(layer): _joined(layer, paths[id(layer)], pairs) for layer, pairs in members.items()
+        id(layer): _merge_layer_memories(layer, paths[id(layer)], originals)
+        for layer, originals in members.items()
     }
-    records = _records(sources, paths)
+    records = _rename_namesakes(_collect_tasks(sources, paths))
     live = LiveMemory(provisional=True)
     live.configure(**sources[0].live.settings)
     if any(source.live.unconcealed for source in sources):
@@ -40,21 +42,30 @@ def remember(merged: keras.Model, sources: list[Source], members: Members) -> No
         mark_folded(internals.all_layers(merged))
 
 
-def _records(sources: list[Source], paths: dict[int, str]) -> tasks.Tasks:
-    """Returns each task once, as old as it is in its own model, under a name of its own."""
-    originals: dict[str, tuple[tasks.Task, str]] = {}
+def _collect_tasks(sources: list[Source], paths: dict[int, str]) -> list[tuple[tasks.Task, str]]:
+    """Returns each task once, as old as it is in its own model, and with that model's title."""
+    by_fingerprint: dict[str, tuple[tasks.Task, str]] = {}
     for source in sources:
         names = {name: paths[id(source.twins[id(layer)])] for name, layer in source.named.items()}
         ages = tasks.ages(source.live.tasks)
         for task in source.live.tasks:
-            answers = (a for a in task.answers if id(source.named[a.head]) not in source.idle)
-            task = dataclasses.replace(task, answers=tuple(answers), time=-ages[task.name])
+            answers = tuple(
+                answer
+                for answer in task.answers
+                if id(source.named[answer.head]) not in source.idle
+            )
+            task = dataclasses.replace(task, answers=answers, time=-ages[task.name])
             if task.features:  # Nothing shows how merging has moved its features.
                 task = dataclasses.replace(task, held_out=None)
-            originals.setdefault(task.fingerprint, (task.on_layers(names), source.title))
-    uses = collections.Counter(task.name for task, _ in originals.values())
+            by_fingerprint.setdefault(task.fingerprint, (task.on_layers(names), source.title))
+    return list(by_fingerprint.values())
+
+
+def _rename_namesakes(titled_tasks: list[tuple[tasks.Task, str]]) -> tasks.Tasks:
+    """Returns the tasks. Those that share a name get their model's title after it."""
+    uses = collections.Counter(task.name for task, _ in titled_tasks)
     records = []
-    for task, title in originals.values():
+    for task, title in titled_tasks:
         name = task.name
         if uses[name] > 1:
             while name in uses:  # An earlier merge may have used the title too.
@@ -72,26 +83,40 @@ def _uninherited_share(source: Source, layer: str) -> float:
     return sum(trace * source.shares[name] for name, trace in traces.items()) / sum(traces.values())
 
 
-def _joined(layer: keras.Layer, name: str, pairs: list[tuple[Source, keras.Layer]]) -> BoundLayer:
+def _merge_layer_memories(
+    layer: keras.Layer, name: str, originals: list[tuple[Source, keras.Layer]]
+) -> BoundLayer:
     """Returns a layer's memory, anchored at its present weights, with the sum of the curvatures."""
-    memories = [source.bound(original).memory for source, original in pairs]
-    shares = [
-        _uninherited_share(source, memory.name)
-        for (source, _), memory in zip(pairs, memories, strict=True)
-    ]
+    memories = []
+    shares = []
+    for source, original in originals:
+        memory = source.bound(original).memory
+        memories.append(memory)
+        shares.append(_uninherited_share(source, memory.name))
     matrices = {}
-    for site, first in BoundLayer(layer, memories[0]).sites():
-        anchor, matrices[site.name] = site.matrix(), first
+    for site, merged in BoundLayer(layer, memories[0]).sites():
+        anchor = site.matrix()
         curvatures = []
         for memory, share in zip(memories, shares, strict=True):
-            matrix = memory.matrices.get(site.name)
-            if matrix and (curvature := matrix.covering(anchor).curvature):
-                curvatures.append(curvature.scaled(share))
+            if site.name in memory.matrices:
+                curvature = memory.matrices[site.name].covering(anchor).curvature
+                if curvature:
+                    curvatures.append(curvature.scaled(share))
         if curvatures:
-            inputs = functools.reduce(operator.add, (one.inputs for one in curvatures))
-            errors = functools.reduce(operator.add, (one.outputs for one in curvatures))
-            curvature = Curvature(inputs, errors, anchor, curvatures[0].uses)
-            matrices[site.name] = MatrixMemory(first.subspace, None, curvature)
-    frozen = {key: why for memory in memories for key, why in memory.frozen.items()}
-    free = {k: why for k, why in memories[0].free.items() if all(k in m.free for m in memories)}
+            merged = MatrixMemory(merged.subspace, None, _add_curvatures(curvatures, anchor))
+        matrices[site.name] = merged
+    # A weight is frozen if any model froze it, and free only if all of them left it free.
+    frozen = {key: reason for memory in memories for key, reason in memory.frozen.items()}
+    free = {
+        key: reason
+        for key, reason in memories[0].free.items()
+        if all(key in memory.free for memory in memories)
+    }
     return BoundLayer(layer, LayerMemory(name, matrices, frozen, free))
+
+
+def _add_curvatures(curvatures: list[Curvature], anchor: np.ndarray) -> Curvature:
+    """Adds K-FAC curvatures factor by factor, so that the sum is a Kronecker product again."""
+    inputs = functools.reduce(operator.add, (curvature.inputs for curvature in curvatures))
+    outputs = functools.reduce(operator.add, (curvature.outputs for curvature in curvatures))
+    return Curvature(inputs, outputs, anchor, curvatures[0].uses)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +13,7 @@ import numpy as np
 
 from gpm_tf.core.adapters import vocabularies
 from gpm_tf.core.adapters.layers import made_up_batch
+from gpm_tf.core.adapters.sites import Site
 from gpm_tf.core.anchored import answers, tasks
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.backend import internals
@@ -22,17 +23,23 @@ from gpm_tf.core.memory.live import LiveMemory
 from gpm_tf.core.memory.state import BoundLayer, Identity, LayerMemory
 from gpm_tf.core.merging import likeness
 from gpm_tf.core.messages import warn
-from gpm_tf.core.projection_memory import memory_of
+from gpm_tf.core.subspace import MatrixMemory
 
 # A matrix whose responses have moved by less than this share has only been rounded.
 UNCHANGED = 1e-3
+# Two models are compared on this many stand-ins.
+PROBE_ROWS = 8
 
 
 class Source:
     """One of the models, with its memory.
 
     Attributes:
+        title: What messages call it.
+        named: Its layers with weights, by their names in its memory.
         twins: The merged model's layer for each of its own, by their ids.
+        stand_ins: Those of all its tasks.
+        start: The last stage at which any stand-ins enter. The stages before it do not train.
         holds_features: Whether some task of it is rehearsed at the head.
         idle: The ids of its heads that no task of it has trained.
         shares: For each task's name, 1 over the number of models that have that task. So a task
@@ -40,40 +47,53 @@ class Source:
     """
 
     def __init__(self, number: int, model: Any) -> None:
-        self.title, self.model, self.twins = f"model {number}", model, dict[int, keras.Layer]()
+        self.title = f"model {number}"
+        self.model = model
+        self.twins: dict[int, keras.Layer] = {}
+        self.shares: dict[str, float] = {}
         if not isinstance(model, keras.Model) or not model.built:
             raise self.refusal(f"it is no built Keras model, but {model!r}.")
-        self.chain, memory = Chain(model), memory_of(model)
-        self.live = memory.live if memory else LiveMemory()
+        self.chain = Chain(model)
+        self.live = binding.unite_memories(model) or LiveMemory()
         self.named = {self.bound(layer).memory.name: layer for layer in self.chain.layers()}
-        if any(getattr(layer, "quantization_mode", None) for layer in self.chain.layers()):
-            raise self.refusal("it is quantized. Merge first, and quantize the result.")
         learned = [task for task in self.live.tasks if task.has_data]
-        if not learned or not all(task.rehearsed and task.answers for task in learned):
-            raise self.refusal(f"each task {NEEDS_STAND_INS}")
-        matrices = [pair for one in self.named.values() for pair in self.bound(one).sites()]
-        if any(matrix.subspace.ranks.any() for _, matrix in matrices):
-            raise self.refusal(
-                'it protects some weights by projection, and not by rule="anchored".'
-            )
-        found = [one for task in self.live.tasks for one in task.answers]
+        self._check_mergeable(learned)
+        self.holds_features = any(task.features for task in learned)
+
         self.stand_ins = tasks.stand_ins_of(self.live.tasks)
         entries = {rows.place.entry for rows in self.stand_ins}
-        self.shares: dict[str, float] = {}
-        if not {one.head for one in found} | entries <= self.named.keys():
+        recorded = [answer for task in self.live.tasks for answer in task.answers]
+        heads = {answer.head for answer in recorded}
+        if not self.named.keys() >= heads | entries:
             raise self.refusal("some task's head is not in it. Pass a model with all of its heads.")
-        idle = {one.head for one in found} - {one.head for one in found if one.trained}
-        self.idle = {id(self.named[name]) for name in idle}
-        self.holds_features = any(task.features for task in learned)
-        firsts = [self.named[entry] for entry in entries] or [self.chain.entry()]
-        self.start = max(self.chain.start(layer) or 0 for layer in firsts)
-        if any((matrix.drift(site.matrix()) or 0) > UNCHANGED for site, matrix in matrices):
+        trained_heads = {answer.head for answer in recorded if answer.trained}
+        self.idle = {id(self.named[name]) for name in heads - trained_heads}
+        entry_layers = [self.named[entry] for entry in entries] or [self.chain.entry()]
+        self.start = max(self.chain.start(layer) or 0 for layer in entry_layers)
+
+        if any((matrix.drift(site.matrix()) or 0) > UNCHANGED for site, matrix in self._sites()):
             warn(
                 f"The weights of {self.title} have changed since its last update, and what it has "
                 "learned since may be lost in merging. Call `update_memory` on that task first."
             )
 
+    def _check_mergeable(self, learned: list[tasks.Task]) -> None:
+        """Refuses a model unless the anchored rule has recorded all that it has `learned`."""
+        if any(getattr(layer, "quantization_mode", None) for layer in self.chain.layers()):
+            raise self.refusal("it is quantized. Merge first, and quantize the result.")
+        if not learned or not all(task.rehearsed and task.answers for task in learned):
+            raise self.refusal(f"each task {NEEDS_STAND_INS}")
+        if any(matrix.subspace.ranks.any() for _, matrix in self._sites()):
+            raise self.refusal(
+                'it protects some weights by projection, and not by rule="anchored".'
+            )
+
+    def _sites(self) -> Iterator[tuple[Site, MatrixMemory]]:
+        for layer in self.named.values():
+            yield from self.bound(layer).sites()
+
     def bound(self, layer: keras.Layer) -> BoundLayer:
+        """Returns one of its layers with its memory, which is empty if it was not recorded."""
         return self.live.layers.get(id(layer)) or BoundLayer(layer, LayerMemory(layer.name))
 
     def refusal(self, reason: str) -> ValueError:
@@ -82,9 +102,11 @@ class Source:
     def copy(self) -> keras.Model:
         """Returns the model's weights in new layers, with no memory and no optimizer."""
         classes = {type(layer).__name__: type(layer) for layer in internals.all_layers(self.model)}
-        own = {name: one for name, one in classes.items() if not one.__module__.startswith("keras")}
+        custom = {
+            name: cls for name, cls in classes.items() if not cls.__module__.startswith("keras")
+        }
         with (
-            keras.saving.custom_object_scope(own),
+            keras.saving.custom_object_scope(custom),
             internals.shadowed(self.model, "compiled", False),
         ):
             new = copy.deepcopy(self.model)
@@ -95,7 +117,9 @@ class Source:
 def sources_of(models: Sequence[Any]) -> list[Source]:
     """Returns the models as sources, which share the tasks that they have in common."""
     sources = [Source(number, model) for number, model in enumerate(models, 1)]
-    holders = collections.Counter(task.fingerprint for s in sources for task in s.live.tasks)
+    holders = collections.Counter(
+        task.fingerprint for source in sources for task in source.live.tasks
+    )
     for source in sources:
         source.shares = {task.name: 1 / holders[task.fingerprint] for task in source.live.tasks}
     return sources
@@ -107,31 +131,43 @@ Members = dict[keras.Layer, list[tuple[Source, keras.Layer]]]
 
 def skeleton(sources: list[Source]) -> tuple[keras.Model, Members]:
     """Returns a model with the first's layers and any separate heads. It refuses a misfit."""
-    first, fork = sources[0], _fork(sources)
+    first = sources[0]
+    fork = _find_fork(sources)
     for source in sources[1:]:
-        _check_fit(first, source, fork)
-    body, heads, members = Chain(first.copy()), dict[str, Chain](), Members()
+        _check_same_layers(first, source, fork)
+        _check_same_answers(first, source, fork)
+    body = Chain(first.copy())
+    heads: dict[str, Chain] = {}
+    members: Members = {}
     for source in sources:
-        name = source.chain.heads()[0].name if fork else ""  # type: ignore[union-attr]
-        if name not in heads:
-            heads[name] = Chain(source.copy()) if heads else body
-        twins = body.layers(0, fork) + (heads[name].layers(fork) if fork else [])
+        head_name = ""
+        twins = body.layers(0, fork)
+        if fork:
+            head_name = source.chain.heads()[0].name  # type: ignore[union-attr]
+            if head_name not in heads:  # The first head is the body's own.
+                heads[head_name] = Chain(source.copy()) if heads else body
+            twins = twins + heads[head_name].layers(fork)
         for layer, twin in zip(source.chain.layers(), twins, strict=True):
             if not Identity.of(layer).fits(Identity.of(twin)):
-                raise source.refusal(f"its head '{name}' has another size than its namesake.")
+                raise source.refusal(f"its head '{head_name}' has another size than its namesake.")
             source.twins[id(layer)] = twin
             members.setdefault(twin, []).append((source, layer))
-    for twin, pairs in members.items():
-        members[twin] = [pair for pair in pairs if id(pair[1]) not in pair[0].idle] or pairs
+    members = {twin: _drop_idle(originals) for twin, originals in members.items()}
     if not fork:
         return body.model, members
     features = body.symbolic(fork)
-    ends = {name: chain.outputs(features, fork, {})[0] for name, chain in heads.items()}
-    return keras.Model(internals.graph_ends(body.model)[0], ends), members
+    outputs = {name: chain.outputs(features, fork, {})[0] for name, chain in heads.items()}
+    return keras.Model(internals.graph_ends(body.model)[0], outputs), members
 
 
-def _check_fit(first: Source, source: Source, fork: int | None) -> None:
-    """Refuses a model that differs from the first before the stage `fork`."""
+def _drop_idle(originals: list[tuple[Source, keras.Layer]]) -> list[tuple[Source, keras.Layer]]:
+    """Leaves out the heads that were never trained, unless there are no others."""
+    trained = [(source, layer) for source, layer in originals if id(layer) not in source.idle]
+    return trained or originals
+
+
+def _check_same_layers(first: Source, source: Source, fork: int | None) -> None:
+    """Refuses a model whose layers differ from the first's before the stage `fork`."""
     pairs = itertools.zip_longest(first.chain.layers(0, fork), source.chain.layers(0, fork))
     for ours, theirs in pairs:
         if ours is None or theirs is None:
@@ -141,20 +177,28 @@ def _check_fit(first: Source, source: Source, fork: int | None) -> None:
                 f"it has {Identity.of(theirs)}, and not {Identity.of(ours)}. The models need the "
                 "same layers: `widen` a head that is smaller, or name the heads differently."
             )
-        activations = (getattr(one, "activation", None) for one in (ours, theirs))
-        if len({getattr(one, "__name__", None) for one in activations}) > 1:
+        if _name_activation(ours) != _name_activation(theirs):
             raise source.refusal(f"'{theirs.name}' has another activation than in model 1.")
-    stop = max(first.start, source.start)
-    checksums = {answers.checksum(one.chain.layers(0, stop)) for one in (first, source)}
-    words = {vocabularies.identified(one.model) for one in (first, source)}
+
+
+def _name_activation(layer: keras.Layer) -> str | None:
+    return getattr(getattr(layer, "activation", None), "__name__", None)
+
+
+def _check_same_answers(first: Source, source: Source, fork: int | None) -> None:
+    """Refuses a model that would answer unlike the first, even with the same trained weights."""
+    frozen_stages = max(first.start, source.start)
+    pair = first, source
+    checksums = {answers.checksum(each.chain.layers(0, frozen_stages)) for each in pair}
+    words = {vocabularies.identified(each.model) for each in pair}
     if len(checksums) > 1 or len(words) > 1 or first.chain.shapes(0) != source.chain.shapes(0):
         raise source.refusal(
             "its inputs, its frozen first layers or its vocabularies are not those of model 1. "
             "Start all models from one, and adapt any preprocessing before that."
         )
     if not (
-        likeness.preprocess_alike(first.chain, source.chain, stop)
-        and likeness.compute_alike(first.chain, source.chain, *_some_inputs(source), fork)
+        likeness.preprocess_alike(first.chain, source.chain, frozen_stages)
+        and likeness.compute_alike(first.chain, source.chain, *_make_probe(source), fork)
     ):
         raise source.refusal(
             "with the same weights it would not answer as model 1 does. Some layer has other "
@@ -162,26 +206,36 @@ def _check_fit(first: Source, source: Source, fork: int | None) -> None:
         )
 
 
-def _some_inputs(source: Source) -> tuple[Any, int]:
+def _make_probe(source: Source) -> tuple[Any, int]:
     """Returns a batch that a model can run on, if there is any, and the stage where it enters."""
     inputs = getattr(source.model, "inputs", None)
     if not source.stand_ins:
-        return inputs and made_up_batch(source.model), 0
+        batch = made_up_batch(source.model) if inputs else None
+        return batch, 0
     rows = source.stand_ins[-1]
-    count = (inputs and inputs[0].shape[0]) or 8
+    count = PROBE_ROWS
+    if inputs and inputs[0].shape[0]:  # The model takes only batches of one size.
+        count = inputs[0].shape[0]
     batch = rows.place.nest(rows.values(np.arange(count) % len(rows)))
     return batch, source.chain.start_for(rows.place, source.named[rows.place.entry]) or 0
 
 
-def _fork(sources: list[Source]) -> int | None:
+def _find_fork(sources: list[Source]) -> int | None:
     """If the heads were given different names, returns the stage from which the names differ."""
     chains = [source.chain for source in sources]
     if any(len(chain.heads()) > 1 or chain.shapes(0) is None for chain in chains):
         return None
     names = [[Identity.of(layer).given_name for layer in chain.layers()] for chain in chains]
-    if len({one[-1] for one in names}) == 1:
+    if len({layer_names[-1] for layer_names in names}) == 1:
         return None
-    places = (n for n, found in enumerate(zip(*names, strict=False)) if len(set(found)) > 1)
-    place = next(places, min(map(len, names)) - 1)
-    stages = {chain.start(chain.layers()[place]) or 0 for chain in chains}
-    return min(stages) if len(stages) == 1 and min(stages) > sources[0].start else None
+    last_common_depth = min(map(len, names)) - 1
+    differing_depths = (
+        depth
+        for depth, names_at_depth in enumerate(zip(*names, strict=False))
+        if len(set(names_at_depth)) > 1
+    )
+    depth = next(differing_depths, last_common_depth)
+    stage, *other_stages = {chain.start(chain.layers()[depth]) or 0 for chain in chains}
+    if other_stages or stage <= sources[0].start:
+        return None
+    return stage
