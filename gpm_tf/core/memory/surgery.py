@@ -64,64 +64,95 @@ def widen(
     >>> wide.input_shape, wide.output_shape
     ((None, 9), (None, 5))
     """
-    old = _find(model, layer)
+    layer = _find_layer(model, layer)
     if size is None and inputs is None:
         raise ValueError("Pass the layer's new `size`, or the model's new number of `inputs`.")
     live = next(iter(memories_in(Slot.within(model))), None)
-    if hub.is_vocabulary(model, old):
-        wide = hub.with_vocabulary(model, rebuilding.checked_size(old, size))
+    if hub.is_vocabulary(model, layer):
+        wide = hub.with_vocabulary(model, rebuilding.checked_size(layer, size))
         if live is not None:
             binding.attach(live, wide)
         compile_like(wide, model)
         return wide
-    is_classifier = _scores_classes(model, old, live)
-    steps, wide = [], model
-    if inputs is not None:
-        steps.append(rebuilding.with_inputs(wide, old, inputs))
-        wide, old = steps[-1].model, steps[-1].twins.get(id(old), old)
-    if size is not None:
-        steps.append(rebuilding.with_size(wide, old, size))
-        wide = steps[-1].model
-        if is_classifier:
-            _start_new_classes(old, steps[-1].twins[id(old)])
+    steps = _rebuild(model, layer, size, inputs, _scores_classes(model, layer, live))
     if live is not None:
-        layers, tasks = live.layers, live.tasks
-        for step in steps:
-            for before, after, places in step.layers:
-                if id(before) in layers:
-                    layers = widening.handed_over(layers, layers[id(before)], after, places)
-            tasks = widening.with_new_columns(tasks, layers, [step.model])
-        live.commit(layers, tasks, [wide])
-        live.bind([one for one in internals.all_layers(wide) if Slot.of(one) is None])
-    for before, after in (pair for step in steps for pair in step.models):
-        compile_like(after, before)
-        if after.compiled and after.optimizer is not None:
-            after.optimizer.build(after.trainable_variables)
-    return wide
+        _hand_over(live, steps)
+    for step in steps:
+        for before, after in step.models:
+            compile_like(after, before)
+            if after.compiled and after.optimizer is not None:
+                after.optimizer.build(after.trainable_variables)
+    return steps[-1].model
 
 
-def _find(model: keras.Model, layer: keras.Layer | str) -> keras.Layer:
+def _rebuild(
+    model: keras.Model,
+    layer: keras.Layer,
+    size: int | Iterable[Any] | None,
+    inputs: int | None,
+    is_classifier: bool,
+) -> list[rebuilding.Rebuilt]:
+    """Gives the model its new `inputs`, and then the layer its new `size`, each in one step."""
+    steps = []
+    if inputs is not None:
+        step = rebuilding.with_inputs(model, layer, inputs)
+        steps.append(step)
+        model = step.model
+        layer = step.twins.get(id(layer), layer)
+    if size is not None:
+        step = rebuilding.with_size(model, layer, size)
+        steps.append(step)
+        if is_classifier:
+            _start_new_classes(layer, step.twins[id(layer)])
+    return steps
+
+
+def _hand_over(live: LiveMemory, steps: list[rebuilding.Rebuilt]) -> None:
+    """Extends the memory to the layers that these steps have made, and puts it in force there."""
+    layers = live.layers
+    tasks = live.tasks
+    for step in steps:
+        for before, after, old_entries in step.layers:
+            if id(before) in layers:
+                layers = widening.handed_over(layers, layers[id(before)], after, old_entries)
+        tasks = widening.with_new_columns(tasks, layers, [step.model])
+    wide = steps[-1].model
+    live.commit(layers, tasks, [wide])
+    live.bind(layer for layer in internals.all_layers(wide) if Slot.of(layer) is None)
+
+
+def _find_layer(model: keras.Model, wanted: keras.Layer | str) -> keras.Layer:
+    """Returns the one layer of a model that is `wanted`, or has that name or path."""
     if not isinstance(model, keras.Model) or not model.built:
         raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
-    layers, paths = internals.all_layers(model), layer_paths(model)
-    found = [one for one in layers if one is layer or layer in (one.name, paths[id(one)])]
-    if len(found) != 1:
-        names = listed([paths[id(one)] for one in weighted_layers(model)], 30)
+    paths = layer_paths(model)
+    matches = [
+        layer
+        for layer in internals.all_layers(model)
+        if layer is wanted or wanted in (layer.name, paths[id(layer)])
+    ]
+    if len(matches) != 1:
+        names = listed([paths[id(layer)] for layer in weighted_layers(model)], 30)
         raise ValueError(
-            f"`layer` must be one layer of the model, and '{getattr(layer, 'name', layer)}' "
-            f"matches {len(found)}. Those with weights are: {names}."
+            f"`layer` must be one layer of the model, and '{getattr(wanted, 'name', wanted)}' "
+            f"matches {len(matches)}. Those with weights are: {names}."
         )
-    return found[0]
+    return matches[0]
 
 
 def _scores_classes(model: keras.Model, layer: keras.Layer, live: LiveMemory | None) -> bool:
     """Whether a layer makes an output that chooses a class, or one of which nothing is known."""
-    if layer not in (heads := Chain(model).heads()) or not (described := outputs.of_graph(model)):
+    heads = Chain(model).heads()
+    if layer not in heads:
+        return False
+    described = outputs.of_graph(model)
+    if not described:
         return False
     kind = described[heads.index(layer)].kind
-    if kind is None and live is not None and (bound := live.layers.get(id(layer))):
-        recorded = records.answers_of(live.tasks).get((bound.memory.name, 0))
-        kind = recorded.kind if recorded else None
+    if kind is None and live is not None and id(layer) in live.layers:
+        name = live.layers[id(layer)].memory.name
+        if recorded := records.answers_of(live.tasks).get((name, 0)):
+            kind = recorded.kind
     return kind is None or kind in outputs.SOFTMAX
 
 
@@ -130,7 +161,8 @@ def _start_new_classes(narrow: keras.Layer, wide: keras.Layer) -> None:
 
     Their bias is lowered so that all of them together are as probable as one would be.
     """
-    before, after = known_sites(narrow)[-1], known_sites(wide)[-1]
+    before = known_sites(narrow)[-1]
+    after = known_sites(wide)[-1]
     old_count = before.kernel.out
     new_count = after.kernel.out - old_count
     if not new_count or after.lookup or after.kernel.groups > 1:
@@ -178,30 +210,33 @@ def compile_like(new: keras.Model, old: keras.Model) -> None:
     if not old.compiled:
         return
     arguments = internals.compile_arguments(old)
-    classes = {keras.saving.get_registered_name(c): c for c in _classes(arguments["optimizer"])}
-    arguments["optimizer"] = _copy(arguments["optimizer"], classes)
+    optimizer = arguments["optimizer"]
+    classes = {keras.saving.get_registered_name(cls): cls for cls in _find_classes(optimizer)}
+    arguments["optimizer"] = _copy_from_config(optimizer, classes)
     for name in "metrics", "weighted_metrics":
-        arguments[name] = keras.tree.map_structure(_fresh_metric, arguments[name])
+        arguments[name] = keras.tree.map_structure(_renew_metric, arguments[name])
     new.compile(**arguments)
 
 
-def _copy(thing: Any, classes: dict[str, type]) -> Any:
-    config = keras.saving.serialize_keras_object(thing)
+def _copy_from_config(original: Any, classes: dict[str, type]) -> Any:
+    config = keras.saving.serialize_keras_object(original)
     return keras.saving.deserialize_keras_object(config, custom_objects=classes)
 
 
-def _classes(thing: Any) -> Iterator[type]:
+def _find_classes(part: Any) -> Iterator[type]:
     """Yields the class of an optimizer, and those of the optimizers and schedules within it."""
-    if isinstance(thing, keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule):
-        yield type(thing)
-        for part in keras.tree.flatten(list(vars(thing).values())):
-            yield from _classes(part)
+    if isinstance(part, keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule):
+        yield type(part)
+        for attribute in keras.tree.flatten(list(vars(part).values())):
+            yield from _find_classes(attribute)
 
 
-def _fresh_metric(metric: Any) -> Any:
-    """A metric's state may have the old number of outputs. One that Keras cannot copy is shared."""
+def _renew_metric(metric: Any) -> Any:
+    """Returns a metric without its state, which may have the old number of outputs."""
+    if not isinstance(metric, keras.Metric):
+        return metric
     try:
-        return _copy(metric, {}) if isinstance(metric, keras.Metric) else metric
-    except (TypeError, ValueError, NotImplementedError):
+        return _copy_from_config(metric, {})
+    except (TypeError, ValueError, NotImplementedError):  # Both models must then share it.
         metric.reset_state()
         return metric
