@@ -36,6 +36,7 @@ from gpm_tf.core.recording.record import record
 from gpm_tf.core.recording.survey import PerLayer, Request, Selection, Survey, select
 from gpm_tf.core.subspace import MatrixMemory, Rule, rules
 
+# What the user is told who asks an anchored memory for what only projection has.
 _NO_THRESHOLD = (
     "The anchored rule has no threshold. To keep more or less, set "
     "`memory.rule = gpm_tf.AnchoredRule(strength=...)`."
@@ -109,14 +110,14 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
     @property
     def variables(self) -> list[Any]:
         """The non-trainable variables that hold the bases, and any anchors."""
-        found = {
+        by_array = {
             id(array): self.live.hold(bound.layer.weights[0])(array)
             for bound in current(self.live.layers)
             for matrix in bound.memory.matrices.values()
             for array in matrix.arrays
             if array.ndim == 3 or array is matrix.subspace.basis
         }
-        return list(found.values())
+        return list(by_array.values())
 
     @property
     def nbytes(self) -> int:
@@ -196,24 +197,43 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         """
         if not backend.is_eager():
             raise RuntimeError("Update the memory between tasks, outside any compiled function.")
-        options = threshold, exclude, max_rank, batch_size, first_examples, patches_per_image, seed
-        survey = self._survey(
-            model, Request(*options, include, outputs, steps, verbose, keep, name, validation)
+        request = Request(
+            threshold=threshold,
+            exclude=exclude,
+            max_rank=max_rank,
+            batch_size=batch_size,
+            first_examples=first_examples,
+            patches_per_image=patches_per_image,
+            seed=seed,
+            include=include,
+            outputs=outputs,
+            steps=steps,
+            verbose=verbose,
+            keep=keep,
+            name=name,
+            validation=validation,
         )
+        survey = self._make_survey(model, request)
         with threads.updating(model):
-            return self._update(survey, data)
+            return self._record_task(survey, data)
 
-    def _update(self, survey: Survey, data: Data) -> reports.UpdateReport:
+    def _record_task(self, survey: Survey, data: Data) -> reports.UpdateReport:
+        """Reads the data, grows the memory by it, and only then commits and binds."""
         model = survey.model
-        live, statistics = self.live, self.live.keep_statistics
+        live = self.live
         if live.waiting:
             binding.attach(live, model)
-        old = widening.with_widened(live.layers, model)
-        earlier = widening.with_new_columns(live.tasks, old, [model])
-        ids = {bound.memory.name: str(id(bound.layer)) for bound in current(old)}
-        by_ids = tuple(task.on_layers(ids) for task in earlier)
-        recordings = record(survey, data, statistics, by_ids, lambda: anchor_values(old))
-        grown = growth.grow(old, earlier, survey, recordings, live.unprojectable, statistics)
+        old_layers = widening.with_widened(live.layers, model)
+        old_tasks = widening.with_new_columns(live.tasks, old_layers, [model])
+        # A recording knows a layer by its id, and not by its name in the memory.
+        ids = {bound.memory.name: str(id(bound.layer)) for bound in current(old_layers)}
+        tasks_by_ids = tuple(task.on_layers(ids) for task in old_tasks)
+        recordings = record(
+            survey, data, live.keep_statistics, tasks_by_ids, lambda: anchor_values(old_layers)
+        )
+        grown = growth.grow(
+            old_layers, old_tasks, survey, recordings, live.unprojectable, live.keep_statistics
+        )
         live.commit(grown.layers, grown.tasks, [model])
         live.note_recorded(model, grown.input_spec, survey.rehearses)
         if not binding.bind_if_free(live, model):
@@ -257,19 +277,20 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             ValueError: There is no such task, or it was recorded under another rule.
         """
         live = self.live
-        live.commit(*forgetting.without(live.layers, live.tasks, name), live.roots)
+        layers, records = forgetting.without(live.layers, live.tasks, name)
+        live.commit(layers, records, live.roots)
 
     def check_arguments(self, model: keras.Layer, threshold: Any = None, **options: Any) -> None:
         """Raises what `update` would for these arguments, without any data, before training."""
-        self._survey(model, Request(threshold, **options))
+        self._make_survey(model, Request(threshold, **options))
 
-    def _survey(self, model: keras.Layer, request: Request) -> Survey:
-        tasks.free_name(self.live.tasks, request.name)
+    def _make_survey(self, model: keras.Layer, request: Request) -> Survey:
+        tasks.free_name(self.live.tasks, request.name)  # It refuses a name that is taken.
         return Survey(model, request, self.rule)
 
     def ranks(self) -> dict[str, int]:
         """Returns the number of protected directions in each matrix."""
-        matrices = named_matrices(self._memories())
+        matrices = named_matrices(self._list_memories())
         return {name: int(matrix.directions.ranks.sum()) for name, matrix in matrices.items()}
 
     def basis(self, kernel: keras.Variable) -> Tensor:
@@ -289,10 +310,12 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         it is e / (e + the mean of all e), for a direction's energy e.
         """
         subspace = inspection.subspace_of(self.live.layers, kernel)
-        values = subspace.importances()
-        values = values[:, subspace.basis[0] > 0] if subspace.lookup else values
-        values = values[0] if len(values) == 1 else values
-        return backend.to_tensor(values.astype(subspace.basis.dtype))
+        importances = subspace.importances()
+        if subspace.lookup:  # Only the protected rows of an embedding have a column in `basis`.
+            importances = importances[:, subspace.basis[0] > 0]
+        if len(importances) == 1:  # A kernel without groups needs no axis for them.
+            importances = importances[0]
+        return backend.to_tensor(importances.astype(subspace.basis.dtype))
 
     def summary(self, model: keras.Layer | None = None) -> str:
         """Returns a table of each weight's treatment and its reason, with `model`'s new ones."""
@@ -310,13 +333,15 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         Raises:
             ValueError: The memory was recorded with `keep_statistics=False`.
         """
-        found = {}
+        drifts = {}
         for bound in current(self.live.layers):
             for name, drift in bound.drifts().items():
                 if drift is None:
-                    raise self._no_statistics(bound.memory, bound.memory.matrices[name])
-                found[f"{bound.memory.name}/{name}"] = drift
-        return found
+                    raise self._explain_missing_statistics(
+                        bound.memory, bound.memory.matrices[name]
+                    )
+                drifts[f"{bound.memory.name}/{name}"] = drift
+        return drifts
 
     def plot(self) -> inspection.Figure:
         """Returns a Matplotlib figure: how full each matrix is, its inputs' spectrum, its drift.
@@ -324,8 +349,9 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         If the tasks have stand-ins, a fourth panel shows the `check` of the memory's model.
         """
         live = self.live
-        has_check = live.roots and any(task.held_out for task in live.tasks)
-        check = checking.Checker(live, live.roots[0]).check() if has_check else None
+        check = None
+        if live.roots and any(task.held_out for task in live.tasks):
+            check = checking.Checker(live, live.roots[0]).check()
         return inspection.draw(live.layers, check)
 
     def set_threshold(
@@ -340,7 +366,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         Raises:
             ValueError: The memory is empty, has no statistics, or uses the anchored rule.
         """
-        memories = [memory for memory in self._memories() if memory.matrices]
+        memories = [memory for memory in self._list_memories() if memory.matrices]
         if not memories:
             raise ValueError("The memory has no bases yet. Call `update_memory` first.")
         if self.rule.needs_errors:
@@ -348,7 +374,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         for memory in memories:
             for matrix in memory.matrices.values():
                 if matrix.history is None:
-                    raise self._no_statistics(memory, matrix)
+                    raise self._explain_missing_statistics(memory, matrix)
         live = self.live
         layers, report = growth.regrow(
             live.layers, live.roots, self.rule, self.tasks, threshold, max_rank
@@ -385,10 +411,11 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         Raises:
             ValueError: The memory belongs to another model.
         """
-        ousted = [one for one in memories_in(Slot.within(model)) if one is not self.live]
+        ousted = [live for live in memories_in(Slot.within(model)) if live is not self.live]
         binding.attach(self.live, model)
-        for reader in (reader for one in ousted for reader in list(one.readers)):
-            reader.follow(self, model)
+        for live in ousted:
+            for reader in list(live.readers):
+                reader.follow(self, model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the memory to the file `path`, atomically. Save the model's weights too."""
@@ -414,8 +441,10 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         """
         if not isinstance(model, keras.Layer) or not model.weights:
             raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
-        snapshot, memory = stores.read(path), cls()
-        memory.live.restore(snapshot, matching.matched(snapshot, [model], skip_missing), [model])
+        snapshot = stores.read(path)
+        memory = cls()
+        placed = matching.matched(snapshot, [model], skip_missing)
+        memory.live.restore(snapshot, placed, [model])
         binding.bind_if_free(memory.live, model)
         memory.live.note_saved()
         return memory
@@ -436,14 +465,15 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         """Called by `tf.train.Checkpoint`."""
         self.restore(base64.b64decode(string_value))
 
-    def _memories(self) -> list[LayerMemory]:
+    def _list_memories(self) -> list[LayerMemory]:
         return [bound.memory for bound in current(self.live.layers)]
 
-    def _no_statistics(self, memory: LayerMemory, matrix: MatrixMemory) -> ValueError:
+    def _explain_missing_statistics(self, memory: LayerMemory, matrix: MatrixMemory) -> ValueError:
         if matrix.curvature:
             return ValueError(_NO_THRESHOLD)
-        cause = "it is quantized, or was read from an export, or an earlier update kept none"
-        if not self.live.keep_statistics:
+        if self.live.keep_statistics:
+            cause = "it is quantized, or was read from an export, or an earlier update kept none"
+        else:
             cause = "record with ProjectionMemory(keep_statistics=True) to have them"
         return ValueError(f"The memory has no statistics for {memory.name!r}: {cause}.")
 

@@ -19,12 +19,13 @@ def extend(model: keras.Model) -> None:
     """Adds to the methods of a KerasHub task or backbone, and of any backbone within a model."""
     internals.extend(model, "export_to_transformers", _export)
     internals.extend(model, "save_lora_weights", _save_adapter)
-    for one in internals.all_layers(model):
-        if hasattr(one, "save_lora_weights") and "enable_lora" not in vars(one):
-            internals.extend(one, "enable_lora", _enable_lora)
+    for layer in internals.all_layers(model):
+        is_backbone = hasattr(layer, "save_lora_weights")
+        if is_backbone and "enable_lora" not in vars(layer):
+            internals.extend(layer, "enable_lora", _enable_lora)
             # After a `fit` it is too late. The biases then stay trainable, so that saving warns.
             if not hasattr(model, "history"):
-                _freeze_biases(one)
+                _freeze_biases(layer)
 
 
 def _enable_lora(backbone: keras.Model, enable_lora: Method, *args: Any, **kwargs: Any) -> None:
@@ -33,18 +34,18 @@ def _enable_lora(backbone: keras.Model, enable_lora: Method, *args: Any, **kwarg
 
 
 def _freeze_biases(backbone: keras.Layer) -> None:
-    """KerasHub trains the biases of the layers with LoRA, but leaves them out of an adapter.
+    """Freezes the biases of the layers with LoRA, which KerasHub trains but does not save.
 
     If the user has made other weights trainable too, no adapter will do, and nothing is frozen.
     """
     biases = {id(getattr(layer, "bias", None)) for layer in internals.adapted_layers(backbone)}
-    lacking = _not_in_adapter(backbone)
+    lacking = _find_unsaved_weights(backbone)
     if biases.issuperset(map(id, lacking)):
         for bias in lacking:
             bias.trainable = False
 
 
-def _not_in_adapter(backbone: keras.Layer) -> list[keras.Variable]:
+def _find_unsaved_weights(backbone: keras.Layer) -> list[keras.Variable]:
     """Returns the weights that train, and that `save_lora_weights` does not write."""
     layers = internals.adapted_layers(backbone)
     written = {id(factor) for layer in layers for factor in lora.factors_of(layer)[1:]}
@@ -52,21 +53,22 @@ def _not_in_adapter(backbone: keras.Layer) -> list[keras.Variable]:
 
 
 def _save_adapter(backbone: keras.Model, save: Method, *args: Any, **kwargs: Any) -> None:
+    """Saves the LoRA factors, and warns of all that their file lacks."""
     slots = Slot.within(backbone)
     save(*args, **kwargs)
-    if lacking := _not_in_adapter(backbone):
+    if lacking := _find_unsaved_weights(backbone):
         warn(
             f"This adapter holds only LoRA factors, but {named(lacking)} train too. So with the "
             "preset it will not give the tuned model. Ship the whole model with `save_to_preset`, "
             "or train again with those weights frozen."
         )
-    if any(one.folded for one in slots):
+    if any(slot.folded for slot in slots):
         warn(
             "This adapter lacks what earlier LoRA factors learned: `merge_lora`, or saving and "
             "loading the model, has folded them into its weights. So it will not fit the "
             "preset. Ship the whole model, or go from task to task with `load_lora_weights`."
         )
-    if any(one.protects and one.live and not one.live.saved for one in slots):
+    if any(slot.protects and not slot.live.saved for slot in slots):
         warn(
             "An adapter's file cannot hold the memory, so training on from it would forget the "
             "recorded tasks. Call `optimizer.memory.save` first, and keep both files."
@@ -74,9 +76,10 @@ def _save_adapter(backbone: keras.Model, save: Method, *args: Any, **kwargs: Any
 
 
 def _export(model: keras.Model, export: Method, *args: Any, **kwargs: Any) -> Any:
-    """Some of KerasHub's exporters read a kernel without its LoRA factors, and some with them.
+    """Exports the model within a scope where its LoRA factors are merged. No variable changes.
 
-    Both are right within a scope where the factors are merged, which changes no variable.
+    Some of KerasHub's exporters read a kernel without its factors, and some with them. Within the
+    scope both get the tuned weights.
     """
     values = {}
     for layer in lora.mergeable_layers(model):
