@@ -19,8 +19,8 @@ tf Function._initialize        all            Lists what may need a new trace   
 tf Checkpoint.read             all            Attaches a restored memory        hooks.py
 tf Checkpoint._write           all            Warns if it lacks the memory      hooks.py
 fit                            model          Adds our callbacks                optimizer/fitting.py
-compute_loss or _compute_loss  model          Adds rehearsal to the loss        optimizer/fitting.py
-compute_loss_and_updates       model, JAX     Hands the loss the step's values  optimizer/fitting.py
+compute_loss or _compute_loss  model          Adds rehearsal to the loss        fit_loss.py (5)
+compute_loss_and_updates       model, JAX     Hands the loss the step's values  fit_loss.py (5)
 predict, evaluate (2)          model, JAX     Waits for an update               recording/threads.py
 get_config                     model          Warns of the .h5 format           memory/carrying.py
 get_state_tree                 model          Warns that it lacks the memory    memory/carrying.py
@@ -40,6 +40,7 @@ fit, train_on_batch            with head (4)  Checks the columns and labels     
 (3) The head, the last dropout and the layer that feeds the first stage that trains, where a task is
     rehearsed at the head. The file is in `anchored/at_head/`.
 (4) Any model that has an `IncrementalHead`. The file is in `classes/`.
+(5) The file is in `optimizer/`.
 
 What `internals.shadowed` sets lasts only for one `with` block, and is not listed.
 """
@@ -61,7 +62,7 @@ from gpm_tf.core.memory import binding, carrying, hub_files
 from gpm_tf.core.memory.live import memories_in
 from gpm_tf.core.memory.slots import Slot, watch_new_slots
 from gpm_tf.core.messages import warn
-from gpm_tf.core.optimizer import checks, fitting
+from gpm_tf.core.optimizer import checks, fit_loss, fitting
 from gpm_tf.core.optimizer.optimizer import optimizer_of
 from gpm_tf.core.projection_memory import ProjectionMemory
 from gpm_tf.core.recording import threads
@@ -85,9 +86,7 @@ def wrap(owner: Any, name: str, otherwise: str) -> Callable[[Callable[..., Any]]
 
     def install(hook: Callable[..., Any]) -> None:
         original = getattr(owner, name, None)
-        ours, theirs = _positional(hook)[1:], _positional(original) if original else []
-        pairs = zip(ours, theirs, strict=False)
-        if original is None or any(a != b for a, b in pairs if b not in ("self", "cls")):
+        if original is None or not _takes_same_arguments(hook, original):
             DISABLED.append(
                 f"`{name}` has moved in this version of Keras or TensorFlow. {otherwise}"
             )
@@ -99,14 +98,25 @@ def wrap(owner: Any, name: str, otherwise: str) -> Callable[[Callable[..., Any]]
 
         vars(call)["autograph_info__"] = None  # TensorFlow does not try to convert the function.
         # Keras tells an overridden `compile` by comparing it to that of the class that defines it.
-        setattr(next(c for c in getattr(owner, "__mro__", [owner]) if name in vars(c)), name, call)
+        definer = next(base for base in getattr(owner, "__mro__", [owner]) if name in vars(base))
+        setattr(definer, name, call)
 
     return install
 
 
-def _positional(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+def _takes_same_arguments(hook: Callable[..., Any], original: Callable[..., Any]) -> bool:
+    """Whether the hook's arguments after `run` are named like the original's first ones."""
+    pairs = zip(_name_arguments(hook)[1:], _name_arguments(original), strict=False)
+    return all(theirs in (ours, "self", "cls") for ours, theirs in pairs)
+
+
+def _name_arguments(function: Callable[..., Any]) -> list[str]:
+    """Returns the names of the arguments that can be given either by position or by name."""
+    return [
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    ]
 
 
 def _extend(layer: keras.Layer) -> None:
@@ -114,15 +124,19 @@ def _extend(layer: keras.Layer) -> None:
     carrying.extend(layer)
     if isinstance(layer, keras.Model):
         fitting.extend(layer)
+        fit_loss.extend(layer)
         hub_files.extend(layer)
         threads.extend(layer)
 
 
 def _on_new_slots(layers: list[keras.Layer]) -> None:
+    """Extends the layers that a memory has just reached, and every model around them."""
     while DISABLED:
         warn(f"{DISABLED.pop()} Upgrade gpm_tf, or install the versions that its BUILD.md names.")
-    new = set(map(id, layers))
-    around = [one for one in _MODELS if not new.isdisjoint(map(id, internals.all_layers(one)))]
+    new_ids = set(map(id, layers))
+    around = [
+        model for model in _MODELS if not new_ids.isdisjoint(map(id, internals.all_layers(model)))
+    ]
     for layer in *layers, *around:
         _extend(layer)
 
@@ -131,6 +145,7 @@ watch_new_slots(_on_new_slots)
 
 
 def _meet(model: keras.Model) -> None:
+    """Notes a model that has been built or compiled, and extends it if it needs that."""
     _MODELS.add(model)
     keras_methods.extend(model)
     if Slot.within(model):
@@ -149,9 +164,10 @@ def _post_build(run: Run, layer: keras.Layer, *_: Any, **__: Any) -> Any:
 def _compile(run: Run, model: keras.Model, *_: Any, **__: Any) -> Any:
     result = run()
     _meet(model)
-    if (optimizer := optimizer_of(model)) is not None:
+    optimizer = optimizer_of(model)
+    if optimizer is not None:
         _extend(model)
-        optimizer.guard.compiled(model)
+        optimizer.guard.note_compiled(model)
     return result
 
 
@@ -159,18 +175,17 @@ def _compile(run: Run, model: keras.Model, *_: Any, **__: Any) -> Any:
 def _apply(
     run: Run, optimizer: Any, grads: Any, trainable_variables: Any = None, *_: Any, **__: Any
 ) -> Any:
-    if Slot.changes:
-        given = isinstance(trainable_variables, list | tuple)
-        checks.check_plain(
-            optimizer, trainable_variables if given else internals.built_variables(optimizer)
-        )
+    if Slot.changes:  # Otherwise this program has no memory at all.
+        if not isinstance(trainable_variables, list | tuple):
+            trainable_variables = internals.built_variables(optimizer)
+        checks.check_plain(optimizer, trainable_variables)
     return run()
 
 
 @wrap(keras.Layer, "set_weights", "Copies of protected weights are not noticed.")
 def _set_weights(run: Run, layer: keras.Layer, weights: Any, *_: Any, **__: Any) -> Any:
     result = run()
-    carrying.weights_were_set(layer, weights)
+    carrying.note_set_weights(layer, weights)
     return result
 
 
@@ -189,7 +204,7 @@ def _save_state(
     if weights_store is None or not isinstance(saveable, keras.Layer):
         return run()
     if id(saveable) not in visited_saveables:
-        carrying.passed(weights_store)[inner_path] = saveable
+        carrying.layers_of_store(weights_store)[inner_path] = saveable
     if inner_path:
         return run()
     with keras_methods.saving(saveable), carrying.saving(saveable, weights_store):
@@ -198,7 +213,8 @@ def _save_state(
 
 @wrap(saving_lib, "_model_from_config", "Call `enable_lora` again on a loaded KerasHub model.")
 def _model_from_config(run: Run, *_: Any, **__: Any) -> Any:
-    if isinstance(model := run(), keras.Layer):
+    model = run()
+    if isinstance(model, keras.Layer):
         _FROM_CONFIG.add(model)
     return model
 
@@ -217,13 +233,14 @@ def _load_state(
     skipped = id(saveable) in (options.get("visited_saveables") or ())
     if not inner_path and weights_store is not None and saveable in _FROM_CONFIG:
         carrying.before_loading(saveable, weights_store)
-    result, failed = run(), options.get("failed_saveables") or ()
+    result = run()
+    failed = options.get("failed_saveables") or ()
     if weights_store is None or skipped or not isinstance(saveable, keras.Layer):
         return result
     if id(saveable) not in failed:
-        carrying.passed(weights_store)[inner_path] = saveable
+        carrying.layers_of_store(weights_store)[inner_path] = saveable
     if not inner_path and (not failed or options.get("skip_mismatch")):
-        carrying.loaded(saveable, weights_store, from_config=saveable in _FROM_CONFIG)
+        carrying.after_loading(saveable, weights_store, from_config=saveable in _FROM_CONFIG)
         _FROM_CONFIG.discard(saveable)
         keras_methods.loaded(saveable)
     return result
@@ -235,11 +252,12 @@ if keras.config.backend() == "tensorflow":
     from gpm_tf.core.backend.tensorflow import TRACED, Function
 
     @wrap(Function, "_initialize", "Compile the model again after each update of the memory.")
-    def _first_trace(run: Run, function: Function, *_: Any, **__: Any) -> Any:
+    def _note_first_trace(run: Run, function: Function, *_: Any, **__: Any) -> Any:
         TRACED[id(function)] = function
         return run()
 
-    def _parts(checkpoint: Any) -> tuple[list[keras.Layer], list[ProjectionMemory]]:
+    def _list_parts(checkpoint: Any) -> tuple[list[keras.Layer], list[ProjectionMemory]]:
+        """Returns the layers and the memories that a checkpoint holds."""
         try:
             parts = tf.train.TrackableView(checkpoint).descendants()
         except ValueError:  # TensorFlow reads more than it can list.
@@ -249,16 +267,19 @@ if keras.config.backend() == "tensorflow":
 
     @wrap(tf.train.Checkpoint, "read", "Call `memory.attach(model)` after reading a checkpoint.")
     def _read_checkpoint(run: Run, checkpoint: Any, *_: Any, **__: Any) -> Any:
-        status, (layers, memories) = run(), _parts(checkpoint)
-        for memory in memories if layers else ():
-            if memory.live.waiting:
+        status = run()
+        layers, memories = _list_parts(checkpoint)
+        for memory in memories:
+            if layers and memory.live.waiting:
                 binding.attach(memory.live, *layers, restored=True)
         return status
 
     @wrap(tf.train.Checkpoint, "_write", "A checkpoint that lacks the memory is not noticed.")
     def _write_checkpoint(run: Run, checkpoint: Any, *_: Any, **__: Any) -> Any:
-        layers, memories = _parts(checkpoint) if Slot.changes else ([], [])
-        slots = [slot for slot in map(Slot.of, layers) if slot and slot.protects]
+        if not Slot.changes:  # This program has no memory at all.
+            return run()
+        layers, memories = _list_parts(checkpoint)
+        slots = [slot for slot in Slot.among(layers) if slot.protects]
         if set(memories_in(slots)) - {memory.live for memory in memories}:
             warn(
                 "This checkpoint has protected weights without their memory. Put the GPMOptimizer "

@@ -18,14 +18,14 @@ def flags_of(model: keras.Layer) -> list[bool]:
     return [bool(layer.trainable) for layer in internals.all_layers(model)]
 
 
-def flags_from_memory(model: keras.Layer, layers: Layers) -> list[bool]:
-    """Likewise, without the layers that `include="trainable"` has passed over."""
+def guess_flags(model: keras.Layer, layers: Layers) -> list[bool]:
+    """Guesses the flags that a file lacks: what `include="trainable"` passed over was frozen."""
     skipped = {key for key, bound in layers.items() if SKIPPED in bound.memory.free.values()}
     return [layer.trainable and id(layer) not in skipped for layer in internals.all_layers(model)]
 
 
 def restore(model: keras.Layer, flags: list[bool]) -> None:
-    """Undoes `flags_of`. A model whose optimizer was built for other weights is compiled again."""
+    """Sets flags from `flags_of`, and compiles the model again if other weights now train."""
     layers = internals.all_layers(model)
     if len(layers) != len(flags):
         return  # Its constructor has made another model, whose weights will not load either.

@@ -62,14 +62,18 @@ class BoundLayer:
         sites = known_sites(self.layer)
         for site in [*sites, *loose_sites(self.layer, sites)]:
             matrix = self.memory.matrices.get(site.name)
-            known = matrix is not None and (site in sites or matrix.curvature is not None)
-            if known and matrix and matrix.subspace.dim == site.dim:
+            if matrix is None or matrix.subspace.dim != site.dim:
+                continue
+            if site in sites or matrix.curvature is not None:  # A loose weight is only anchored.
                 yield site, matrix
 
     def drifts(self) -> dict[str, float | None]:
         """Returns the drift of each matrix, or `None` for one that has no statistics."""
-        sites = ((s, m) for s, m in self.sites() if not s.quantized and not m.is_vector)
-        return {site.name: matrix.drift(site.matrix()) for site, matrix in sites}
+        return {
+            site.name: matrix.drift(site.matrix())
+            for site, matrix in self.sites()
+            if not site.quantized and not matrix.is_vector
+        }
 
     def with_matrices(self, matrices: dict[str, MatrixMemory]) -> BoundLayer:
         memory = dataclasses.replace(self.memory, matrices={**self.memory.matrices, **matrices})
@@ -78,21 +82,21 @@ class BoundLayer:
     def treatment(self) -> dict[str, tuple[str, str]]:
         """Maps each weight's key to `protected`, `frozen` or `free`, and the reason."""
         protected = {id(variable) for site, _ in self.sites() for variable in site.variables}
-        result = {}
+        treatments = {}
         for key, weight in internals.own_weights(self.layer).items():
             if key in self.memory.frozen:
-                result[key] = ("frozen", self.memory.frozen[key])
+                treatments[key] = ("frozen", self.memory.frozen[key])
             elif key in self.memory.free:
-                result[key] = ("free", self.memory.free[key])
+                treatments[key] = ("free", self.memory.free[key])
             elif id(weight) in protected:
-                result[key] = ("protected", "")
+                treatments[key] = ("protected", "")
             elif self.memory.protects:
-                result[key] = ("frozen", "added to a protected layer")
+                treatments[key] = ("frozen", "added to a protected layer")
             elif SKIPPED in self.memory.free.values():
-                result[key] = ("free", SKIPPED)
+                treatments[key] = ("free", SKIPPED)
             else:
-                result[key] = ("free", "new")
-        return result
+                treatments[key] = ("free", "new")
+        return treatments
 
     @property
     def stays_in_inference(self) -> bool:
@@ -103,7 +107,7 @@ class BoundLayer:
         return frozen and rewrites_itself(self.layer)
 
 
-# By the layer's id.
+# The recorded layers of a memory, each by the id of its Keras layer.
 Layers = dict[int, BoundLayer]
 
 
@@ -116,16 +120,20 @@ def anchor_values(layers: Layers) -> dict[int, Any]:
     """Returns values, by the variables' ids, under which the layers are as they were recorded."""
     values: dict[int, Any] = {}
     with backend.in_step():
-        for site, matrix in (pair for bound in current(layers) for pair in bound.sites()):
-            if matrix.curvature:
-                site.put(backend.to_tensor(matrix.curvature.anchor), values)
+        for bound in current(layers):
+            for site, matrix in bound.sites():
+                if matrix.curvature:
+                    site.put(backend.to_tensor(matrix.curvature.anchor), values)
     return values
 
 
-def keys_of(layers: Layers) -> set[int]:
+def weight_keys(layers: Layers) -> set[int]:
     """Returns the `backend.key` of every weight in these layers."""
-    weights = (w for bound in layers.values() for w in internals.own_weights(bound.layer).values())
-    return set(map(backend.key, weights))
+    return {
+        backend.key(weight)
+        for bound in layers.values()
+        for weight in internals.own_weights(bound.layer).values()
+    }
 
 
 def named_matrices(memories: list[LayerMemory]) -> dict[str, MatrixMemory]:
@@ -141,8 +149,10 @@ def named_matrices(memories: list[LayerMemory]) -> dict[str, MatrixMemory]:
 def free_name(layers: Layers, wanted: str) -> str:
     """Returns `wanted`, with a number after it if one of `layers` has that name."""
     taken = {bound.memory.name for bound in current(layers)}
-    names = (f"{wanted}~{copy}" if copy > 1 else wanted for copy in itertools.count(1))
-    return next(name for name in names if name not in taken)
+    if wanted not in taken:
+        return wanted
+    numbered = (f"{wanted}~{number}" for number in itertools.count(2))
+    return next(name for name in numbered if name not in taken)
 
 
 def list_matrices(layers: Layers) -> list[MatrixMemory]:
@@ -202,8 +212,11 @@ class Identity:
         cls, layer: keras.Layer, position: int | None = None, path: str | None = None
     ) -> Identity:
         # Saving merges LoRA factors into their weight, so they are no part of the identity.
-        weights = {k: w for k, w in internals.own_weights(layer).items() if "lora_" not in k}
-        shapes = {key: [int(n) for n in weight.shape] for key, weight in weights.items()}
+        shapes = {
+            key: list(map(int, weight.shape))
+            for key, weight in internals.own_weights(layer).items()
+            if "lora_" not in key
+        }
         return cls(layer.name, type(layer).__name__, shapes, position, path)
 
     def __str__(self) -> str:
@@ -212,14 +225,18 @@ class Identity:
 
     @property
     def given_name(self) -> str | None:
-        automatic = re.sub(r"(_\d+)?$|_", "", self.name) == self.kind.lower().replace("_", "")
-        return None if automatic else self.name
+        """The layer's name, unless Keras has made it up from the type, as with `dense_3`."""
+        stem = re.sub(r"(_\d+)?$|_", "", self.name)
+        is_automatic = stem == self.kind.lower().replace("_", "")
+        return None if is_automatic else self.name
 
     @property
     def age(self) -> int:
-        """Keras numbers the layers of a type as it makes them."""
-        number = None if self.given_name else re.search(r"_(\d+)$", self.name)
-        return int(number[1]) if number else 0
+        """The number in an automatic name, or 0. Keras counts the layers of a type as it goes."""
+        number = re.search(r"_(\d+)$", self.name)
+        if self.given_name or number is None:
+            return 0
+        return int(number[1])
 
     def fits(self, other: Identity, wider: bool = False) -> bool:
         """Whether `other` is of this type and these shapes, or if allowed, wider along one axis."""
@@ -229,7 +246,9 @@ class Identity:
             new = other.shapes[key]
             if len(new) != len(old):
                 return False
-            gains = [b - a for a, b in zip(old, new, strict=True) if a != b]
+            gains = [
+                after - before for before, after in zip(old, new, strict=True) if before != after
+            ]
             if gains and not (wider and len(gains) == 1 and gains[0] > 0):
                 return False
         return True
@@ -268,8 +287,11 @@ class Snapshot:
                 "ProjectionMemory, or hand the model out without its memory."
             )
         memories = []
-        for one in self.memories:
-            matrices = {k: dataclasses.replace(m, history=None) for k, m in one.matrices.items()}
-            memories.append(dataclasses.replace(one, matrices=matrices))
+        for memory in self.memories:
+            matrices = {
+                name: dataclasses.replace(matrix, history=None)
+                for name, matrix in memory.matrices.items()
+            }
+            memories.append(dataclasses.replace(memory, matrices=matrices))
         records = tuple(task.map_rows(lambda rows: None) for task in self.tasks)
         return dataclasses.replace(self, memories=memories, tasks=records)

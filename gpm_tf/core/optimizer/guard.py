@@ -19,8 +19,9 @@ from gpm_tf.core.memory import binding, widening
 from gpm_tf.core.memory.live import LiveMemory, memories_in
 from gpm_tf.core.memory.reports import UpdateReport
 from gpm_tf.core.memory.slots import Slot
+from gpm_tf.core.memory.state import list_matrices
 from gpm_tf.core.messages import listed
-from gpm_tf.core.optimizer import background, checks
+from gpm_tf.core.optimizer import background, checks, room
 from gpm_tf.core.optimizer.plan import Plan
 from gpm_tf.core.optimizer.pull import Pull
 from gpm_tf.core.optimizer.rehearser import Rehearser
@@ -42,7 +43,7 @@ class _Prepared:
     rehearser: Rehearser
     plans: dict[frozenset[int], Plan] = dataclasses.field(default_factory=dict)
     state: list[Any] | None = None
-    copies: list[_Copy] = dataclasses.field(default_factory=list)
+    copies: list[_FixedWeightCopy] = dataclasses.field(default_factory=list)
 
 
 class Guard:
@@ -57,12 +58,15 @@ class Guard:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer: Any = weakref.proxy(optimizer)
-        self.inner, self._variables = optimizer.inner_optimizer, list[Any]()
+        self.inner = optimizer.inner_optimizer
+        self._variables: list[Any] = []  # Those that it was built for.
+        # A weak reference to the model that it was last compiled with, if any.
         self._model: Callable[[], keras.Layer | None] = lambda: None
         self._prepared: _Prepared | None = None
-        # The state of the slots, and that of the memory, when it last caught up with them.
+        # The versions of the slots and of the memory when it last caught up with them.
         self._slots_seen: int | None = None
         self._memory_seen: tuple[LiveMemory, int] | None = None
+        # What `gather_state` returned at the last call of `renew_state`.
         self._state_seen: list[Any] | None = None
         self.told: set[str] = set()
         self.step_values: dict[int, Any] = {}
@@ -84,19 +88,25 @@ class Guard:
 
     # Keeping the memory in force.
 
-    def compiled(self, model: keras.Layer) -> None:
+    def note_compiled(self, model: keras.Layer) -> None:
         self._model = weakref.ref(model)
         self.enter(model)
 
-    def built(self, variables: list[Any]) -> None:
-        self._variables, self._slots_seen = variables, None
+    def note_built(self, variables: list[Any]) -> None:
+        self._variables = variables
+        self._slots_seen = None
         if backend.is_eager():
             self.enter(self._model())
 
     def enter(self, model: keras.Layer | None, recording: bool = False) -> list[keras.Layer]:
         """Takes up the memory that the model carries, or else puts its own in force there.
 
-        Returns the layers that only now stay in inference mode.
+        Args:
+            model: The model, if it is known. Otherwise the optimizer's variables tell the layers.
+            recording: Whether an update is about to record the model, which may so be new to it.
+
+        Returns:
+            The layers that only now stay in inference mode.
         """
         if model is None:
             slots = Slot.owning(self._variables)
@@ -150,27 +160,35 @@ class Guard:
             self.live.add_reader(self)
 
     def catch_up(self) -> list[keras.Layer]:
-        """Takes in any change of the slots or the memory, and checks what will train."""
-        late: list[keras.Layer] = []
-        if self._slots_seen != Slot.changes or self._memory_seen != (self.live, self.live.version):
-            with backend.outside_trace():
-                late = self.enter(self._model())
-                checks.check_copies(Slot.owning(self._variables))
-                if self._memory_seen != (now := (self.live, self.live.version)):
-                    checks.check_coverage(self.live, self._variables, self._model())
-            self._slots_seen, self._memory_seen = Slot.changes, now
-        return late
+        """Takes in any change of the slots or the memory, and checks what will train.
+
+        Returns the layers that only now stay in inference mode.
+        """
+        if self._slots_seen == Slot.changes and self._memory_seen == (self.live, self.live.version):
+            return []
+        with backend.outside_trace():
+            newly_held = self.enter(self._model())
+            checks.check_copies(Slot.owning(self._variables))
+            memory_now = self.live, self.live.version
+            if self._memory_seen != memory_now:
+                checks.check_coverage(self.live, self._variables, self._model())
+        self._slots_seen = Slot.changes
+        self._memory_seen = memory_now
+        return newly_held
 
     def update(self, model: keras.Layer, record: Callable[[], UpdateReport]) -> UpdateReport:
         """Records a task, and warns once if the steps since the last one had no room to learn."""
         steps = int(backend.to_numpy(internals.step_counter(self.inner)))
-        unjudged = steps != self._steps_at_update and not self.fit_is_judged
-        judges = unjudged and "blocked" not in self.told
-        judges = judges and checks.is_all_projected(model, self.live.layers)
+        may_be_blocked = (
+            steps != self._steps_at_update
+            and not self.fit_is_judged
+            and "blocked" not in self.told
+            and bool(room.find_hard_bases(model, self.live.layers))
+        )
         report = record()
         self._steps_at_update = steps
         self.fit_is_judged = False
-        if judges and checks.warn_if_there_was_no_room(report):
+        if may_be_blocked and room.warn_if_there_was_no_room(report):
             self.told.add("blocked")
         return report
 
@@ -178,8 +196,10 @@ class Guard:
 
     def plan(self, variables: Sequence[Any]) -> Plan:
         """Returns what a step on `variables` must do, and ties the current trace to it."""
-        live, plans, keys = self.live, self._prepare().plans, frozenset(map(backend.key, variables))
-        if not (backend.stateless and live.learning):  # `fit` reads `state` anew by itself.
+        live = self.live
+        plans = self._prepare().plans
+        keys = frozenset(map(backend.key, variables))
+        if not (backend.stateless and live.learning):  # `fit` reads the state anew by itself.
             live.traces.stamp()
         if keys not in plans:
             with backend.outside_trace():
@@ -189,159 +209,173 @@ class Guard:
             plans[keys] = plan
         return plans[keys]
 
-    def _pull(self, model: keras.Layer) -> Pull | None:
+    def _find_pull(self, model: keras.Layer) -> Pull | None:
         """Returns the pull on a model's weights, if the memory has anchored any."""
-        matrices = (m for one in self.live.layers.values() for m in one.memory.matrices.values())
-        anchored = any(matrix.curvature for matrix in matrices)
-        return self.plan(model.trainable_variables).pull if anchored else None
+        if not any(matrix.curvature for matrix in list_matrices(self.live.layers)):
+            return None
+        return self.plan(model.trainable_variables).pull
 
     def rehearsal(self, model: keras.Layer) -> Rehearsal | None:
         """Returns what a model rehearses, if anything."""
-        pull = self._pull(model)
-        return self._prepare().rehearser.of(model, pull) if pull else None
+        pull = self._find_pull(model)
+        if pull is None:
+            return None
+        return self._prepare().rehearser.of(model, pull)
 
     def refresh(self) -> None:
         """Takes in a new task that has left the shape of its steps as it was."""
-        for plan in self._prepare().plans.values():
+        prepared = self._prepare()
+        for plan in prepared.plans.values():
             if plan.pull:
                 plan.pull.weigh(self.live.pull_weights())
-        self._prepare().rehearser.fill()
+        prepared.rehearser.fill()
 
-    def state(self) -> list[Any]:
+    def gather_state(self) -> list[Any]:
         """Returns the variables that a stateless step needs beside those of the inner optimizer.
-
-        One is empty, and has the memory's `shape_version` in its shape. So JAX traces again after
-        such a change, and values that were read before one are known for what they are.
 
         It only fills caches, and neither commits nor binds. Call `catch_up` first.
         """
-        prepared, beside = self._prepare(), self._variables[0]
+        prepared = self._prepare()
         if prepared.state is None:
-            plan = self.plan(self._variables)
-            model = self._model() or next(iter(self.live.roots), None)
-            rehearsal = None if model is None else self.rehearsal(model)
-            prepared.copies = list(map(_Copy, plan.fixed))
-            prepared.state = [
-                backend.variable(np.zeros((0, self.live.shape_version), np.float32), beside),
-                *self.live.variables,
-                *(
-                    [self._prepare().rehearser.loss_scale(beside).state, *plan.pull.state]
-                    if plan.pull
-                    else []
-                ),
-                *(rehearsal.variables if rehearsal else []),
-                *(copy.variable for copy in prepared.copies),
-            ]
+            prepared.state = self._make_state(prepared)
         for copy in prepared.copies:
             copy.refresh()
         return prepared.state
 
-    def has_new_state(self) -> bool:
-        """Whether `state` has other variables than at the last call of this method."""
+    def _make_state(self, prepared: _Prepared) -> list[Any]:
+        beside = self._variables[0]
+        plan = self.plan(self._variables)
+        model = self._model() or next(iter(self.live.roots), None)
+        rehearsal = None if model is None else self.rehearsal(model)
+        prepared.copies = list(map(_FixedWeightCopy, plan.fixed))
+        # This variable is empty, and has the memory's `shape_version` in its shape. So JAX traces
+        # again after such a change, and `stateless_apply` knows values that were read before one.
+        marker = backend.variable(np.zeros((0, self.live.shape_version), np.float32), beside)
+        state = [marker, *self.live.variables]
+        if plan.pull:
+            state.append(prepared.rehearser.loss_scale(beside).state)
+            state.extend(plan.pull.state)
+        if rehearsal:
+            state.extend(rehearsal.variables)
+        return state + [copy.variable for copy in prepared.copies]
+
+    def renew_state(self) -> bool:
+        """Catches up. Returns whether a step needs other variables than at the last call."""
         self.catch_up()
-        state = self.state()
-        changed, self._state_seen = state is not self._state_seen, state
-        return changed
+        state = self.gather_state()
+        is_new = state is not self._state_seen
+        self._state_seen = state
+        return is_new
 
     # The loss.
 
-    def _before_loss(self, model: keras.Layer) -> None:
+    def _catch_up_before_loss(self, model: keras.Layer) -> None:
         with backend.outside_trace():
-            _check_in_time(self.catch_up() if self._variables else self.enter(model))
+            newly_held = self.catch_up() if self._variables else self.enter(model)
+        _check_in_time(newly_held)
 
-    def with_old_classes(self, model: keras.Model, x: Any, y: Any) -> Any:
+    @property
+    def _lacks_step_values(self) -> bool:
+        """Whether JAX computes a loss outside `fit`'s step, and so without our variables."""
+        return backend.stateless and not self.step_values
+
+    def label_old_classes(self, model: keras.Model, x: Any, y: Any) -> Any:
         """Returns a batch's labels, with old classes where they have the rule's `background`."""
         label = self.live.anchoring.background
-        if label is None or (backend.stateless and not self.step_values):
+        if label is None or self._lacks_step_values:
             return y
-        self._before_loss(model)
-        if (rehearsal := self.rehearsal(model)) is None:
+        self._catch_up_before_loss(model)
+        rehearsal = self.rehearsal(model)
+        if rehearsal is None:
             return y
         with internals.stateless_scope(internals.scope_values() | self.step_values):
             return background.with_old_classes(rehearsal, label, x, y)
 
-    def with_rehearsal(
+    def add_rehearsal(
         self, loss: Tensor, model: keras.Model, x: Any, batch: tuple[Any, ...]
     ) -> Tensor:
         """Adds rehearsal to Keras' `loss` of a `batch` of labels, outputs and sample weights."""
-        unseen = backend.stateless and not self.step_values
-        if unseen or not any(map(outputs.is_scored, tree.flatten(batch[1]))):
+        if self._lacks_step_values or not any(map(outputs.is_scored, tree.flatten(batch[1]))):
             return loss
-        self._before_loss(model)
-        pull = self._pull(model)
-        return (
-            self._prepare().rehearser.added(loss, model, pull, x, batch, self.step_values)
-            if pull
-            else loss
-        )
+        self._catch_up_before_loss(model)
+        pull = self._find_pull(model)
+        if pull is None:
+            return loss
+        return self._prepare().rehearser.added(loss, model, pull, x, batch, self.step_values)
 
     def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float) -> Tensor:
         """See `GPMOptimizer.rehearsal_loss`."""
         if not isinstance(scale, int | float) or not 0 < scale < float("inf"):
             raise ValueError(f"`scale` must be a number above 0. Received: {scale!r}")
-        self._before_loss(model)
+        self._catch_up_before_loss(model)
         return self._prepare().rehearser.for_loop(model, self.rehearsal(model), x, float(scale))
 
     # The step.
 
     def apply(self, grads: list[Any], variables: list[Any], build: Callable[[], None]) -> None:
         """Makes one protected step, whose forward pass has run already."""
-        late: list[keras.Layer] = []
+        newly_held: list[keras.Layer] = []
         if not self._variables:
             with backend.outside_trace():
-                late = self.live.bind()
+                newly_held = self.live.bind()
             build()
-        _check_in_time(late + self.catch_up())
+        _check_in_time(newly_held + self.catch_up())
         checks.check_known(self.inner, variables)
         if backend.stateless and not self.live.learning:
             self.live.note_copied_out()
-        for copy in self._prepare().copies:
+        prepared = self._prepare()
+        for copy in prepared.copies:
             copy.stand_in()
         token = checks.GUARDED.set(True)
         try:
             with backend.in_step():
-                protected_apply(
-                    self.inner, grads, variables, self.plan, self._prepare().rehearser.balance
-                )
+                protected_apply(self.inner, grads, variables, self.plan, prepared.rehearser.balance)
         finally:
             checks.GUARDED.reset(token)
 
     def settle(self, variables: Sequence[Any]) -> Plan:
         """Makes any pull that is due. Returns the plan of steps on `variables`."""
         self.catch_up()
-        result = self.plan(variables)
+        wanted_plan = self.plan(variables)
         for plan in self._prepare().plans.values():
             if plan.pull:
                 plan.guard(plan.pull.settle, list(plan.variables.values()))
-        return result
+        return wanted_plan
 
-    def finish(self) -> None:
-        """Ends a run of steps."""
+    def finish_steps(self, variables: Sequence[Any]) -> Plan:
+        """Like `settle`, but at the end of a run of steps, whose loss's scale is then forgotten."""
+        plan = self.settle(variables)
         self._prepare().rehearser.finish()
+        return plan
 
 
-def _check_in_time(late: list[keras.Layer]) -> None:
-    if late:
+def _check_in_time(newly_held: list[keras.Layer]) -> None:
+    """Refuses a step whose forward pass ran before these layers were put in inference mode."""
+    if newly_held:
+        names = listed([layer.name for layer in newly_held])
         raise RuntimeError(
-            f"This step ran before the memory could freeze {listed([x.name for x in late])}. "
+            f"This step ran before the memory could freeze {names}. "
             "Load the weights again, and call `optimizer.memory.attach(model)` first."
         )
 
 
-class _Copy:
+class _FixedWeightCopy:
     """A weight that does not train, for a stateless step, which is not given such weights."""
 
     def __init__(self, weight: keras.Variable) -> None:
-        self._weight, self._source = weight, internals.held_value(weight)
+        self._weight = weight
+        self._copied_value = internals.held_value(weight)
         self.variable = backend.variable(np.array(weight), weight)
 
     def refresh(self) -> None:
-        source = internals.held_value(self._weight)
-        if source is not None and source is not self._source:
+        """Copies the weight again, if it has been assigned to."""
+        value = internals.held_value(self._weight)
+        if value is not None and value is not self._copied_value:
             with backend.outside_trace():
-                self.variable.assign(ops.copy(source))
-            self._source = source
+                self.variable.assign(ops.copy(value))
+            self._copied_value = value
 
     def stand_in(self) -> None:
+        """Within a stateless step, makes the weight read as this copy."""
         if internals.scope_values():
             self._weight.assign(self.variable)

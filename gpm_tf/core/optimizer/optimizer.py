@@ -20,8 +20,8 @@ from gpm_tf.core.recording.batches import Data
 from gpm_tf.core.subspace.rules import RuleLike
 
 
-def _forwarded(name: str) -> Any:
-    """An attribute of the inner optimizer. The base class's own would act on the wrapper alone."""
+def _forward(name: str) -> Any:
+    """Returns a property that stands for an attribute of the inner optimizer."""
 
     def read(self: GPMOptimizer) -> Any:
         return getattr(self.inner_optimizer, name)
@@ -80,20 +80,20 @@ class GPMOptimizer(keras.optimizers.Optimizer):
     """
 
     built: bool
-    learning_rate = _forwarded("learning_rate")
-    iterations = _forwarded("iterations")
-    optimizers = _forwarded("optimizers")  # By which callbacks know a MultiOptimizer.
-    weight_decay = _forwarded("weight_decay")
-    clipnorm = _forwarded("clipnorm")
-    clipvalue = _forwarded("clipvalue")
-    global_clipnorm = _forwarded("global_clipnorm")
-    use_ema = _forwarded("use_ema")
-    ema_momentum = _forwarded("ema_momentum")
-    ema_overwrite_frequency = _forwarded("ema_overwrite_frequency")
-    loss_scale_factor = _forwarded("loss_scale_factor")
-    gradient_accumulation_steps = _forwarded("gradient_accumulation_steps")
-    momentum = _forwarded("momentum")
-    _model_variables_moving_average = _forwarded("_model_variables_moving_average")
+    learning_rate = _forward("learning_rate")
+    iterations = _forward("iterations")
+    optimizers = _forward("optimizers")  # By which callbacks know a MultiOptimizer.
+    weight_decay = _forward("weight_decay")
+    clipnorm = _forward("clipnorm")
+    clipvalue = _forward("clipvalue")
+    global_clipnorm = _forward("global_clipnorm")
+    use_ema = _forward("use_ema")
+    ema_momentum = _forward("ema_momentum")
+    ema_overwrite_frequency = _forward("ema_overwrite_frequency")
+    loss_scale_factor = _forward("loss_scale_factor")
+    gradient_accumulation_steps = _forward("gradient_accumulation_steps")
+    momentum = _forward("momentum")
+    _model_variables_moving_average = _forward("_model_variables_moving_average")
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         *,
         rule: RuleLike | None = None,
     ) -> None:
-        inner_optimizer = checks.checked_inner(inner_optimizer)
+        inner_optimizer = checks.resolve_inner(inner_optimizer)
         if memory is not None and not isinstance(memory, ProjectionMemory):
             raise TypeError(
                 "`memory` must be a ProjectionMemory, such as `old_optimizer.memory` or the result "
@@ -126,7 +126,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         # A stateless loop, or `train_on_batch`, calls nothing else of ours before its step. So
         # only here can the optimizer take up a memory that was loaded or recorded behind its back.
         self.guard.catch_up()
-        memory_variables = self.guard.state()
+        memory_variables = self.guard.gather_state()
         return [*self.inner_optimizer.variables, *memory_variables]
 
     def update_memory(
@@ -147,20 +147,20 @@ class GPMOptimizer(keras.optimizers.Optimizer):
             ValueError: This optimizer does not train `model`, or the update fails.
         """
         record = functools.partial(self.memory.update, model, data, threshold, **options)
-        if isinstance(model, keras.Layer) and backend.is_eager():
-            compiled = optimizer_of(model)
-            theirs = None if compiled is None else compiled.memory.live
-            if not self.memory.live.is_blank or self.built:
-                checks.check_model(self.memory.live, self._trainable_variables, model, theirs)
-            self.guard.enter(model, recording=True)
-            checks.check_copies(Slot.within(model))
-            if theirs is not None and theirs is not self.memory.live and not theirs.is_blank:
-                warn(
-                    f"Model '{model.name}' is compiled with another memory. Compile it with this "
-                    "optimizer before the next `fit`, or this task is not protected."
-                )
-            return self.guard.update(model, record)
-        return record()  # It raises the error that says what is wrong.
+        if not isinstance(model, keras.Layer) or not backend.is_eager():
+            return record()  # It raises the error that says what is wrong.
+        compiled_optimizer = optimizer_of(model)
+        compiled_with = compiled_optimizer.memory.live if compiled_optimizer else None
+        if not self.memory.live.is_blank or self.built:
+            checks.check_model(self.memory.live, self._trainable_variables, model, compiled_with)
+        self.guard.enter(model, recording=True)
+        checks.check_copies(Slot.within(model))
+        if compiled_with and compiled_with is not self.memory.live and not compiled_with.is_blank:
+            warn(
+                f"Model '{model.name}' is compiled with another memory. Compile it with this "
+                "optimizer before the next `fit`, or this task is not protected."
+            )
+        return self.guard.update(model, record)
 
     @backend.untraced
     def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float = 1.0) -> Any:
@@ -185,16 +185,21 @@ class GPMOptimizer(keras.optimizers.Optimizer):
         if not self.inner_optimizer.built:
             self.inner_optimizer.build(variables)
             self.inner_optimizer.built = True
-        self._trainable_variables, self.built = variables, True
-        self.guard.built(variables)
+        self._trainable_variables = variables
+        self.built = True
+        self.guard.note_built(variables)
 
     @backend.untraced
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> Any:
         """Projects the gradients, runs the inner optimizer, and projects its change."""
-        if trainable_variables is None and not self.built:
-            raise ValueError("Call `optimizer.build(variables)` before `apply` without variables.")
-        given = self._trainable_variables if trainable_variables is None else trainable_variables
-        grads, variables = list(grads), list(given)
+        if trainable_variables is None:
+            if not self.built:
+                raise ValueError(
+                    "Call `optimizer.build(variables)` before `apply` without variables."
+                )
+            trainable_variables = self._trainable_variables
+        grads = list(grads)
+        variables = list(trainable_variables)
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
         if grads:
@@ -225,17 +230,19 @@ class GPMOptimizer(keras.optimizers.Optimizer):
 
         `fit` calls it. In a custom loop, call it with the trainable variables after each epoch.
         """
-        variables, inner = list(var_list), self.inner_optimizer
-        if backend.stateless and any(internals.held_value(v) is None for v in variables):
+        variables = list(var_list)
+        inner = self.inner_optimizer
+        if backend.stateless and any(internals.held_value(weight) is None for weight in variables):
             return  # The first step of a `fit` has failed. Its error must be the one to show.
         with backend.in_step():
-            plan = self.guard.settle(variables)
-            self.guard.finish()
-            stock = type(inner).finalize_variable_values is keras.Optimizer.finalize_variable_values
-            if self.use_ema or not stock:  # Keras' own method only writes the averages.
+            plan = self.guard.finish_steps(variables)
+            stock = keras.Optimizer.finalize_variable_values  # It only writes the averages.
+            if self.use_ema or type(inner).finalize_variable_values is not stock:
                 plan.guard(lambda: inner.finalize_variable_values(variables), variables)
-        for variable in variables if backend.stateless and self.use_ema else ():
-            variable.assign(keras.ops.copy(variable.value))  # JAX refuses a buffer that two hold.
+        if backend.stateless and self.use_ema:
+            # A weight and its average now share a buffer, which JAX's next step would refuse.
+            for variable in variables:
+                variable.assign(keras.ops.copy(variable.value))
 
     def scale_loss(self, loss: Any) -> Any:
         return self.inner_optimizer.scale_loss(loss)
@@ -259,7 +266,8 @@ class GPMOptimizer(keras.optimizers.Optimizer):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> GPMOptimizer:
         inner = config["inner_optimizer"]
-        if str(inner.get("module")).startswith("keras.src.backend.torch"):  # Keras' stand-in there.
+        # Under PyTorch, Keras puts a class of its own in an optimizer's place. Load the public one.
+        if str(inner.get("module")).startswith("keras.src.backend.torch"):
             inner = inner | {"module": "keras.optimizers", "registered_name": None}
         inner = keras.optimizers.deserialize(inner, custom_objects)
         optimizer = cls(inner, name=config["name"])

@@ -1,0 +1,176 @@
+"""Warns when projection has left a task no room to be learned.
+
+A `fit` is judged by its loss. Steps outside `fit` are judged by the report of the next update.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from gpm_tf.core.adapters.layers import weighted_layers
+from gpm_tf.core.backend import backend, internals
+from gpm_tf.core.memory.reports import UpdateReport
+from gpm_tf.core.memory.state import Layers
+from gpm_tf.core.messages import warn
+from gpm_tf.core.recording.batches import Batches, Data, can_be_looked_at, is_stream, size_of
+from gpm_tf.core.recording.capture import Capture
+from gpm_tf.core.recording.sums import rows_of
+from gpm_tf.core.subspace import Subspace
+
+# A `fit` may be blocked if every matrix has this share of its inputs' variance in the memory. That
+# alone does not tell: turned digits are learned well at 0.92, and more of the same digits not at
+# all at 0.95.
+INSIDE = 0.75
+# Such a `fit` counts as blocked if its loss has fallen by less than this share.
+LEAST_FALL = 0.25
+# A `fit` is judged on this many of its first examples.
+EXAMPLES = 128
+# At most this many rows of a matrix's inputs are compared to its basis.
+ROWS = 512
+# A task was blocked if less than this share of its variance was free. A default threshold leaves 3%
+# of an old task's variance free. With under twice that, more of the same digits are not learned.
+LEAST_ROOM = 0.06
+# Inputs with less room were recorded before, or meet a full memory, which has its own warning.
+ROUNDING = 1e-4
+
+# The subspace of each matrix, by its layer's id and its site's name.
+Bases = dict[tuple[int, str], Subspace]
+
+
+class Room:
+    """What the memory leaves to one `fit`, judged on its first batch.
+
+    Args:
+        model: The model, before the `fit`.
+        layers: Its memory.
+        x: The inputs, as `fit` takes them.
+        y: The labels, as `fit` takes them.
+
+    Attributes:
+        has_batch: Whether the data had a batch to judge by.
+    """
+
+    def __init__(self, model: keras.Model, layers: Layers, x: Data, y: Any) -> None:
+        self._model = model
+        self._share_inside = 0.0
+        self._loss_before = 0.0  # It stays 0 if the inputs have enough room.
+        bases = find_hard_bases(model, layers)
+        batch = read_first_batch(model, x, y) if bases else None
+        self.has_batch = batch is not None
+        if batch is None:
+            return
+        self._inputs, self._labels = batch
+        with contextlib.suppress(TypeError, ValueError):  # `fit` has its own errors.
+            self._share_inside = _measure_least_inside(model, bases, self._inputs)
+            if self._share_inside >= INSIDE:
+                self._loss_before = self._measure_loss()
+
+    def warn_if_blocked(self) -> bool:
+        """Call it after the `fit`. Returns whether it warned."""
+        if self._loss_before <= 0:
+            return False
+        loss_after = self._measure_loss()
+        if loss_after < (1 - LEAST_FALL) * self._loss_before:
+            return False
+        warn(
+            f"GPM blocks most of this task's learning: its loss went from {self._loss_before:.3g} "
+            f"to {loss_after:.3g}, and in every layer {self._share_inside:.0%} or more of what "
+            "varies in its inputs lies in the memory. For tasks with inputs so alike, record the "
+            'old ones with GPMOptimizer(optimizer, rule="anchored"), which lets such weights move.'
+        )
+        return True
+
+    def _measure_loss(self) -> float:
+        with backend.in_step(), keras.StatelessScope():
+            outputs = self._model(self._inputs, training=False)
+            loss = internals.copy_of_loss(self._model)(self._labels, outputs, None)
+            return float(keras.ops.mean(loss))
+
+
+def warn_if_there_was_no_room(report: UpdateReport) -> bool:
+    """Judges, by its update, a task whose loss no `Room` has seen. Returns whether it warned."""
+    room = max((matrix.room for matrix in report.matrices), default=1.0)
+    is_blocked = ROUNDING < room < LEAST_ROOM
+    if is_blocked:
+        warn(
+            f"GPM has left this task next to no room to be learned: in every layer {1 - room:.0%} "
+            "or more of what varies in its inputs lay in the memory already. For tasks with inputs "
+            'so alike, record the old ones with GPMOptimizer(optimizer, rule="anchored"), which '
+            "lets such weights move."
+        )
+    return is_blocked
+
+
+def find_hard_bases(model: keras.Model, layers: Layers) -> Bases:
+    """Returns the basis of each matrix that trains, or none unless all are projected in full."""
+    trainable = set(map(id, model.trainable_weights))
+    bases = {}
+    for layer in weighted_layers(model):
+        weights = internals.own_weights(layer)
+        trained_keys = [key for key, weight in weights.items() if id(weight) in trainable]
+        if not trained_keys:
+            continue
+        bound = layers.get(id(layer))
+        if bound is None or any(bound.treatment()[key][0] == "free" for key in trained_keys):
+            return {}  # A free weight, such as a new head, learns whatever the others do.
+        for site, matrix in bound.sites():
+            if matrix.curvature or matrix.outputs or matrix.subspace.importance is not None:
+                return {}
+            bases[id(layer), site.name] = matrix.subspace
+    return bases
+
+
+def read_first_batch(
+    model: keras.Model, x: Data, y: Any, size: int = EXAMPLES
+) -> tuple[Any, Any] | None:
+    """Returns the first inputs and labels of what `fit` was given, if they can be had.
+
+    A stream that may be read only once is not looked at, since `fit` would then miss a batch.
+    """
+    if not can_be_looked_at(x) or internals.loss_function(model) is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError, StopIteration):  # `fit` knows more kinds.
+        inputs, labels = next(Batches(model, x, steps=1, largest=size).labelled())
+        if not is_stream(x) and y is not None:
+            labels = _take_first_labels(y, size_of(inputs))
+        if labels is not None:
+            return inputs, labels
+    return None
+
+
+def _take_first_labels(y: Any, count: int) -> Any:
+    if isinstance(y, list) and not hasattr(y[0], "shape"):  # It lists labels, and not outputs.
+        y = np.asarray(y)
+    return keras.tree.map_structure(lambda labels: np.asarray(labels[:count]), y)
+
+
+def _measure_least_inside(model: keras.Model, bases: Bases, batch: Any) -> float:
+    """Returns the least share of its inputs' variance that any matrix has within its basis."""
+    capture = Capture(model, {layer_id for layer_id, _ in bases})
+    with capture.hooks():
+        calls = capture.calls(batch, capture.run(batch))
+    shares = []
+    for layer, call in calls:
+        for site_name, rows in rows_of(layer, call):
+            if subspace := bases.get((id(layer), site_name)):
+                shares.append(_measure_inside(subspace, rows))
+    return min(shares, default=0.0)
+
+
+def _measure_inside(subspace: Subspace, rows: Any) -> float:
+    """Returns the share of the rows' variance within a subspace, or of ids that it protects."""
+    if subspace.lookup:
+        if not rows.size:
+            return 0.0
+        return float(subspace.basis[0][np.ravel(rows).astype(int)].mean())
+    stride = 1 + rows.shape[-2] // ROWS
+    rows = rows.reshape(-1, *rows.shape[-2:])[:, ::stride]
+    rows = rows - rows.mean(axis=1, keepdims=True)
+    variance = np.square(rows).sum()
+    if not variance:
+        return 0.0
+    return float(np.square(rows @ subspace.basis[:, : rows.shape[2]]).sum() / variance)
