@@ -11,6 +11,7 @@ scores. Each has a curvature of its own, which is measured at the model's presen
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -143,7 +144,7 @@ def _choose_segment(
     change = (ops.roll(value, 1, axis=0) - value) / 8
     change = ops.where(change == 0, -value / 64, change)
     if count > 1:
-        rows = ops.cast(ops.size(value) // count, "int32")
+        rows = math.prod(ops.shape(value)[:-1])
         moving = (ops.arange(rows, dtype="int32") + turn * (rows | 1)) % count
         change = change * ops.reshape(ops.one_hot(moving, count), ops.shape(value))
     return value, value + change
