@@ -153,10 +153,11 @@ def test_other_settings_sites_with_other_classes_are_merged(tasks):
 def test_other_settings_earlier_stand_ins_become_rows_once_they_stop_serving(
     rng, tasks, monkeypatch
 ):
-    model = classifier()
-    with monkeypatch.context() as patch:
-        patch.setattr(choosing, "needs_it", lambda *args, **kwargs: False)
-        assert "rows of features" not in learn(model, tasks[0], keep=4).rehearsal
+    """The first task's inputs are Gaussian, and the second's are not."""
+    model, y = classifier(), np.arange(128) % 2
+    tasks = (normal(rng, 128, 64, 4) / 4 + np.eye(4, dtype="f4")[y][:, None], y), tasks[1]
+    assert "rows of features" not in learn(model, tasks[0], keep=4).rehearsal
+    monkeypatch.setattr(choosing, "needs_it", lambda *args, **kwargs: True)
     learn(model, tasks[1])
     first = model.optimizer.memory.live.tasks[0]
     assert first.features and [rows.origin for rows in first.stand_ins] == ["kept"]
