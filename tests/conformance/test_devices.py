@@ -8,7 +8,8 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import GPMOptimizer
-from tests.helpers import BACKEND, low_rank, normal, outputs, python
+from gpm_tf.core.backend import backend
+from tests.helpers import BACKEND, low_rank, mlp, normal, outputs, python, train
 
 only_jax = pytest.mark.skipif(BACKEND != "jax", reason="this is JAX's way to use devices")
 only_torch = pytest.mark.skipif(BACKEND != "torch", reason="these are PyTorch's settings")
@@ -22,10 +23,7 @@ def two_tasks(rule, loss="mse", seed=0, weights=None):
     model = keras.Sequential([keras.Input((12,)), L.Dense(16, name="wide"), L.Dense(2)])
     model.compile(GPMOptimizer(keras.optimizers.Adam(0.01), rule=rule), loss)
     model.fit(old, old[:, :2], verbose=0, shuffle=False)
-    with pytest.MonkeyPatch.context() as patch:
-        if BACKEND == "torch":  # As when one process records, and the others load its file.
-            patch.setattr("torch.distributed.get_world_size", lambda: 1)
-        model.optimizer.update_memory(model, old, 1.0)
+    model.optimizer.update_memory(model, old, 1.0)
     before = outputs(model, old)
     model.fit(
         new, (1 + 9 * seed) * new[:, 2:4], epochs=3, verbose=0, shuffle=False, sample_weight=weights
@@ -105,6 +103,32 @@ def test_tf32_is_allowed_restored_and_needs_no_float64(rule):
         torch.backends.fp32_precision = "none"
     assert torch.backends.cuda.matmul.fp32_precision == "none"
     assert torch.backends.cudnn.allow_tf32  # PyTorch raises here if its settings disagree.
+
+
+@only_torch
+def test_older_settings_can_be_read_during_a_recording():
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        with backend.exact():
+            assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
+        assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@only_torch
+def test_a_loop_within_autocast_keeps_the_old_outputs(rng):
+    import torch
+
+    model, old = mlp(), low_rank(rng, 64, 12, 2)
+    (optimizer := GPMOptimizer(keras.optimizers.Adam(0.01))).update_memory(model, old, 1.0)
+    before = outputs(model, old)
+    with torch.autocast("cpu"):
+        train(model, optimizer, normal(rng, 64, 12), steps=10)
+    np.testing.assert_allclose(outputs(model, old), before, atol=2e-5)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
 from gpm_tf.core.backend import base, internals
@@ -26,6 +27,31 @@ _PRECISIONS = _BACKENDS, *_CUDNN, _BACKENDS.mkldnn.conv, *_PRODUCTS
 
 def _rounds(setting: Any) -> bool:
     return setting.fp32_precision not in ("ieee", "none")
+
+
+def _set_precision(setting: Any, precision: str) -> None:
+    """A setting that only follows a wider one must go on doing so."""
+    if setting.fp32_precision != precision:
+        setting.fp32_precision = precision
+
+
+class Workers(base.Workers):
+    """The processes of the default group. NCCL needs the tensors on their `device`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.rank = torch.distributed.get_rank()
+        self.count = torch.distributed.get_world_size()
+        self._device = device
+
+    def sum(self, array: Any) -> np.ndarray:
+        total = torch.tensor(np.asarray(array, np.float64), device=self._device)
+        torch.distributed.all_reduce(total)
+        return total.cpu().numpy()
+
+    def from_chief(self, array: np.ndarray) -> np.ndarray:
+        arrays = [array]
+        torch.distributed.broadcast_object_list(arrays, 0, device=self._device)
+        return arrays[0]
 
 
 class _Factors:
@@ -112,6 +138,8 @@ class Torch(base.Backend):
         with contextlib.ExitStack() as stack:
             if exact and self.rounds():
                 stack.enter_context(self.exact())
+            if torch.is_autocast_enabled(b.device.type):
+                stack.enter_context(torch.autocast(b.device.type, enabled=False))
             return a.to(b.dtype) @ b
 
     def rounds(self) -> bool:
@@ -119,14 +147,26 @@ class Torch(base.Backend):
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
+        """PyTorch has older and newer settings, and reading one raises while they disagree."""
         with contextlib.ExitStack() as stack:
+            for setting in reversed(_PRECISIONS):
+                stack.callback(_set_precision, setting, setting.fp32_precision)
+            with contextlib.suppress(RuntimeError):
+                stack.callback(setattr, _BACKENDS.cudnn, "allow_tf32", _BACKENDS.cudnn.allow_tf32)
+                _BACKENDS.cudnn.allow_tf32 = False
+            with contextlib.suppress(RuntimeError):
+                if (precision := torch.get_float32_matmul_precision()) != "highest":
+                    stack.callback(torch.set_float32_matmul_precision, precision)
+                    torch.set_float32_matmul_precision("highest")
             for setting in filter(_rounds, _PRECISIONS):  # Some follow a wider one already.
-                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
                 setting.fp32_precision = "ieee"
             yield
 
     def factors(self, layer: keras.Layer, kernel: keras.Variable) -> base.Factors:
-        return _Factors(layer, kernel)
+        """Recognising a gradient reads a number, for which an accelerator would have to wait."""
+        if kernel.value.is_cpu:
+            return _Factors(layer, kernel)
+        return super().factors(layer, kernel)
 
     def differentiate(
         self, function: Callable[[list[Tensor]], list[Tensor]], weights: Sequence[keras.Variable]
@@ -175,7 +215,9 @@ class Torch(base.Backend):
 
     def workers(self, weight: keras.Variable) -> base.Workers:
         started = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return base.one_process(torch.distributed.get_world_size() if started else 1)
+        if started and torch.distributed.get_world_size() > 1:
+            return Workers(weight.value.device)
+        return base.Workers()
 
 
 BACKEND = Torch()
