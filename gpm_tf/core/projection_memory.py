@@ -228,12 +228,13 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         # A recording knows a layer by its id, and not by its name in the memory.
         ids = {bound.memory.name: str(id(bound.layer)) for bound in current(old_layers)}
         tasks_by_ids = tuple(task.on_layers(ids) for task in old_tasks)
-        recordings = record(
-            survey, data, live.keep_statistics, tasks_by_ids, lambda: anchor_values(old_layers)
-        )
-        grown = growth.grow(
-            old_layers, old_tasks, survey, recordings, live.unprojectable, live.keep_statistics
-        )
+        with backend.locally(model):
+            recordings = record(
+                survey, data, live.keep_statistics, tasks_by_ids, lambda: anchor_values(old_layers)
+            )
+            grown = growth.grow(
+                old_layers, old_tasks, survey, recordings, live.unprojectable, live.keep_statistics
+            )
         live.commit(grown.layers, grown.tasks, [model])
         live.note_recorded(model, grown.input_spec, survey.rehearses)
         if not binding.bind_if_free(live, model):

@@ -139,7 +139,7 @@ class Recorder:
     def task(self, held: Mapping[int, Answer], ids: Ids, workers: Workers) -> Task:
         """Returns the task's record, with each layer named by its `id` as a string.
 
-        `held` has the outputs by their number. With several workers, the sample is the first one's.
+        `held` has the outputs by their number.
         """
         task = Task("", answers=tuple(held.values()))
         if not held:
@@ -190,17 +190,27 @@ class Recorder:
         return tuple({**held, main: counted}.values())
 
     def _sample(self, workers: Workers) -> tuple[Place, Arrays, Sample]:
-        """Returns the first worker's sample, padded like earlier tasks' if the model allows it."""
+        """Returns a sample from all workers, padded like earlier tasks' if the model allows it."""
         assert self._place is not None
         place = self._place.holding(self._known_place or self._place)
         if not self._entrance.chain.takes(place.shapes, self._entrance.start):
             place = self._place
         classes, arrays = self._reservoir.sample(place)
-        self._census.counts = workers.from_chief(self._census.counts)
-        sample = Sample(workers.from_chief(classes), self._census.shares())
-        arrays = tuple(map(workers.from_chief, arrays))
+        if workers.several:
+            classes, arrays = self._pool(classes, arrays, place, workers)
+        sample = Sample(classes, self._census.shares())
         place = place.with_shapes(array.shape[1:] for array in arrays[: len(place.leaves)])
         return place, arrays, sample
+
+    def _pool(
+        self, classes: np.ndarray, arrays: Arrays, place: Place, workers: Workers
+    ) -> tuple[np.ndarray, Arrays]:
+        """Joins the workers' samples in random order, as their shards may hold other inputs."""
+        self._census.counts = workers.sum(self._census.counts).astype(int)
+        part = slice(math.ceil(self._reservoir.room(place) / workers.count))
+        classes = workers.gather(classes[part])
+        order = np.random.default_rng(self._seed).permutation(len(classes))
+        return classes[order], tuple(workers.gather(array[part])[order] for array in arrays)
 
     def _with_own_inputs(
         self, task: Task, held: Mapping[int, Answer], made: OwnInputs, workers: Workers

@@ -33,10 +33,10 @@ class Reservoir:
         copies = (array.copy() for array in arrays)
         self._batches.append((classes, self._rng.random(len(classes)), *copies))
         self._count += len(classes)
-        if self._count > 1.5 * self._room(place):
+        if self._count > 1.5 * self.room(place):
             self.sample(place)
 
-    def _room(self, place: Place) -> int:
+    def room(self, place: Place) -> int:
         return max(self._least_room, min(MAX_EXAMPLES, MAX_NUMBERS // place.width))
 
     def sample(self, place: Place) -> tuple[np.ndarray, Arrays]:
@@ -47,7 +47,7 @@ class Reservoir:
         # Each class keeps the examples whose random priorities rank first within it.
         order = np.lexsort((keys, labels))
         ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-        limit = fair_limit(np.unique_counts(labels).counts, self._room(place))
+        limit = fair_limit(np.unique_counts(labels).counts, self.room(place))
         chosen = order[ranks < max(1, limit)]
         chosen = chosen[np.argsort(keys[chosen])]
         pairs = zip(parts, place.shapes * 2, strict=False)  # The arrays may be given twice over.

@@ -33,7 +33,13 @@ class Traces:
 class Workers:
     """Sums over the processes that train one model. With one, each method returns its argument."""
 
-    several = False
+    # The number of this process, and how many there are.
+    rank = 0
+    count = 1
+
+    @property
+    def several(self) -> bool:
+        return self.count > 1
 
     def sum(self, array: Any) -> np.ndarray:
         return array
@@ -41,6 +47,18 @@ class Workers:
     def from_chief(self, array: np.ndarray) -> np.ndarray:
         """Returns the first worker's array, whose shape may differ from the others'."""
         return array
+
+    def gather(self, array: np.ndarray) -> np.ndarray:
+        """Joins all workers' arrays along the first axis, and pads the other axes with zeros."""
+        if not self.several:
+            return array
+        shapes = np.zeros((self.count, array.ndim))
+        shapes[self.rank] = array.shape
+        shapes = self.sum(shapes).astype(int)
+        joined = np.zeros((shapes[:, 0].sum(), *shapes[:, 1:].max(axis=0)))
+        start = shapes[: self.rank, 0].sum()
+        joined[start:][tuple(map(slice, array.shape))] = array
+        return self.sum(joined).astype(array.dtype)
 
 
 class Growing:
@@ -276,12 +294,6 @@ class Backend(abc.ABC):
     def workers(self, weight: keras.Variable) -> Workers:
         """Returns the processes that hold `weight`."""
 
-
-def one_process(count: int) -> Workers:
-    """Refuses several processes, each of which would record a memory of its own."""
-    if count > 1:
-        raise RuntimeError(
-            "Recording in several processes needs the TensorFlow backend and tf.distribute. Record "
-            "in one process, and load its file in the others."
-        )
-    return Workers()
+    def locally(self, model: keras.Layer) -> Context:
+        """Lets each of several processes run `model` on data of its own, outside a step."""
+        return contextlib.nullcontext()

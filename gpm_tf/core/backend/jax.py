@@ -10,6 +10,7 @@ import jax
 import keras
 import numpy as np
 from jax import numpy as jnp
+from jax.experimental import multihost_utils
 
 from gpm_tf.core.backend import base, internals
 from gpm_tf.core.backend.base import Context, F, Tensor
@@ -59,6 +60,32 @@ class Traces(base.Traces):
         self._stamped = False
 
 
+class Workers(base.Workers):
+    """Arrays travel as bytes, since JAX would round float64 to float32."""
+
+    def __init__(self) -> None:
+        self.rank = jax.process_index()
+        self.count = jax.process_count()
+
+    def sum(self, array: Any) -> np.ndarray:
+        array = np.asarray(array, np.float64)
+        if not array.size:
+            return array
+        gathered = multihost_utils.process_allgather(np.frombuffer(array.tobytes(), np.uint8))
+        return gathered.view(np.float64).sum(axis=0).reshape(array.shape)
+
+    def from_chief(self, array: np.ndarray) -> np.ndarray:
+        shape = array.shape
+        if shape:
+            shape = tuple(multihost_utils.broadcast_one_to_all(np.array(shape, np.int32)))
+        if array.shape != shape:
+            array = np.zeros(shape, array.dtype)
+        if not array.size:
+            return array
+        received = multihost_utils.broadcast_one_to_all(np.frombuffer(array.tobytes(), np.uint8))
+        return np.array(received, np.uint8).view(array.dtype).reshape(shape)
+
+
 class Growing(base.Growing):
     """A trace holds the array as a constant."""
 
@@ -94,6 +121,14 @@ class Jax(base.Backend):
         if isinstance(value, jax.core.Tracer):
             return value.to_concrete_value()
         return value
+
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        """All processes must call it for an array of which each holds only a part."""
+        array = internals.held_value(tensor) if isinstance(tensor, keras.Variable) else tensor
+        is_value = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+        if is_value and not array.is_fully_addressable and not array.is_fully_replicated:
+            tensor = multihost_utils.process_allgather(array, tiled=True)
+        return super().to_numpy(tensor)
 
     def constant(self, value: np.ndarray, beside: keras.Variable) -> Any:
         """Under model parallelism, a stack of matrices is split by rows, padded to equal parts."""
@@ -171,7 +206,21 @@ class Jax(base.Backend):
             model.make_train_function(force=True)
 
     def workers(self, weight: keras.Variable) -> base.Workers:
-        return base.one_process(jax.process_count())
+        return Workers() if jax.process_count() > 1 else base.Workers()
+
+    @contextlib.contextmanager
+    def locally(self, model: keras.Layer) -> Iterator[None]:
+        """Gives the variables whole copies for a while, as their arrays span all processes."""
+        with contextlib.ExitStack() as stack:
+            if jax.process_count() > 1:
+                stack.callback(
+                    keras.distribution.set_distribution, keras.distribution.distribution()
+                )
+                keras.distribution.set_distribution(None)
+                for variable in model.variables:
+                    copy = jnp.asarray(self.to_numpy(variable.value))
+                    stack.enter_context(internals.shadowed(variable, "_value", copy))
+            yield
 
 
 BACKEND = Jax()

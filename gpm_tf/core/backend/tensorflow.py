@@ -120,8 +120,13 @@ def _destroy(handle: Any) -> None:
 
 class Workers(base.Workers):
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self.several = True
         self._strategy = strategy
+        local = len(strategy.extended.worker_devices)
+        replicas = strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group
+        )
+        self.rank = int(strategy.experimental_local_results(replicas)[0]) // local
+        self.count = strategy.num_replicas_in_sync // local
 
     def sum(self, array: Any) -> np.ndarray:
         local = len(self._strategy.extended.worker_devices)
