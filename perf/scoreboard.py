@@ -91,6 +91,8 @@ def run_ours(job: Job, folder: pathlib.Path, way: str, scores: Scores) -> None:
 
 def steps_for(job: Job, scores: Scores, options: argparse.Namespace) -> list[Callable[[], None]]:
     """Returns what is left to run, with a step for each process."""
+    if job.most_seeds and scores.seed >= job.most_seeds:
+        return []
     rivals = [way for way in options.ways if way in ways.RIVALS and not scores.has(job, way)]
     ours = [
         way

@@ -21,6 +21,7 @@ COLUMNS = {
 
 def _runs(job: Job, way: str, seeds: Sequence[Scores]) -> list[Run]:
     """Returns a way's run for each seed, or none if any is missing. Extras have only the first."""
+    seeds = seeds[: job.most_seeds]
     if way in ways.EXTRAS:
         seeds = seeds[:1]
     if not all(scores.has(job, way) for scores in seeds):

@@ -48,6 +48,7 @@ class Job:
         pretrained: Whether the network has features before its first task.
         holds_backbone: Whether the rule is given the backbone before the first task.
         joint_like: Another job with the same examples, whose joint training is this one's too.
+        most_seeds: A costly job runs with fewer than the others.
         steps_per_call: Keras' `steps_per_execution`, which pays only for a small network.
     """
 
@@ -62,6 +63,7 @@ class Job:
     pretrained: bool = False
     holds_backbone: bool = False
     joint_like: str | None = None
+    most_seeds: int | None = None
     steps_per_call: int = 1
 
     is_classifier = True

@@ -246,6 +246,7 @@ class Downloaded(Photographs):
     settings: Settings = Settings(1e-3, 10)
     epochs: tuple[int, ...] = (10,)
     holds_backbone: bool = False
+    most_seeds: int | None = 1
     real_images: int = 0
 
     known_tasks = 1

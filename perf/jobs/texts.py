@@ -206,6 +206,7 @@ JOBS = [
     ),
     LanguageModel(
         name="distilgpt2",
+        most_seeds=1,
         title="Shakespeare, distilgpt2",
         files=("valid.txt", "input.txt"),
         settings=Settings(3e-3, 1),
