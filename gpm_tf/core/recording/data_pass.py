@@ -22,7 +22,7 @@ from gpm_tf.core.anchored.recorder import Recorder
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.anchored.tasks import Answer
 from gpm_tf.core.backend import backend, internals
-from gpm_tf.core.backend.base import Tensor, Workers
+from gpm_tf.core.backend.base import Pullback, Tensor, Workers
 from gpm_tf.core.messages import listed, warn
 from gpm_tf.core.privacy import tokens
 from gpm_tf.core.privacy.concealing import conceal
@@ -40,6 +40,8 @@ from gpm_tf.core.subspace import Moment, Statistics
 GRADIENTS = 16
 # One batch draws errors at most this many times.
 MAX_DRAWS = 8
+# If a gradient overflows in float16, the errors are multiplied by this.
+SHRINKING = 2**-10
 
 # An output's scores, its kind, the weight of its loss and its mask, as `outputs.errors` takes them.
 Scored = tuple[Tensor, str, float, np.ndarray | None]
@@ -103,6 +105,7 @@ class DataPass:
         self._sieve = Sieve(self.lookups, self._capture.run_quietly, seed)
         self._outputs: list[outputs.Output] | None = None
         self._chain = Chain(survey.model)
+        self._has_float16 = any(layer.compute_dtype == "float16" for layer in survey.layers)
 
     def read(self, batches: Iterator[Any], count: int | None, recorder: Recorder | None) -> None:
         """Reads the batches, whose `count` may be unknown, and shows each to the `recorder`."""
@@ -158,12 +161,23 @@ class DataPass:
         draws = min(MAX_DRAWS, math.ceil(GRADIENTS * size / max(1, positions * expected_batches)))
         for _ in range(draws):
             errors = [outputs.errors(*arguments, self._rng) for arguments in scored]
-            gradients = dict(zip(self._weights, pullback(errors), strict=True))
+            scaled, factor = self._pull_back(pullback, errors)
+            gradients = dict(zip(self._weights, scaled, strict=True))
             for target, gradient_sum in self._gradient_sums.items():
                 if gradients[id(target.site.kernel.variable)] is not None:
                     matrix = _assemble_gradient(target, gradients)
-                    gradient_sum.add(matrix, 1 / draws, rows.get(target, positions))
+                    gradient_sum.add(matrix, factor**-2 / draws, rows.get(target, positions))
         return predictions
+
+    def _pull_back(self, pullback: Pullback, errors: list[Tensor]) -> tuple[list[Tensor], float]:
+        """Returns the gradients times a factor that keeps them within float16, and that factor."""
+        gradients = pullback(errors)
+        if not self._has_float16:
+            return gradients, 1.0
+        arrays = (backend.to_numpy(gradient) for gradient in gradients if gradient is not None)
+        if all(np.isfinite(array).all() for array in arrays):
+            return gradients, 1.0
+        return pullback([error * SHRINKING for error in errors]), SHRINKING
 
     def _score(self, predictions: Any) -> list[Scored]:
         """Returns the scores of each output that has a gradient, and notes the `answers`."""
