@@ -16,7 +16,14 @@ from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.memory.reports import UpdateReport
 from gpm_tf.core.memory.state import Layers
 from gpm_tf.core.messages import warn
-from gpm_tf.core.recording.batches import Batches, Data, can_be_looked_at, is_stream, size_of
+from gpm_tf.core.recording.batches import (
+    Batches,
+    Data,
+    can_be_looked_at,
+    is_stream,
+    size_of,
+    to_host,
+)
 from gpm_tf.core.recording.capture import Capture
 from gpm_tf.core.recording.sums import rows_of
 from gpm_tf.core.subspace import Subspace
@@ -145,7 +152,7 @@ def read_first_batch(
 def _take_first_labels(y: Any, count: int) -> Any:
     if isinstance(y, list) and not hasattr(y[0], "shape"):  # It lists labels, and not outputs.
         y = np.asarray(y)
-    return keras.tree.map_structure(lambda labels: np.asarray(labels[:count]), y)
+    return keras.tree.map_structure(lambda labels: to_host(labels[:count]), y)
 
 
 def _measure_least_inside(model: keras.Model, bases: Bases, batch: Any) -> float:

@@ -216,7 +216,7 @@ class Batches:
             starts = self._find_starts(inputs)
             has_labels = with_labels and labels is not None
             if has_labels:
-                labels = np.asarray(labels)
+                labels = to_host(labels)
                 if len(labels) != starts.stop:
                     raise ValueError(f"There are {starts.stop} inputs and {len(labels)} labels.")
             for start in starts:
@@ -361,13 +361,20 @@ def _to_arrays(data: Any) -> Any:
     return data
 
 
+def to_host(values: Any) -> np.ndarray:
+    """Returns a NumPy array, also for a tensor on an accelerator."""
+    if keras.ops.is_tensor(values):
+        return backend.to_numpy(values)
+    return np.asarray(values)
+
+
 def _fit_to_inputs(model: keras.Layer, arrays: Any) -> Any:
     """Stacks a list of single examples, and refuses any other list of too many arrays."""
     wanted = _symbolic_inputs(model)
     if not isinstance(arrays, list | tuple) or not wanted or len(arrays) <= len(wanted):
         return arrays
     if len(wanted) == 1 and set(map(np.ndim, arrays)) == {len(wanted[0].shape) - 1}:
-        return np.stack(arrays)
+        return np.stack(list(map(to_host, arrays)))
     raise ValueError(
         f"The data is a list of {len(arrays)} items, and the model has {len(wanted)} inputs. Pass "
         "one array for each input, or a list of batches that each have all inputs."
