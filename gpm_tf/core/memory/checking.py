@@ -21,7 +21,8 @@ from gpm_tf.core.anchored.tasks import Answer, Task
 from gpm_tf.core.backend import internals
 from gpm_tf.core.memory.check import Check, Row
 from gpm_tf.core.memory.checking_at_head import HeadChecker, Unknown
-from gpm_tf.core.memory.live import LiveMemory, Slot
+from gpm_tf.core.memory.live import LiveMemory
+from gpm_tf.core.memory.slots import model_of
 from gpm_tf.core.memory.state import anchor_values, current
 from gpm_tf.core.recording.batches import Data
 
@@ -126,7 +127,7 @@ class Checker:
     def _find_recorded(self, entry: keras.Layer, answer: Answer) -> tuple[Chain | None, int]:
         """Returns a model that has the recorded layers themselves, and the output's number."""
         head = self._layers[answer.head]
-        last_model = getattr(Slot.of(head), "model", None)
+        last_model = model_of(head)
         if not self._has_recorded_layers:
             owners = self._live.roots[:1]
         elif internals.nodes_of(self._model):
