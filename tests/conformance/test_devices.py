@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from keras import layers as L
 
-from gpm_tf import GPMOptimizer
+from gpm_tf import GPMOptimizer, ProjectionMemory
 from gpm_tf.core.backend import backend
-from tests.helpers import BACKEND, low_rank, mlp, normal, outputs, python, train
+from tests.helpers import BACKEND, low_rank, mlp, normal, outputs, python, spikes, train
 
 only_jax = pytest.mark.skipif(BACKEND != "jax", reason="this is JAX's way to use devices")
 only_torch = pytest.mark.skipif(BACKEND != "torch", reason="these are PyTorch's settings")
@@ -129,6 +129,53 @@ def test_a_loop_within_autocast_keeps_the_old_outputs(rng):
     with torch.autocast("cpu"):
         train(model, optimizer, normal(rng, 64, 12), steps=10)
     np.testing.assert_allclose(outputs(model, old), before, atol=2e-5)
+
+
+@only_torch
+@pytest.mark.parametrize("rule", ["gpm", "anchored", "at the head"])
+def test_a_step_reads_no_more_numbers_from_its_device_than_a_plain_one(rng, rule):
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Reads(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += function is torch.ops.aten._local_scalar_dense.default
+            return function(*args, **(kwargs or {}))
+
+    counts = []
+    x, y = spikes(rng, 128, [0, 1])
+    x = x if rule == "at the head" else normal(rng, 128, 2, 4)
+    for is_protected in False, True:
+        layers = L.Conv1D(16, 1, activation="relu"), L.GlobalAveragePooling1D(), L.Dense(2)
+        model = keras.Sequential([keras.Input(x.shape[1:]), *layers])
+        optimizer = keras.optimizers.Adam(0.03)
+        if is_protected:
+            optimizer = GPMOptimizer(optimizer, rule=rule.replace("at the head", "anchored"))
+        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model.fit(x, y, epochs=4, verbose=0)
+        if is_protected:
+            report = optimizer.update_memory(model, x)
+            assert ("features drawn" in report.rehearsal) == (rule == "at the head")
+        model.fit(x, y, verbose=0)
+        batch = torch.tensor(x), torch.tensor(y)
+        with Reads() as reads:
+            for _ in range(20):
+                model.train_step(batch)
+        counts.append(reads.count)
+    assert counts[1] == counts[0]
+
+
+def test_large_inputs_are_recorded_under_float16(rng):
+    traces = []
+    x = rng.uniform(0, 5000, (512, 4)).astype("f4")
+    for policy in "float32", "mixed_float16":
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), L.Dense(2, dtype=policy)])
+        (memory := ProjectionMemory(rule="anchored")).update(model, x, outputs="regression")
+        traces.append(sum(memory.live.tasks[0].traces.values()))
+    assert traces[1] == pytest.approx(traces[0], rel=0.01)
 
 
 if __name__ == "__main__":

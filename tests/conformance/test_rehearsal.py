@@ -171,7 +171,7 @@ def measured(loss, kind, y, found, weights=None):
     model.compile("sgd", loss)
     batch = ops.convert_to_tensor(y), ops.convert_to_tensor(found), weights
     described = describe(model, batch[1], kind)
-    return LossScale(model.weights[0]).measure(model, described, batch, ops.convert_to_tensor(0))
+    return LossScale(model.weights[0]).measure(model, described, batch)
 
 
 def test_each_column_has_the_curvature_of_the_loss_where_the_model_is(rng):

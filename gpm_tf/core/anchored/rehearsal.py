@@ -104,7 +104,7 @@ class Rehearsal:
             self.holding.fill(records, weights.rehearsal, in_refit)
         values = [weights.pull_share, *(output_weights[held.answer.key] for held in self._held)]
         if self._weights is None:  # Within a replica's step, an assignment would miss the others.
-            self._weights = backend.variable(np.array(values, np.float32), self.model.weights[0])
+            self._weights = backend.schedule(np.array(values, np.float32), self.model.weights[0])
         else:
             self._weights.assign(np.array(values, np.float32))
 

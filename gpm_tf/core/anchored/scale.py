@@ -58,6 +58,7 @@ class LossScale:
         state: `[3, SLOTS + 1]`, with a column for each slot. Its rows have the loss's sum, the
             divergence's sum, and the value for `Scales.columns`. The last column has the overall
             scale, and below it the number of measurements.
+        steps: The number of steps since the last `restart`.
     """
 
     def __init__(self, beside: keras.Variable) -> None:
@@ -65,6 +66,7 @@ class LossScale:
         self._start[2, :SLOTS] = 1  # Each column's scale.
         self._start[0, SLOTS] = 1  # The overall scale.
         self.state = backend.variable(self._start, beside)
+        self.steps = backend.schedule(np.zeros(1, np.float32), beside)
 
     def read(self) -> Tensor:
         """Returns the overall scale."""
@@ -72,9 +74,15 @@ class LossScale:
 
     def restart(self) -> None:
         self.state.assign(self._start)
+        self.steps.assign(np.zeros(1, np.float32))
+
+    def count_step(self) -> None:
+        """After the first `PERIOD` steps the count goes in a circle, so float32 holds it."""
+        steps = backend.read(self.steps)
+        self.steps.assign(steps + 1 - PERIOD * (steps // (2 * PERIOD - 1)))
 
     def measure(
-        self, model: keras.Model, described: Sequence[Output], batch: tuple[Any, ...], step: Tensor
+        self, model: keras.Model, described: Sequence[Output], batch: tuple[Any, ...]
     ) -> Scales:
         """Takes in a batch of labels, outputs and sample weights, if that is due."""
         slots = _assign_slots(described, tree.flatten(batch[1]))
@@ -88,8 +96,7 @@ class LossScale:
             self.state.assign(ops.where(ops.all(ops.isfinite(updated)), updated, state))
 
         if slots and internals.loss_function(model) is not None:
-            is_due = (backend.read(self.state)[1, SLOTS] < PERIOD) | (step % PERIOD == 0)
-            backend.when(is_due, probe, [self.state])
+            backend.when(backend.read(self.steps)[0] <= PERIOD, probe, [self.state])
         state = backend.snapshot(self.state)
         return Scales(state[0, SLOTS], {index: state[2, part] for index, part in slots.items()})
 
@@ -146,7 +153,8 @@ def _choose_segment(
     if count > 1:
         rows = math.prod(ops.shape(value)[:-1])
         moving = (ops.arange(rows, dtype="int32") + turn * (rows | 1)) % count
-        change = change * ops.reshape(ops.one_hot(moving, count), ops.shape(value))
+        is_moving = moving[:, None] == ops.arange(count, dtype="int32")
+        change = ops.where(ops.reshape(is_moving, ops.shape(value)), change, 0)
     return value, value + change
 
 

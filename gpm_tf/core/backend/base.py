@@ -157,6 +157,14 @@ class Backend(abc.ABC):
             # PyTorch would share the array's memory, and an assignment would then change both.
             return keras.Variable(value.copy(), dtype=value.dtype.name, **options)
 
+    def schedule(self, value: np.ndarray, beside: keras.Variable) -> Any:
+        """As `variable`, for a few numbers that decide what a step does.
+
+        An eager backend keeps them on the host, so that a step never waits for its device. `read`
+        then gives a NumPy array, so compute conditions with operators, and not with `keras.ops`.
+        """
+        return self.variable(value, beside)
+
     def constant(self, value: np.ndarray, beside: keras.Variable) -> Any:
         """As `variable`, for an array that steps only `read`. Devices may each hold a part."""
         return self.variable(value, beside)

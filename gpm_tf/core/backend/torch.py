@@ -117,8 +117,26 @@ class Growing(base.Growing):
         return bool(torch.compiler.is_exporting())
 
 
+class _OnHost:
+    """See `Backend.schedule`."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self.assign(value)
+
+    def assign(self, value: Any) -> None:
+        self.value = np.array(value, np.float32)
+
+
 class Torch(base.Backend):
     Growing = Growing
+
+    def schedule(self, value: np.ndarray, beside: keras.Variable) -> Any:
+        return _OnHost(value)
+
+    def read(self, variable: Any) -> Tensor:
+        if isinstance(variable, _OnHost):
+            return variable.value
+        return super().read(variable)
 
     def snapshot(self, variable: Any) -> Tensor:
         return self.read(variable).detach().clone()

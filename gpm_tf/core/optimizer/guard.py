@@ -253,8 +253,8 @@ class Guard:
         marker = backend.variable(np.zeros((0, self.live.shape_version), np.float32), beside)
         state = [marker, *self.live.variables]
         if plan.pull:
-            state.append(prepared.rehearser.loss_scale(beside).state)
-            state.extend(plan.pull.state)
+            loss_scale = prepared.rehearser.loss_scale(beside)
+            state.extend([loss_scale.state, loss_scale.steps, *plan.pull.state])
         if rehearsal:
             state.extend(rehearsal.variables)
         return state + [copy.variable for copy in prepared.copies]

@@ -85,7 +85,7 @@ class Pull:
         # For each sampled entry, a decaying sum of its moves and one of its gradients.
         self._averages = backend.variable(np.zeros((len(owners), 2), np.float32), beside)
         # The number of steps that wait for a pull, and the number of all steps.
-        self._counts = backend.variable(np.zeros(2, np.float32), beside)
+        self._counts = backend.schedule(np.zeros(2, np.float32), beside)
         self._weights = backend.variable(self._list_by_variable(weights), beside)
         self.state = [self._averages, self._counts, self._weights]
 
@@ -133,10 +133,11 @@ class Pull:
         if longest_interval == 1:
             self._pull()
             return
-        interval = float(self.interval)
+        waiting = counts[0]
+        is_due = (waiting >= longest_interval) | (waiting * RAMP >= counts[1])
         if share is not None:
-            interval = ops.where(share < SLIGHT_SHARE, float(self._longer_interval), interval)
-        self._pull_if(counts[0] >= ops.minimum(interval, counts[1] / RAMP))
+            is_due = is_due | ((waiting >= self.interval) & (share >= SLIGHT_SHARE))
+        self._pull_if(is_due)
 
     def settle(self) -> None:
         """Pulls for the steps that are still waiting.
@@ -185,9 +186,9 @@ class Pull:
         # A sample may miss the few entries that had a gradient, as in an embedding.
         rates = ops.where(pushes > 0, rates, ops.max(rates)) * backend.read(self._weights)
         counts = backend.read(self._counts)
-        gains = dict(zip(self.variables, ops.unstack(counts[0] * rates), strict=True))
+        gains = dict(zip(self.variables, ops.unstack(rates * counts[0]), strict=True))
         for stack in self._stacks:
             pull_factors(stack, gains)
         for matrix in self._matrices:
             matrix.pull(gains)
-        self._counts.assign(ops.stack([0 * counts[0], counts[1]]))
+        self._counts.assign(counts * np.array([0, 1], np.float32))

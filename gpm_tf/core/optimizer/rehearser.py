@@ -143,7 +143,7 @@ class Rehearser:
             # This comes first, as it reads the step's own forward pass.
             at_head = holding.in_fit(x, batch, step) if holding else None
             with backend.in_step():
-                scales = loss_scale.measure(model, descriptions, batch, step)
+                scales = loss_scale.measure(model, descriptions, batch)
             measured = backend.snapshot(loss_scale.state)
             if rehearsal:
                 term = rehearsal.term(descriptions, x, batch_size, step, scales)
@@ -197,6 +197,7 @@ class Rehearser:
             scale = note.scale
         elif self._scale:
             scale = self._scale.read()
+            self._scale.count_step()
         if note.rehearsal is None:
             return scale, None, None
         return scale, note.rehearsal.pull_share, max(1.0, self._live.anchoring.strength)

@@ -52,7 +52,7 @@ class Holding:
         self.old_classes = old_classes
         self._anchors = anchors
         self._weight: Any = None
-        self._scarcity = backend.variable(np.ones(1, np.float32), tap.chain.model.weights[0])
+        self._scarcity = backend.schedule(np.ones(1, np.float32), tap.chain.model.weights[0])
 
     @classmethod
     def of(

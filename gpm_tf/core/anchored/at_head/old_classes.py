@@ -95,8 +95,8 @@ class OldClasses:
         labels = ops.cast(batch[:, -2], "int32")
         weights = batch[:, -1]
         logits = self.classifier.by_class(self.classifier.scores(features))
-        targets = ops.one_hot(labels, self.classifier.classes)
-        return -ops.mean(weights * ops.sum(targets * ops.log_softmax(logits), axis=1))
+        is_label = labels[:, None] == ops.arange(self.classifier.classes, dtype="int32")
+        return -ops.mean(weights * ops.sum(ops.where(is_label, ops.log_softmax(logits), 0), axis=1))
 
     def drift(self) -> Drift | None:
         """Returns how the features have moved, as the `recent` steps show."""
