@@ -242,7 +242,7 @@ def _load_state(
     if not inner_path and (not failed or options.get("skip_mismatch")):
         carrying.after_loading(saveable, weights_store, from_config=saveable in _FROM_CONFIG)
         _FROM_CONFIG.discard(saveable)
-        keras_methods.loaded(saveable)
+        keras_methods.restore_heads(saveable)
     return result
 
 

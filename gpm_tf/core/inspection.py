@@ -21,9 +21,9 @@ from gpm_tf.core.anchored import stand_ins, tasks
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.memory.check import Check
 from gpm_tf.core.memory.live import LiveMemory
-from gpm_tf.core.memory.reports import SATURATED, table
-from gpm_tf.core.memory.state import BoundLayer, Layers, current
-from gpm_tf.core.messages import named
+from gpm_tf.core.memory.reports import SATURATED, format_table
+from gpm_tf.core.memory.state import BoundLayer, Layers, reported_layers
+from gpm_tf.core.messages import name_variables
 from gpm_tf.core.subspace import MatrixMemory, Moment, Subspace
 from gpm_tf.core.subspace.span import HARD_ODDS
 
@@ -49,12 +49,12 @@ def subspace_of(layers: Layers, kernel: keras.Variable) -> Subspace:
             if key in keys[: len(site.parts)]:
                 return matrix.directions
             if site.lora and key in keys:
-                inputs = matrix.directions.restricted(slice(site.kernel.dim))
+                inputs = matrix.directions.restrict(slice(site.kernel.dim))
                 if key == backend.key(site.lora.down.variable):
                     return inputs
                 return _map_through_down_factor(site.lora, inputs)
     advice = "`summary()` shows its treatment" if layers else "call `update_memory` first"
-    raise ValueError(f"'{named([kernel])}' has no basis: {advice}.")
+    raise ValueError(f"'{name_variables([kernel])}' has no basis: {advice}.")
 
 
 def columns(subspace: Subspace) -> Any:
@@ -87,7 +87,7 @@ def sizes(live: LiveMemory) -> tuple[int, int]:
     for task in live.tasks:
         if task.held_out:
             statistics.extend(task.held_out.stored)
-    for bound in current(live.layers):
+    for bound in reported_layers(live.layers):
         for matrix in bound.memory.matrices.values():
             protection.extend(matrix.arrays)
             if matrix.history:
@@ -103,7 +103,9 @@ def _count_bytes(arrays: list[np.ndarray]) -> int:
 def summary(live: LiveMemory, models: Sequence[keras.Layer]) -> str:
     """Lists every recorded weight, then the weights of `models` that have no record."""
     strength = live.anchoring.strength
-    rows = [row for bound in current(live.layers) for row in _describe_weights(bound, strength)]
+    rows = [
+        row for bound in reported_layers(live.layers) for row in _describe_weights(bound, strength)
+    ]
     paths = {key: path for model in models for key, path in layer_paths(model).items()}
     reason = "new since the last update" if live.tasks else "no memory yet"
     for layer in weighted_layers(*models):
@@ -112,7 +114,7 @@ def summary(live: LiveMemory, models: Sequence[keras.Layer]) -> str:
                 rows.append((f"{paths[id(layer)]}/{key}", "free", reason))
     basis_bytes, statistics_bytes = sizes(live)
     sections = [
-        table(("Weight", "Treatment", "Why"), rows),
+        format_table(("Weight", "Treatment", "Why"), rows),
         stand_ins.describe(tasks.rows_of(live.tasks)),
         f"Tasks recorded: {len(live.tasks)}. Bases: {basis_bytes:,} bytes. "
         f"Statistics: {statistics_bytes:,} bytes.",
@@ -212,7 +214,7 @@ def draw(layers: Layers, check: Check | None) -> Figure:
 def _collect_rows(layers: Layers) -> list[_Row]:
     rows = []
     spectra: dict[int, np.ndarray | None] = {}
-    for bound in current(layers):
+    for bound in reported_layers(layers):
         for site, matrix in bound.sites():
             if matrix.is_vector:
                 continue

@@ -31,7 +31,7 @@ def warn(message: str) -> None:
     warnings.warn(message, ProtectionWarning, stacklevel=3)
 
 
-def listed(names: list[str], limit: int = 8) -> str:
+def join_names(names: list[str], limit: int = 8) -> str:
     """Joins names for a message, shortening a long list."""
     text = ", ".join(names[:limit])
     if len(names) > limit:
@@ -39,9 +39,9 @@ def listed(names: list[str], limit: int = 8) -> str:
     return text
 
 
-def named(variables: Iterable[Any]) -> str:
+def name_variables(variables: Iterable[Any]) -> str:
     """Names a few variables for a message."""
-    return listed([getattr(variable, "path", variable.name) for variable in variables], 3)
+    return join_names([getattr(variable, "path", variable.name) for variable in variables], 3)
 
 
 def progress(

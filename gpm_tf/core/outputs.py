@@ -136,14 +136,14 @@ def _weigh_losses(losses: list[Any], loss_weights: list[Any]) -> tuple[list[floa
     return relative_weights, trained
 
 
-def of_graph(model: keras.Layer) -> list[Output]:
+def describe_graph(model: keras.Layer) -> list[Output]:
     """Describes the outputs of a Functional or Sequential model. Those of any other are unknown."""
     if not internals.nodes_of(model):
         return []
     return describe(model, internals.graph_ends(model)[1], None)
 
 
-def labels_of(y: Any, outputs: Sequence[Output], count: int) -> list[Any]:
+def match_labels(y: Any, outputs: Sequence[Output], count: int) -> list[Any]:
     """Returns the labels of each of `count` outputs, or `None` where they cannot be matched."""
     if isinstance(y, Mapping):
         labels = [y.get(output.name) for output in outputs]
@@ -233,7 +233,7 @@ def from_scores(values: Tensor, kind: str) -> Tensor:
     return values
 
 
-def above_the_clip(probabilities: Tensor) -> Tensor:
+def lift_clipped_probabilities(probabilities: Tensor) -> Tensor:
     """Scales up the probabilities that Keras' cross-entropy would clip, and so give no gradient.
 
     A constant factor leaves the gradient of a logarithm as it is.
@@ -250,7 +250,7 @@ def above_the_clip(probabilities: Tensor) -> Tensor:
     return raised
 
 
-def errors(
+def draw_output_gradients(
     values: Tensor, kind: str, weight: float, mask: np.ndarray | None, rng: np.random.Generator
 ) -> Tensor:
     """Draws errors for `scores`, such that a sum over batches stands for a sum over examples.

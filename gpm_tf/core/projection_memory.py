@@ -27,7 +27,7 @@ from gpm_tf.core.memory import (
 from gpm_tf.core.memory.check import Check
 from gpm_tf.core.memory.live import LiveMemory, memories_in
 from gpm_tf.core.memory.slots import Slot
-from gpm_tf.core.memory.state import LayerMemory, anchor_values, current, named_matrices
+from gpm_tf.core.memory.state import LayerMemory, anchor_values, named_matrices, reported_layers
 from gpm_tf.core.messages import warn
 from gpm_tf.core.outputs import Kinds
 from gpm_tf.core.recording import threads
@@ -112,7 +112,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         """The non-trainable variables that hold the bases, and any anchors."""
         by_array = {
             id(array): self.live.hold(bound.layer.weights[0])(array)
-            for bound in current(self.live.layers)
+            for bound in reported_layers(self.live.layers)
             for matrix in bound.memory.matrices.values()
             for array in matrix.arrays
             if array.ndim == 3 or array is matrix.subspace.basis
@@ -223,10 +223,10 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         live = self.live
         if live.waiting:
             binding.attach(live, model)
-        old_layers = widening.with_widened(live.layers, model)
-        old_tasks = widening.with_new_columns(live.tasks, old_layers, [model])
+        old_layers = widening.add_widened_layers(live.layers, model)
+        old_tasks = widening.widen_stand_ins(live.tasks, old_layers, [model])
         # A recording knows a layer by its id, and not by its name in the memory.
-        ids = {bound.memory.name: str(id(bound.layer)) for bound in current(old_layers)}
+        ids = {bound.memory.name: str(id(bound.layer)) for bound in reported_layers(old_layers)}
         tasks_by_ids = tuple(task.on_layers(ids) for task in old_tasks)
         with backend.locally(model):
             recordings = record(
@@ -278,7 +278,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             ValueError: There is no such task, or it was recorded under another rule.
         """
         live = self.live
-        layers, records = forgetting.without(live.layers, live.tasks, name)
+        layers, records = forgetting.forget_task(live.layers, live.tasks, name)
         live.commit(layers, records, live.roots)
 
     def check_arguments(self, model: keras.Layer, threshold: Any = None, **options: Any) -> None:
@@ -335,7 +335,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             ValueError: The memory was recorded with `keep_statistics=False`.
         """
         drifts = {}
-        for bound in current(self.live.layers):
+        for bound in reported_layers(self.live.layers):
             for name, drift in bound.drifts().items():
                 if drift is None:
                     raise self._explain_missing_statistics(
@@ -444,7 +444,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
             raise ValueError(f"`model` must be a built Keras model. Received: {model!r}")
         snapshot = stores.read(path)
         memory = cls()
-        placed = matching.matched(snapshot, [model], skip_missing)
+        placed = matching.match_and_place(snapshot, [model], skip_missing)
         memory.live.restore(snapshot, placed, [model])
         binding.bind_if_free(memory.live, model)
         memory.live.note_saved()
@@ -467,7 +467,7 @@ class ProjectionMemory(backend.Checkpointed):  # type: ignore[name-defined]
         self.restore(base64.b64decode(string_value))
 
     def _list_memories(self) -> list[LayerMemory]:
-        return [bound.memory for bound in current(self.live.layers)]
+        return [bound.memory for bound in reported_layers(self.live.layers)]
 
     def _explain_missing_statistics(self, memory: LayerMemory, matrix: MatrixMemory) -> ValueError:
         if matrix.curvature:

@@ -43,7 +43,7 @@ class CovarianceRule(ScaledRule):
         if span.lookup:
             odds += scale * moment.values * span.basis
             return dataclasses.replace(span, importance=odds / (1 + odds))
-        basis = span.polished()
+        basis = span.polish()
         inside = scale[:, None, None] * (basis.mT @ moment.times(basis))
         inside += odds[:, :, None] * np.eye(odds.shape[1])
         return span.along(inside)

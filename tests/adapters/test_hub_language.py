@@ -26,9 +26,9 @@ def test_a_cache_from_one_prompt_changes_no_text(monkeypatch):
     model.set_weights(
         [20 * weight if weight.ndim > 1 else weight for weight in model.get_weights()]
     )
-    found = writing.own_samples(model, 0)["token_ids"]
+    found = writing.write_texts(model, 0)["token_ids"]
     monkeypatch.setattr(internals, "one_prompt", lambda model: contextlib.nullcontext())
-    np.testing.assert_array_equal(found, writing.own_samples(model, 0)["token_ids"])
+    np.testing.assert_array_equal(found, writing.write_texts(model, 0)["token_ids"])
     assert len(np.unique(found[:, 1])) > 2
 
 
@@ -36,7 +36,7 @@ def test_writing_leaves_the_model_s_own_generation_alone():
     model = M.GPT2CausalLM(TINY["gpt2"]())
     model.compile(sampler="greedy")
     prompt = {"token_ids": np.ones((2, 6), "int32"), "padding_mask": np.arange(6) < [[1], [1]]}
-    writing.own_samples(model, 0)
+    writing.write_texts(model, 0)
     if keras.backend.backend() == "tensorflow":
         assert "generate_function" not in model._trackable_children()
     first, second = model.generate(prompt, stop_token_ids=None)["token_ids"]

@@ -13,7 +13,7 @@ from gpm_tf.core.anchored.reservoir import Reservoir
 from gpm_tf.core.anchored.stand_ins import Leaf, Place
 from gpm_tf.core.privacy.ids import Ids
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES
-from gpm_tf.core.privacy.screening import screened
+from gpm_tf.core.privacy.screening import find_unexposed
 from tests.helpers import ROOT
 
 
@@ -21,7 +21,7 @@ def fitted(rows, dtype="float32", known=()):
     place, rng = Place("", (Leaf(rows.shape[1:], dtype),), "0"), np.random.default_rng(0)
     conceal = functools.partial(Ids(list(known)).conceal, rng=rng)
     encoding = Encoding(place, (rows.astype(place.leaves[0].storage),), conceal, bool(known))
-    strata = [(screened(encoding.rows), 1.0)]
+    strata = [(find_unexposed(encoding.rows), 1.0)]
     return encoding, gaussians.fit(encoding.rows, encoding.gaps, encoding.columns, strata, rng)
 
 

@@ -157,7 +157,7 @@ def test_other_settings_earlier_stand_ins_become_rows_once_they_stop_serving(
     model, y = classifier(), np.arange(128) % 2
     tasks = (normal(rng, 128, 64, 4) / 4 + np.eye(4, dtype="f4")[y][:, None], y), tasks[1]
     assert "rows of features" not in learn(model, tasks[0], keep=4).rehearsal
-    monkeypatch.setattr(choosing, "needs_it", lambda *args, **kwargs: True)
+    monkeypatch.setattr(choosing, "needs_head_rehearsal", lambda *args, **kwargs: True)
     learn(model, tasks[1])
     first = model.optimizer.memory.live.tasks[0]
     assert first.features and [rows.origin for rows in first.stand_ins] == ["kept"]

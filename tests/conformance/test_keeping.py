@@ -12,7 +12,7 @@ from keras import layers as L
 import gpm_tf
 from gpm_tf import AnchoredRule, GPMOptimizer, ScaledRule
 from gpm_tf.core.memory import freezing
-from gpm_tf.core.outputs import of_graph
+from gpm_tf.core.outputs import describe_graph
 from tests.helpers import normal, outputs
 
 pytestmark = pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
@@ -85,7 +85,7 @@ def test_the_names_of_a_users_functions_do_not_decide_what_an_output_is(name):
     for activation, kind in ("softmax", "probabilities"), (function, "regression"):
         model = keras.Sequential([keras.Input((4,)), L.Dense(3, activation)])
         model.compile("sgd", function)
-        assert [output.kind for output in of_graph(model)] == [kind]
+        assert [output.kind for output in describe_graph(model)] == [kind]
 
 
 def test_a_users_function_with_keras_hubs_name_saves_the_stand_ins(rng, tmp_path):

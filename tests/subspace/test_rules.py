@@ -80,7 +80,7 @@ def test_a_lookup_table_has_an_importance_per_row():
 
 def test_with_a_fixed_bias_the_kernel_is_held_by_its_own_block_of_the_moment():
     (x,) = tasks_of(0, 1, 20)
-    part = grow(CovarianceRule(0.5), [x], 1.0).restricted(slice(0, -1))
+    part = grow(CovarianceRule(0.5), [x], 1.0).restrict(slice(0, -1))
     expected = np.linalg.inv(np.eye(7) + 16 * x[:, :7].T @ x[:, :7] / np.sum(x**2))
     np.testing.assert_allclose(matrix_of(Projector(part, tf.constant)), expected, atol=1e-4)
 

@@ -11,7 +11,7 @@ from keras import ops
 
 from gpm_tf.core.adapters import lora
 from gpm_tf.core.adapters.base import Adapter, Call
-from gpm_tf.core.adapters.layers import start_with, weighted_layers
+from gpm_tf.core.adapters.layers import assign_old_entries, weighted_layers
 from gpm_tf.core.adapters.sites import Part, Site
 from gpm_tf.core.backend import backend, internals
 
@@ -20,7 +20,7 @@ def has_preprocessor(model: keras.Layer) -> bool:
     return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", None) is not None
 
 
-def preprocessed(model: keras.Layer, inputs: Any) -> Any:
+def preprocess(model: keras.Layer, inputs: Any) -> Any:
     """Sends raw strings or images through a task's preprocessor, as its `fit` does."""
     if not has_preprocessor(model):
         return inputs
@@ -37,7 +37,7 @@ def made_up_samples(model: Any) -> Any:
     return np.linspace(0, 255, 2 * 32 * 32 * 3, dtype=np.float32).reshape(2, 32, 32, 3)
 
 
-def preprocessing(model: Any) -> Any:
+def get_preprocessor_config(model: Any) -> Any:
     """Returns a task's preprocessor as a config without names, so that two can be compared."""
     if not has_preprocessor(model):
         return None
@@ -64,8 +64,8 @@ def with_vocabulary(model: Any, size: int) -> keras.Model:
     """
     backbone = getattr(model, "backbone", model)
     wide = type(backbone).from_config(backbone.get_config() | {"vocabulary_size": size})
-    if setup := lora.setup_of(backbone):
-        lora.set_up(wide, setup)
+    if setup := lora.describe_setup(backbone):
+        lora.apply_setup(wide, setup)
     if backbone is not model:
         parts = {"backbone": wide, "preprocessor": model.preprocessor}
         wide = type(model).from_config(model.get_config() | parts)
@@ -74,7 +74,7 @@ def with_vocabulary(model: Any, size: int) -> keras.Model:
         old_weights = internals.own_weights(old_layer).values()
         new_weights = internals.own_weights(new_layer).values()
         for old_weight, new_weight in zip(old_weights, new_weights, strict=True):
-            start_with(new_weight, backend.to_numpy(old_weight))
+            assign_old_entries(new_weight, backend.to_numpy(old_weight))
             new_weight.trainable = old_weight.trainable
     return wide
 

@@ -101,7 +101,7 @@ def old_entries(
     return mask
 
 
-def start_with(
+def assign_old_entries(
     weight: keras.Variable, values: np.ndarray, is_old: np.ndarray | None = None
 ) -> None:
     """Assigns the `old_entries` of a weight, which may be larger than `values`."""

@@ -62,7 +62,7 @@ def mergeable_layers(model: keras.Layer) -> list[keras.Layer]:
     return layers
 
 
-def merged(layer: keras.Layer) -> np.ndarray:
+def compute_merged_weight(layer: keras.Layer) -> np.ndarray:
     """Returns the layer's weight with the product of its factors added."""
     weight, down, up = map(backend.to_numpy, factors_of(layer))
     return weight + layer.lora_alpha / layer.lora_rank * (down @ up).reshape(weight.shape)
@@ -76,7 +76,9 @@ def values_for(layer: keras.Layer, twin: keras.Layer) -> dict[int, Any]:
         if "lora_" in key:
             values[id(weight)] = keras.ops.zeros(weight.shape, weight.dtype)
         elif _has_lora(twin) and twin_weights[key] is factors_of(twin)[0]:
-            values[id(weight)] = keras.ops.convert_to_tensor(merged(twin), weight.dtype)
+            values[id(weight)] = keras.ops.convert_to_tensor(
+                compute_merged_weight(twin), weight.dtype
+            )
         else:
             values[id(weight)] = backend.read(twin_weights[key])
     return values
@@ -92,11 +94,11 @@ def restart(layer: keras.Layer) -> None:
 
 def fold(layer: keras.Layer) -> None:
     """Adds the product of the factors to the weight, and starts fresh ones."""
-    factors_of(layer)[0].assign(merged(layer))
+    factors_of(layer)[0].assign(compute_merged_weight(layer))
     restart(layer)
 
 
-def is_dead(layer: keras.Layer) -> bool:
+def has_zero_factors(layer: keras.Layer) -> bool:
     """Whether both factors are zero, so that neither gets a gradient.
 
     Keras saves the factors merged into the weight, and loads them as zeros.
@@ -106,7 +108,7 @@ def is_dead(layer: keras.Layer) -> bool:
     return not any(backend.to_numpy(factor).any() for factor in factors_of(layer)[1:])
 
 
-def setup_of(backbone: keras.Layer) -> dict[str, Any] | None:
+def describe_setup(backbone: keras.Layer) -> dict[str, Any] | None:
     """Returns what a KerasHub backbone's `enable_lora` has done, which its config does not hold."""
     rank = internals.lora_rank_of(backbone)
     if rank is None:
@@ -117,8 +119,8 @@ def setup_of(backbone: keras.Layer) -> dict[str, Any] | None:
     return {"rank": int(rank), "names": sorted(names), "trainable": trainable}
 
 
-def set_up(backbone: Any, setup: dict[str, Any]) -> None:
-    """Enables LoRA as `setup_of` described it, on a backbone that was made from its config."""
+def apply_setup(backbone: Any, setup: dict[str, Any]) -> None:
+    """Enables LoRA from what `describe_setup` gave, on a backbone made from its config."""
     layers = internals.all_layers(backbone)
     if not any(map(_has_lora, layers)):
         backbone.enable_lora(setup["rank"], setup["names"])

@@ -25,13 +25,13 @@ def _compute_checksum(tokens: list[Any]) -> int:
     return zlib.crc32("\0".join(map(str, tokens)).encode(errors="replace"))
 
 
-def identified(model: keras.Layer) -> tuple[tuple[int, int], ...]:
+def fingerprint(model: keras.Layer) -> tuple[tuple[int, int], ...]:
     """Returns the size and the checksum of each vocabulary."""
     vocabularies = (layer.get_vocabulary() for layer in lookups(model))
     return tuple((len(tokens), _compute_checksum(tokens)) for tokens in vocabularies)
 
 
-def out_of_order(model: keras.Layer, recorded: tuple[tuple[int, int], ...]) -> keras.Layer | None:
+def find_reordered(model: keras.Layer, recorded: tuple[tuple[int, int], ...]) -> keras.Layer | None:
     """Returns a layer whose vocabulary begins with none of the `recorded` ones, if any."""
     if not recorded:
         return None
@@ -46,7 +46,7 @@ def out_of_order(model: keras.Layer, recorded: tuple[tuple[int, int], ...]) -> k
 
 
 def check_order(model: keras.Layer, recorded: tuple[tuple[int, int], ...]) -> None:
-    layer = out_of_order(model, recorded)
+    layer = find_reordered(model, recorded)
     if layer is not None:
         raise ValueError(
             f"The vocabulary of '{layer.name}' is not in the order that the memory recorded, "
@@ -54,7 +54,7 @@ def check_order(model: keras.Layer, recorded: tuple[tuple[int, int], ...]) -> No
         )
 
 
-def grown(layer: Any, tokens: Iterable[Any]) -> Any:
+def add_tokens(layer: Any, tokens: Iterable[Any]) -> Any:
     """Returns a copy of a lookup layer that also knows `tokens`. Known ones keep their numbers.
 
     A `TextVectorization` takes `tokens` as texts, and learns their words.

@@ -34,7 +34,7 @@ def unknown(doubt: str) -> Change:
     return Change(math.nan, doubt=doubt)
 
 
-def between(then: np.ndarray, now: np.ndarray, answer: Answer, has_classes: bool = True) -> Change:
+def compare(then: np.ndarray, now: np.ndarray, answer: Answer, has_classes: bool = True) -> Change:
     """Compares decisions. Outputs that were added since `then` do not count.
 
     A language model has too many tokens to judge each, and so `has_classes` is False for it.
@@ -52,14 +52,14 @@ def between(then: np.ndarray, now: np.ndarray, answer: Answer, has_classes: bool
         return Change(float(has_changed.mean()))
     if is_multi_label(then, answer):
         by_class = _by_label(then, has_changed)
-        missing = [label for label in answer.own if label < then.shape[-1]]
+        missing = [label for label in answer.all_classes if label < then.shape[-1]]
         missing = [label for label in missing if not then[..., label].any()]
     else:
         present, counts = np.unique_counts(then.astype(int))
         fewest: float = min(FEWEST_DECISIONS, int(counts.max()))
-        if answer.own:  # A few decisions for any other class were mistakes.
+        if answer.all_classes:  # A few decisions for any other class were mistakes.
             fewest = objective.TUNING.rare_below * float(counts @ counts / counts.sum())
-        judged = sorted({*answer.own, *present[counts >= fewest].tolist()})
+        judged = sorted({*answer.all_classes, *present[counts >= fewest].tolist()})
         by_class = {
             label: float(has_changed[then == label].mean()) for label in judged if label in present
         }

@@ -11,7 +11,7 @@ import scipy.special
 
 from gpm_tf.core.anchored.stand_ins import apportion, interleave
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
-from gpm_tf.core.privacy.screening import column_units, screened
+from gpm_tf.core.privacy.screening import column_units, find_unexposed
 
 # A task has a group for each so many examples. Larger groups cost accuracy on the validation set
 # of ETTh1, and smaller ones hide examples less.
@@ -152,7 +152,7 @@ def fit(
         for group in cluster(rows[indices] / unit, size, rng):
             shares.append(share * len(group) / len(indices))
             members = indices[group]
-            members = members[screened(rows[members])]
+            members = members[find_unexposed(rows[members])]
             values = np.where(is_rare, usual, rows[members])
             table = np.sort(values[:, columns.discrete], axis=0).T
             moments = estimate_moments(values, unit, rng)

@@ -125,7 +125,7 @@ def _black_and_white(model: keras.Model) -> np.ndarray:
     """Returns a black image and a white one, after any preprocessor."""
     shape = [size or USUAL_SIZE for size in model.inputs[0].shape[1:]]
     images = np.stack([np.zeros(shape, np.float32), np.full(shape, 255, np.float32)])
-    return backend.to_numpy(hub.preprocessed(model, backend.to_tensor(images)))
+    return backend.to_numpy(hub.preprocess(model, backend.to_tensor(images)))
 
 
 def _pixel_range(model: keras.Model, run: Any, images: np.ndarray) -> np.ndarray:

@@ -24,9 +24,9 @@ def _mark_held_out(rows: StandIns, count: int, held: Sequence[Answer]) -> np.nda
     """Marks the first `count` rows, and up to half of a class that is scarce among those."""
     is_held_out = np.arange(len(rows)) < count
     for answer in held:
-        if answer.own and rows.scores and answer.key in rows.scores:
+        if answer.all_classes and rows.scores and answer.key in rows.scores:
             decisions = answers.decisions(rows.scores[answer.key], answer.kind)
-            for label in answer.own:
+            for label in answer.all_classes:
                 members = np.flatnonzero(changes.members(decisions, answer, label))
                 is_held_out[members[: min(HELD_OUT_OF_A_CLASS, len(members) // 2)]] = True
     return is_held_out
@@ -83,7 +83,7 @@ class Labeller:
         for index in self._stored:
             results[index] = answers.decisions(results[index], self._held[index].kind)
         task = dataclasses.replace(task, held_out=self._attach_results(rows, results) or None)
-        return signatures.signed(task, self._entrance.chain, self._entrance.start)
+        return signatures.sign(task, self._entrance.chain, self._entrance.start)
 
     def _attach_results(self, rows: StandIns, results: answers.ByOutput) -> StandIns:
         """Gives the rows the first worker's results, and drops those whose results are not finite.

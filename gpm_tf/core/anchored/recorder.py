@@ -26,7 +26,7 @@ from gpm_tf.core.anchored.strata import NO_CLASS, Census, Sample
 from gpm_tf.core.anchored.tasks import Answer, Task, Tasks, known_classes, stand_ins_of
 from gpm_tf.core.backend import backend
 from gpm_tf.core.backend.base import Context, Workers
-from gpm_tf.core.messages import listed
+from gpm_tf.core.messages import join_names
 from gpm_tf.core.outputs import CONTINUOUS
 from gpm_tf.core.privacy.ids import Ids
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
@@ -246,7 +246,7 @@ def _warn_of_small_classes(census: Census) -> str:
     if not small:
         return ""
     return (
-        f"The model gives class {listed(small)} to under {MIN_EXAMPLES} of this task's "
+        f"The model gives class {join_names(small)} to under {MIN_EXAMPLES} of this task's "
         f"{census.counts.sum():,} examples. Moments of so few would give them away, so such a "
         "class is only weakly protected. Record more of it, or store some examples with `keep=N`."
     )

@@ -20,7 +20,7 @@ from gpm_tf.core.anchored.stand_ins import Arrays, Place
 from gpm_tf.core.backend import backend
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES
-from gpm_tf.core.privacy.screening import screened
+from gpm_tf.core.privacy.screening import find_unexposed
 
 # A task has this many refined stand-ins. This and the next two were set on validation images of
 # CIFAR-100, with few trials.
@@ -87,7 +87,7 @@ def _draw_targets(
     ranges = []
     for members in groups:
         count = math.ceil(COUNT * len(members) / len(rows))
-        members = members[screened(rows[members])]
+        members = members[find_unexposed(rows[members])]
         mean, directions, margins = gaussians.estimate_moments(joint[members], unit, rng)
         draws.append(mean + gaussians.draw_along(directions, count, rng))
         ranges.append(margins[1:, width:])

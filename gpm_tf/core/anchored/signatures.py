@@ -31,15 +31,17 @@ TOLERANCE = 0.01
 Signature = tuple[float, ...]
 
 
-def before(chain: Chain, start: int) -> Signature:
+def describe_preprocessing(chain: Chain, start: int) -> Signature:
     """Describes the stages before `start`. It is empty if the model's inputs are not known."""
     return _compute_signature(chain, lambda batch: [chain.entering(batch, start)])
 
 
-def signed(task: Task, chain: Chain, start: int) -> Task:
+def sign(task: Task, chain: Chain, start: int) -> Task:
     """Returns a record that knows the stages before `start` as they are now."""
     checksum = answers.checksum(chain.layers(0, start))
-    return dataclasses.replace(task, checksum=checksum, signature=before(chain, start))
+    return dataclasses.replace(
+        task, checksum=checksum, signature=describe_preprocessing(chain, start)
+    )
 
 
 def of_features(tap: Tap, weights: dict[int, Tensor], width: int) -> Signature:
@@ -71,7 +73,7 @@ def _sum_each(results: list[Any]) -> Signature:
 
 def _make_batch(chain: Chain) -> Any:
     if hub.has_preprocessor(chain.model):
-        return hub.preprocessed(chain.model, hub.made_up_samples(chain.model))
+        return hub.preprocess(chain.model, hub.made_up_samples(chain.model))
     nesting = internals.graph_ends(chain.model)[0]
     return tree.pack_sequence_as(nesting, made_up_batch(chain.model))
 
@@ -97,9 +99,9 @@ def differs(task: Task, signature: Signature, chain: Chain) -> bool:
 
     A vocabulary that has grown may know a word of the made-up batch, so it is judged by its order.
     """
-    if vocabularies.out_of_order(chain.model, task.vocabularies):
+    if vocabularies.find_reordered(chain.model, task.vocabularies):
         return True
-    has_grown = vocabularies.identified(chain.model) != task.vocabularies
+    has_grown = vocabularies.fingerprint(chain.model) != task.vocabularies
     if not task.signature or not signature or (has_grown and task.vocabularies):
         return False
     return not _agree(task.signature, signature, chain)

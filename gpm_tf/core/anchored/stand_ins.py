@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf.core.backend.base import Tensor
-from gpm_tf.core.subspace.moments import spread
+from gpm_tf.core.subspace.moments import insert_zeros
 
 FLOAT8 = ml_dtypes.float8_e4m3fn
 # Stand-ins are stored in a shorter type if that rounds them by under this share of their deviation.
@@ -169,7 +169,7 @@ class StandIns:
     def lengthen(self, leaf: int, axis: int, is_old: np.ndarray) -> StandIns:
         """Adds zeros along an axis of one leaf, where `is_old` is False."""
         arrays = list(self.arrays)
-        arrays[leaf] = spread(arrays[leaf], is_old, axis + 1)
+        arrays[leaf] = insert_zeros(arrays[leaf], is_old, axis + 1)
         place = self.place.with_shapes(array.shape[1:] for array in arrays)
         return dataclasses.replace(self, place=place, arrays=tuple(arrays))
 

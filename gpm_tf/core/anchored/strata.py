@@ -12,7 +12,7 @@ from gpm_tf.core.anchored import objective
 from gpm_tf.core.anchored.stand_ins import interleave
 from gpm_tf.core.outputs import SOFTMAX
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES
-from gpm_tf.core.privacy.screening import screened
+from gpm_tf.core.privacy.screening import find_unexposed
 
 # The class of an example to which the model gives none with a probability of over a half.
 NO_CLASS = -1
@@ -126,4 +126,4 @@ class Sample:
 
     def _usable(self, rows: np.ndarray, labels: list[int]) -> np.ndarray:
         members = np.flatnonzero(np.isin(self.classes, labels))
-        return members[screened(rows[members])]
+        return members[find_unexposed(rows[members])]

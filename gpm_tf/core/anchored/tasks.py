@@ -47,7 +47,7 @@ class Answer:
     rare: tuple[int, ...] = ()
 
     @property
-    def own(self) -> tuple[int, ...]:
+    def all_classes(self) -> tuple[int, ...]:
         """The task's classes. If the model gave it any other, that was a mistake."""
         return tuple(sorted((*self.classes, *self.rare)))
 

@@ -111,7 +111,7 @@ def held_outputs(
         positions = collections.Counter[int]()
         compiled = []
         if owner is model:
-            compiled = outputs.of_graph(model)
+            compiled = outputs.describe_graph(model)
         for index, head in enumerate(map(id, chain.heads(count))):
             if answer := unmatched.pop((head, positions[head]), None):
                 # A loss that was compiled since then tells the kind more surely than a guess did.

@@ -27,7 +27,7 @@ _TEXT = {"token_ids", "padding_mask"}
 _PAIR = {f"{side}_{name}" for side in ("encoder", "decoder") for name in _TEXT}
 
 
-def own_samples(model: keras.Layer, seed: int) -> Any:
+def write_texts(model: keras.Layer, seed: int) -> Any:
     """Returns a batch of the model's inputs, or `None` if it is no language model."""
     rng = np.random.default_rng(seed)
     input_names = _hub_inputs(model)
@@ -38,7 +38,7 @@ def own_samples(model: keras.Layer, seed: int) -> Any:
     return None
 
 
-def own_pairs(model: Any, seed: int) -> Batch | None:
+def write_pairs(model: Any, seed: int) -> Batch | None:
     """Returns sources and their answers, or `None` if it is no KerasHub text-to-text model.
 
     Such a model writes only in answer to a source. So its answers to random tokens become the

@@ -52,10 +52,10 @@ class Workers:
         """Joins all workers' arrays along the first axis, and pads the other axes with zeros."""
         if not self.several:
             return array
-        shapes = np.zeros((self.count, array.ndim))
+        shapes = np.zeros((self.count, array.ndim), int)
         shapes[self.rank] = array.shape
         shapes = self.sum(shapes).astype(int)
-        joined = np.zeros((shapes[:, 0].sum(), *shapes[:, 1:].max(axis=0)))
+        joined = np.zeros([shapes[:, 0].sum(), *shapes[:, 1:].max(axis=0)])
         start = shapes[: self.rank, 0].sum()
         joined[start:][tuple(map(slice, array.shape))] = array
         return self.sum(joined).astype(array.dtype)

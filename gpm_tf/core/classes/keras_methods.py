@@ -97,7 +97,7 @@ def saving(model: keras.Layer) -> Iterator[None]:
         yield
 
 
-def loaded(root: keras.Layer) -> None:
+def restore_heads(root: keras.Layer) -> None:
     """Gives each head of a loaded model those copies back, and ties it to its backbone."""
     for head in find_heads(root):
         state = head.state

@@ -15,7 +15,7 @@ from gpm_tf.core.backend import internals
 from gpm_tf.core.memory import matching, widening
 from gpm_tf.core.memory.live import LiveMemory, memories_in
 from gpm_tf.core.memory.slots import Slot
-from gpm_tf.core.memory.state import Layers, add_part, current, replace_within
+from gpm_tf.core.memory.state import Layers, add_part, replace_within, reported_layers
 
 
 def attach(live: LiveMemory, *models: keras.Layer, restored: bool = False) -> None:
@@ -23,7 +23,7 @@ def attach(live: LiveMemory, *models: keras.Layer, restored: bool = False) -> No
 
     Models that were `restored` with it have the right weights, and may lack old heads.
     """
-    layers = widening.with_widened(_place_on(live, models, restored), models[0])
+    layers = widening.add_widened_layers(_place_on(live, models, restored), models[0])
     live.commit(layers, live.tasks, list(models))
     live.bind(internals.all_layers(*models))
 
@@ -33,14 +33,14 @@ def _place_on(live: LiveMemory, models: Sequence[keras.Layer], restored: bool) -
     layers = live.last_layers
     snapshot = live.waiting
     if snapshot is None:
-        protects = any(bound.memory.protects for bound in current(layers))
+        protects = any(bound.memory.protects for bound in reported_layers(layers))
         is_elsewhere = layers.keys().isdisjoint(map(id, weighted_layers(*models)))
         if not (protects and is_elsewhere):
             return layers
         # The models are copies. They take over, and the original layers stay protected.
         snapshot = live.snapshot()
         layers = {key: dataclasses.replace(bound, superseded=True) for key, bound in layers.items()}
-    placed = matching.matched(snapshot, models, skip_missing=restored, check=not restored)
+    placed = matching.match_and_place(snapshot, models, skip_missing=restored, check=not restored)
     return replace_within(layers, placed, models)
 
 

@@ -56,7 +56,7 @@ def _encode(live: LiveMemory, root: keras.Layer, layers: dict[str, keras.Layer])
     paths = {id(layer): path for path, layer in layers.items()}
     setups = {}
     for path, layer in layers.items():
-        if setup := lora.setup_of(layer):
+        if setup := lora.describe_setup(layer):
             setups[path] = setup
     snapshot = dataclasses.replace(live.snapshot([root], paths), lora=setups)
     if internals.is_writing_preset():
@@ -86,7 +86,7 @@ def after_loading(root: keras.Layer, store: Any, from_config: bool) -> None:
         snapshot = storage.decode(blob, "The saved memory")
         if from_config:
             for path, setup in snapshot.lora.items():
-                lora.set_up(layers[path], setup)
+                lora.apply_setup(layers[path], setup)
                 mark_folded([layers[path]])  # Saving has merged the factors that it had.
         live = _restore(layers.get(model_path, root), snapshot, layers)
         if from_config and not stores.get_list(store, stores.TRAINABLE):  # Before format 7.
@@ -113,7 +113,7 @@ def _place(model: keras.Layer, snapshot: Snapshot, layers: dict[str, keras.Layer
     targets = []
     for identity in snapshot.identities:
         if identity.path is None:  # The format's earlier versions have no paths.
-            return matching.matched(snapshot, [model], skip_missing=False, check=False)
+            return matching.match_and_place(snapshot, [model], skip_missing=False, check=False)
         layer = layers.get(identity.path)
         if layer is not None and not identity.fits(Identity.of(layer)):
             layer = None

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from gpm_tf.core.anchored.changes import Change
 from gpm_tf.core.anchored.tasks import Answer
-from gpm_tf.core.memory.reports import table
+from gpm_tf.core.memory.reports import format_table
 from gpm_tf.core.outputs import CONTINUOUS
 
 
@@ -77,7 +77,7 @@ class Check(Mapping[str, float]):
             head = row.answer.head if row.answer else ""
             cells.append((row.task, head, str(row), row.change.doubt))
         last_title = "Why" if any(row.change.doubt for row in self._rows) else ""
-        return table(("Task", "Output", "Since it was recorded", last_title), cells)
+        return format_table(("Task", "Output", "Since it was recorded", last_title), cells)
 
 
 def _decisive_change(rows: list[Row]) -> Change:

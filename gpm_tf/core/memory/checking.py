@@ -23,7 +23,7 @@ from gpm_tf.core.memory.check import Check, Row
 from gpm_tf.core.memory.checking_at_head import HeadChecker, Unknown
 from gpm_tf.core.memory.live import LiveMemory
 from gpm_tf.core.memory.slots import model_of
-from gpm_tf.core.memory.state import anchor_values, current
+from gpm_tf.core.memory.state import anchor_values, reported_layers
 from gpm_tf.core.recording.batches import Data
 
 # The figure that `fit` logs is from about this many stand-ins, so its cost does not grow.
@@ -53,7 +53,7 @@ class Checker:
     def __init__(self, live: LiveMemory, model: keras.Layer) -> None:
         self._live = live
         self._model = model
-        self._layers = {bound.memory.name: bound.layer for bound in current(live.layers)}
+        self._layers = {bound.memory.name: bound.layer for bound in reported_layers(live.layers)}
         self._has_recorded_layers = False
         for layer in internals.all_layers(model):
             if bound := live.layers.get(id(layer)):
@@ -97,7 +97,7 @@ class Checker:
             raise Unknown(f"This model takes other inputs at '{entry.name}'.")
         if (chain, start) not in self._prefixes:
             checksum = answers.checksum(chain.layers(0, start))
-            self._prefixes[chain, start] = checksum, signatures.before(chain, start)
+            self._prefixes[chain, start] = checksum, signatures.describe_preprocessing(chain, start)
         checksum, signature = self._prefixes[chain, start]
         if checksum != task.checksum or signatures.differs(task, signature, chain):
             raise Unknown(
@@ -191,7 +191,7 @@ class Checker:
             rows = samples[task]
             then = _recorded_decisions(rows, answer)
             now = decisions[index][ends[task] - len(rows) : ends[task]]
-            measured[task, answer] = changes.between(then, now, answer, rows.origin != "written")
+            measured[task, answer] = changes.compare(then, now, answer, rows.origin != "written")
         return measured
 
     def _head_checker(self, chain: Chain, index: int, task: Task, answer: Answer) -> HeadChecker:
@@ -251,7 +251,7 @@ def _sample_held_out(task: Task, count: float) -> StandIns:
     assert rows is not None
     is_taken = np.arange(len(rows)) < count
     for answer in _checked_answers(task):
-        for label in answer.own:
+        for label in answer.all_classes:
             is_member = changes.members(_recorded_decisions(rows, answer), answer, label)
             is_taken[np.flatnonzero(is_member)[:LOGGED_OF_A_CLASS]] = True
     return rows.take(np.flatnonzero(is_taken))
@@ -277,7 +277,7 @@ def _measure_on_features(
                 now = np.full(then.shape, answers.NOT_FINITE)
             else:
                 now = checker.run_head(checker.move_rows(task, drift).features, answer)
-            measured[task, answer] = changes.between(then, now, answer)
+            measured[task, answer] = changes.compare(then, now, answer)
         except Unknown as doubt:
             measured[task, answer] = changes.unknown(str(doubt))
     return measured

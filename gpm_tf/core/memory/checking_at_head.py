@@ -57,7 +57,7 @@ class HeadChecker:
 
     def measure_drift(self, batches: list[object]) -> Drift | None:
         """Returns how the features have moved, or `None` if the new ones are not finite."""
-        if hub.preprocessing(self._tap.chain.model) != hub.preprocessing(
+        if hub.get_preprocessor_config(self._tap.chain.model) != hub.get_preprocessor_config(
             self._recorded.chain.model
         ):
             raise Unknown("This model has another preprocessor than the recorded one.")

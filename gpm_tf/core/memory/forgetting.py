@@ -8,7 +8,7 @@ import numpy as np
 
 from gpm_tf.core.anchored.tasks import Task, Tasks
 from gpm_tf.core.memory.state import BoundLayer, LayerMemory, Layers
-from gpm_tf.core.messages import listed
+from gpm_tf.core.messages import join_names
 from gpm_tf.core.subspace import Factor
 
 # The scaled factors, by the ids of the vectors and the values that they had, so that matrices which
@@ -17,11 +17,13 @@ from gpm_tf.core.subspace import Factor
 _ScaledFactors = dict[tuple[int, int], Factor]
 
 
-def without(layers: Layers, tasks: Tasks, name: str) -> tuple[Layers, Tasks]:
+def forget_task(layers: Layers, tasks: Tasks, name: str) -> tuple[Layers, Tasks]:
     """Returns the memory without a task's record, and without its share of each curvature."""
     names = [task.name for task in tasks]
     if name not in names:
-        raise ValueError(f"The memory has no task {name!r}. It has: {listed(names, 30) or 'none'}.")
+        raise ValueError(
+            f"The memory has no task {name!r}. It has: {join_names(names, 30) or 'none'}."
+        )
     index = names.index(name)
     task = tasks[index]
     earlier = [dataclasses.replace(other, awaits_repair=True) for other in tasks[:index]]

@@ -18,8 +18,8 @@ from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Workers
 from gpm_tf.core.memory import unprojectable
 from gpm_tf.core.memory.reports import SiteReport, UpdateReport, warn_of_limits
-from gpm_tf.core.memory.state import BoundLayer, LayerMemory, Layers, current, free_name
-from gpm_tf.core.messages import listed, warn
+from gpm_tf.core.memory.state import BoundLayer, LayerMemory, Layers, free_name, reported_layers
+from gpm_tf.core.messages import join_names, warn
 from gpm_tf.core.privacy.concealing import DROPPED_SHARE
 from gpm_tf.core.recording.record import Recording
 from gpm_tf.core.recording.sums import too_large
@@ -30,9 +30,9 @@ from gpm_tf.core.recording.survey import (
     Target,
     check_max_rank,
     check_threshold,
-    per_layer,
-    rank_cap,
+    resolve_max_rank,
     rule_per_layer,
+    spread_over_layers,
 )
 from gpm_tf.core.subspace import (
     Factor,
@@ -94,7 +94,7 @@ def grow(
     layers = _put_into_layers(layers, grown.matrices, survey, recording, policy)
     if grown.pruned and not earlier:
         warn(
-            f"Many entries of {listed(grown.pruned)} are exactly 0. Projected steps will fill "
+            f"Many entries of {join_names(grown.pruned)} are exactly 0. Projected steps will fill "
             'them, and pruning them again would undo the protection. rule="anchored" keeps them '
             "at 0."
         )
@@ -115,7 +115,7 @@ def grow(
         anchored=tuple(grown.traces),
         traces=dict(grown.traces),
         continues=bool(grown.traces) and not grown.has_learned,
-        vocabularies=vocabularies.identified(survey.model),
+        vocabularies=vocabularies.fingerprint(survey.model),
     )
     records = tasks.within_budget((*earlier, tasks.stamp(task, earlier)))
     rehearsal = ""
@@ -303,7 +303,7 @@ def _grow_matrix(
 ) -> MatrixMemory:
     """Returns a matrix's new memory, with the history that `drift` needs if that can be kept."""
     if seen.weights is not None:
-        old = old.covering(seen.weights)
+        old = old.cover_new_outputs(seen.weights)
     new = _apply_rule(target, old, seen, twin)
     # A history that missed an earlier task would understate the drift.
     misses_a_task = old.history is None and old.subspace.ranks.any()
@@ -395,10 +395,10 @@ def regrow(
     max_rank: PerLayer[float] | None,
 ) -> tuple[Layers, UpdateReport]:
     """Rebuilds every basis from its history of `count` tasks. Every matrix must have one."""
-    layers = [bound.layer for bound in current(old) if bound.memory.matrices]
+    layers = [bound.layer for bound in reported_layers(old) if bound.memory.matrices]
     roots = [*roots, *layers]
-    thresholds = per_layer(threshold, layers, roots, "threshold", check_threshold)
-    caps = per_layer(max_rank, layers, roots, "max_rank", check_max_rank)
+    thresholds = spread_over_layers(threshold, layers, roots, "threshold", check_threshold)
+    caps = spread_over_layers(max_rank, layers, roots, "max_rank", check_max_rank)
     rules = rule_per_layer(rule, layers, roots)
     new = dict(old)
     rows = []
@@ -407,7 +407,7 @@ def regrow(
             assert matrix.history is not None
             before = matrix.subspace
             moment = matrix.history.moment
-            cap = rank_cap(caps[key], before.dim)
+            cap = resolve_max_rank(caps[key], before.dim)
             dtype = before.basis.dtype.name
             empty = Subspace.empty(len(before.ranks), before.dim, before.lookup, dtype)
             after = rules[key].grown(empty, moment, thresholds[key], cap, count)

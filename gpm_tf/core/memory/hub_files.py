@@ -10,7 +10,7 @@ import keras
 from gpm_tf.core.adapters import lora
 from gpm_tf.core.backend import internals
 from gpm_tf.core.memory.slots import Slot
-from gpm_tf.core.messages import named, warn
+from gpm_tf.core.messages import name_variables, warn
 
 Method = Callable[..., Any]
 
@@ -58,7 +58,8 @@ def _save_adapter(backbone: keras.Model, save: Method, *args: Any, **kwargs: Any
     save(*args, **kwargs)
     if lacking := _find_unsaved_weights(backbone):
         warn(
-            f"This adapter holds only LoRA factors, but {named(lacking)} train too. So with the "
+            f"This adapter holds only LoRA factors, but {name_variables(lacking)} "
+            f"train too. So with the "
             "preset it will not give the tuned model. Ship the whole model with `save_to_preset`, "
             "or train again with those weights frozen."
         )
@@ -84,7 +85,9 @@ def _export(model: keras.Model, export: Method, *args: Any, **kwargs: Any) -> An
     values = {}
     for layer in lora.mergeable_layers(model):
         weight, _, up = lora.factors_of(layer)
-        values[id(weight)] = keras.ops.convert_to_tensor(lora.merged(layer), weight.dtype)
+        values[id(weight)] = keras.ops.convert_to_tensor(
+            lora.compute_merged_weight(layer), weight.dtype
+        )
         values[id(up)] = keras.ops.zeros(up.shape, up.dtype)
     with internals.stateless_scope(values):
         return export(*args, **kwargs)

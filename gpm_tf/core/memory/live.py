@@ -38,9 +38,9 @@ from gpm_tf.core.memory.state import (
     Layers,
     Snapshot,
     add_part,
-    current,
     list_matrices,
     replace_within,
+    reported_layers,
 )
 from gpm_tf.core.messages import warn
 from gpm_tf.core.subspace import AnchoredRule, MatrixMemory, Rule, rules
@@ -202,7 +202,7 @@ class LiveMemory:
         if waiting is None:
             names = {bound.memory.name: bound.memory.name for bound in layers.values()}
             tasks = tuple(task.on_layers(names) for task in tasks)
-            tasks = widening.with_new_columns(tasks, layers, roots)
+            tasks = widening.widen_stand_ins(tasks, layers, roots)
         slots = slots_for(bound.layer for bound in (self.last_layers | layers).values())
         if len(tasks) != len(self.tasks):
             self.saved = False
@@ -210,7 +210,9 @@ class LiveMemory:
             for root in reversed(roots):  # The first root is the outermost, and wins.
                 mark_heads(root, (head for head in Chain(root).heads() if head is not None))
         if waiting is None and roots:
-            tasks = migration.answer(tasks, layers, named_layers(layers, roots[0]), roots[0])
+            tasks = migration.score_stand_ins(
+                tasks, layers, named_layers(layers, roots[0]), roots[0]
+            )
 
         outline = self.rule, id(waiting), records.outline(tasks), _outline_layers(layers)
         same_shape = outline == self._outline and not self._copied_out
@@ -323,7 +325,7 @@ class LiveMemory:
         for (identity, rows), projector in self.projectors.items():
             subspace = successors[identity]
             has_changed = subspace.identity != identity
-            if has_changed and not projector.follow(subspace.restricted(slice(*rows))):
+            if has_changed and not projector.follow(subspace.restrict(slice(*rows))):
                 return False
             turned[subspace.identity, rows] = projector
         self.projectors = turned
@@ -418,7 +420,7 @@ class LiveMemory:
         heads = {head for head, _ in records.answers_of(self.tasks)}
         return {
             id(bound.layer)
-            for bound in current(self.layers)
+            for bound in reported_layers(self.layers)
             if bound.memory.protects or bound.memory.name in heads
         }
 

@@ -15,7 +15,7 @@ import keras
 from gpm_tf.core.adapters.layers import weighted_layers
 from gpm_tf.core.memory import widening
 from gpm_tf.core.memory.state import BoundLayer, Identity, Layers, Snapshot
-from gpm_tf.core.messages import listed, warn
+from gpm_tf.core.messages import join_names, warn
 
 # Weights that have drifted further than this are not the recorded ones. Unrelated weights have a
 # drift of about 1.4, and protected training moves them far less.
@@ -68,7 +68,7 @@ def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
     """Puts each stored memory on its layer, and checks that the layer has the recorded matrices."""
     triples = zip(snapshot.memories, snapshot.identities, live, strict=True)
     layers = {
-        id(layer): widening.fitted(memory, identity, layer)
+        id(layer): widening.extend_memory(memory, identity, layer)
         for memory, identity, layer in triples
         if layer is not None
     }
@@ -77,13 +77,14 @@ def place(snapshot: Snapshot, live: Sequence[keras.Layer | None]) -> Layers:
         lost = [name for name in lost if "lora_" not in name]  # Saving has merged the factors.
         if lost and not getattr(bound.layer, "quantization_mode", None):
             raise ValueError(
-                f"The memory projects {listed(lost)} of '{bound.memory.name}', which that layer "
+                f"The memory projects {join_names(lost)} of "
+                f"'{bound.memory.name}', which that layer "
                 "does not offer here. If it has an adapter of yours, register it before loading."
             )
     return layers
 
 
-def matched(
+def match_and_place(
     snapshot: Snapshot, models: Sequence[keras.Layer], skip_missing: bool, check: bool = True
 ) -> Layers:
     """Puts a memory on models by the module's rules. With `check`, their weights must fit too."""
@@ -95,7 +96,8 @@ def matched(
     has_any_match = live.count(None) < len(live)
     if missing and not (skip_missing and has_any_match):
         raise ValueError(
-            f"The memory belongs to another model: no layer here is like {listed(missing, 4)}. If "
+            f"The memory belongs to another model: no layer here is "
+            f"like {join_names(missing, 4)}. If "
             "these were removed on purpose, pass `skip_missing=True` to `ProjectionMemory.load`."
         )
     layers = place(snapshot, live)
@@ -106,12 +108,13 @@ def matched(
     grown = [layers[key].layer.name for key in strangers if layers[key].old_inputs is not None]
     if grown:
         raise ValueError(
-            f"The memory belongs to another model: {listed(grown)} have more inputs than were "
+            f"The memory belongs to another model: {join_names(grown)} have more inputs than were "
             "recorded, and do not begin with the recorded weights. Add inputs by `gpm_tf.widen`."
         )
     if strangers:
         warn(
-            f"The weights of {listed([layers[key].layer.name for key in strangers])} are not those "
+            f"The weights of {join_names([layers[key].layer.name for key in strangers])} "
+            f"are not those "
             "that the memory was saved with. It protects old tasks only on the weights that "
             "learned them: load those first. To drop a replaced layer, pass `skip_missing=True`."
         )

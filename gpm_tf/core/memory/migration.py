@@ -90,7 +90,9 @@ def _read_mixture(entry: Any, place: Place, arrays: Any) -> Mixture:
     return Mixture(list(map(Gaussian, *parts)), list(arrays[f"{prefix}.shares"]), columns)
 
 
-def answer(records: Tasks, layers: Layers, named: NamedLayers, model: keras.Layer) -> Tasks:
+def score_stand_ins(
+    records: Tasks, layers: Layers, named: NamedLayers, model: keras.Layer
+) -> Tasks:
     """Has the anchor answer the stand-ins that still lack their scores.
 
     Those that cannot be run yet go on waiting. A `fit` then says what is wrong with them.

@@ -13,7 +13,7 @@ from keras import tree
 
 from gpm_tf.core.adapters import hub, lora, vocabularies
 from gpm_tf.core.adapters.base import adapter_for, known_sites
-from gpm_tf.core.adapters.layers import made_up_batch, start_with, weighted_layers
+from gpm_tf.core.adapters.layers import assign_old_entries, made_up_batch, weighted_layers
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.backend import backend, internals
 
@@ -22,7 +22,7 @@ Tensors = list[keras.KerasTensor]
 _BEHAVIOUR = ("fit", "predict", "train_step", "test_step", "predict_step", "compute_loss")
 
 
-def checked_size(layer: keras.Layer, size: Any) -> int:
+def check_size(layer: keras.Layer, size: Any) -> int:
     """Returns `size`, if the layer can be widened to it."""
     adapter = adapter_for(layer)
     is_quantized = getattr(layer, "quantization_mode", None)
@@ -47,10 +47,10 @@ def _check_total(argument: str, value: Any, now: int, owner: str) -> int:
     return int(value)
 
 
-def with_size(model: keras.Model, layer: keras.Layer, size: Any) -> Rebuilt:
+def widen_outputs(model: keras.Model, layer: keras.Layer, size: Any) -> Rebuilt:
     """Gives a layer more outputs or rows, or a vocabulary more tokens."""
     if not isinstance(layer, vocabularies.LOOKUPS):
-        size = checked_size(layer, size)
+        size = check_size(layer, size)
         adapter = adapter_for(layer)
         assert adapter is not None
         return Rebuilt(model, layer, _clone(layer, adapter.widened(layer, size)))
@@ -59,10 +59,10 @@ def with_size(model: keras.Model, layer: keras.Layer, size: Any) -> Rebuilt:
             f"For '{layer.name}', pass a list of the new words or ids. Received: {size!r}"
         )
     tokens = np.ravel(np.asarray(list(size), object))
-    return Rebuilt(model, layer, vocabularies.grown(layer, tokens))
+    return Rebuilt(model, layer, vocabularies.add_tokens(layer, tokens))
 
 
-def with_inputs(model: keras.Model, layer: keras.Layer, columns: Any) -> Rebuilt:
+def widen_inputs(model: keras.Model, layer: keras.Layer, columns: Any) -> Rebuilt:
     """Gives more columns to the model's input of numbers that feeds `layer`."""
     _check_graph(model, layer)
     numeric = [
@@ -341,9 +341,9 @@ def _copy_weights(old: keras.Layer, new: keras.Layer, places: np.ndarray | None)
     has_lora = getattr(old, "lora_enabled", False)
     for key, weight in internals.own_weights(old).items():
         if has_lora and weight is lora.factors_of(old)[0]:
-            start_with(new_weights[key], lora.merged(old), places)
+            assign_old_entries(new_weights[key], lora.compute_merged_weight(old), places)
         elif "lora_" not in key:
-            start_with(new_weights[key], backend.to_numpy(weight), places)
+            assign_old_entries(new_weights[key], backend.to_numpy(weight), places)
         new_weights[key].trainable = weight.trainable
     if has_lora:
         lora.restart(new)

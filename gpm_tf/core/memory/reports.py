@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpm_tf.core.messages import listed, warn
+from gpm_tf.core.messages import join_names, warn
 from gpm_tf.core.subspace import Moment, Subspace
 
 # From this share of its directions on, a matrix counts as saturated.
@@ -113,7 +113,7 @@ class UpdateReport:
         ]
         lines = []
         if rows:
-            lines.append(table(("Matrix", "Rank", "Added", "Energy protected"), rows))
+            lines.append(format_table(("Matrix", "Rank", "Added", "Energy protected"), rows))
         if anchored := len(self.matrices) - len(rows):
             lines.append(
                 f"Task '{self.name}' is anchored, from {self.examples:,} examples. Anchored "
@@ -138,15 +138,16 @@ def warn_of_limits(rows: Sequence[SiteReport]) -> None:
     full = [f"{row.name} ({row.filled:.0f} of {row.dim})" for row in rows if _has_filled_up(row)]
     if full:
         warn(
-            f"The memory is saturated, and little or no room is left to learn, in: {listed(full)}. "
+            f"The memory is saturated, and little or no room is left "
+            f"to learn, in: {join_names(full)}. "
             "Use a lower threshold, `max_rank` or a softer `rule`, or call `memory.release(layer)`."
         )
     capped = [f"{row.name} ({row.protected:.1%})" for row in rows if row.capped]
     if capped:
-        warn(f"`max_rank` keeps the protected energy below the threshold in: {listed(capped)}.")
+        warn(f"`max_rank` keeps the protected energy below the threshold in: {join_names(capped)}.")
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Lays out text in columns that are aligned to the left."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows])

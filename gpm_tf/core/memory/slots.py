@@ -100,7 +100,7 @@ class Slot:
 
     def revive_lora(self) -> None:
         """Starts fresh LoRA factors, if loading has left the layer with two that cannot learn."""
-        if lora.is_dead(self.layer):
+        if lora.has_zero_factors(self.layer):
             lora.restart(self.layer)
             self.folded = True
 

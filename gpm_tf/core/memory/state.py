@@ -111,7 +111,7 @@ class BoundLayer:
 Layers = dict[int, BoundLayer]
 
 
-def current(layers: Layers) -> list[BoundLayer]:
+def reported_layers(layers: Layers) -> list[BoundLayer]:
     """Returns the layers that reports show."""
     return [bound for bound in layers.values() if not bound.superseded]
 
@@ -120,7 +120,7 @@ def anchor_values(layers: Layers) -> dict[int, Any]:
     """Returns values, by the variables' ids, under which the layers are as they were recorded."""
     values: dict[int, Any] = {}
     with backend.in_step():
-        for bound in current(layers):
+        for bound in reported_layers(layers):
             for site, matrix in bound.sites():
                 if matrix.curvature:
                     site.put(backend.to_tensor(matrix.curvature.anchor), values)
@@ -148,7 +148,7 @@ def named_matrices(memories: list[LayerMemory]) -> dict[str, MatrixMemory]:
 
 def free_name(layers: Layers, wanted: str) -> str:
     """Returns `wanted`, with a number after it if one of `layers` has that name."""
-    taken = {bound.memory.name for bound in current(layers)}
+    taken = {bound.memory.name for bound in reported_layers(layers)}
     if wanted not in taken:
         return wanted
     numbered = (f"{wanted}~{number}" for number in itertools.count(2))

@@ -19,7 +19,7 @@ from gpm_tf.core.backend import internals
 from gpm_tf.core.memory import binding, rebuilding, widening
 from gpm_tf.core.memory.live import LiveMemory, memories_in
 from gpm_tf.core.memory.slots import Slot, mark_folded
-from gpm_tf.core.messages import listed
+from gpm_tf.core.messages import join_names
 
 
 def widen(
@@ -69,7 +69,7 @@ def widen(
         raise ValueError("Pass the layer's new `size`, or the model's new number of `inputs`.")
     live = next(iter(memories_in(Slot.within(model))), None)
     if hub.is_vocabulary(model, layer):
-        wide = hub.with_vocabulary(model, rebuilding.checked_size(layer, size))
+        wide = hub.with_vocabulary(model, rebuilding.check_size(layer, size))
         if live is not None:
             binding.attach(live, wide)
         compile_like(wide, model)
@@ -95,12 +95,12 @@ def _rebuild(
     """Gives the model its new `inputs`, and then the layer its new `size`, each in one step."""
     steps = []
     if inputs is not None:
-        step = rebuilding.with_inputs(model, layer, inputs)
+        step = rebuilding.widen_inputs(model, layer, inputs)
         steps.append(step)
         model = step.model
         layer = step.twins.get(id(layer), layer)
     if size is not None:
-        step = rebuilding.with_size(model, layer, size)
+        step = rebuilding.widen_outputs(model, layer, size)
         steps.append(step)
         if is_classifier:
             _start_new_classes(layer, step.twins[id(layer)])
@@ -114,8 +114,8 @@ def _hand_over(live: LiveMemory, steps: list[rebuilding.Rebuilt]) -> None:
     for step in steps:
         for before, after, old_entries in step.layers:
             if id(before) in layers:
-                layers = widening.handed_over(layers, layers[id(before)], after, old_entries)
-        tasks = widening.with_new_columns(tasks, layers, [step.model])
+                layers = widening.hand_over(layers, layers[id(before)], after, old_entries)
+        tasks = widening.widen_stand_ins(tasks, layers, [step.model])
     wide = steps[-1].model
     live.commit(layers, tasks, [wide])
     live.bind(layer for layer in internals.all_layers(wide) if Slot.of(layer) is None)
@@ -132,7 +132,7 @@ def _find_layer(model: keras.Model, wanted: keras.Layer | str) -> keras.Layer:
         if layer is wanted or wanted in (layer.name, paths[id(layer)])
     ]
     if len(matches) != 1:
-        names = listed([paths[id(layer)] for layer in weighted_layers(model)], 30)
+        names = join_names([paths[id(layer)] for layer in weighted_layers(model)], 30)
         raise ValueError(
             f"`layer` must be one layer of the model, and '{getattr(wanted, 'name', wanted)}' "
             f"matches {len(matches)}. Those with weights are: {names}."
@@ -145,7 +145,7 @@ def _scores_classes(model: keras.Model, layer: keras.Layer, live: LiveMemory | N
     heads = Chain(model).heads()
     if layer not in heads:
         return False
-    described = outputs.of_graph(model)
+    described = outputs.describe_graph(model)
     if not described:
         return False
     kind = described[heads.index(layer)].kind

@@ -6,7 +6,7 @@ import dataclasses
 
 from gpm_tf.core.backend import internals
 from gpm_tf.core.memory.state import BoundLayer, LayerMemory
-from gpm_tf.core.messages import listed, warn
+from gpm_tf.core.messages import join_names, warn
 from gpm_tf.core.recording.record import Recording
 from gpm_tf.core.recording.survey import (
     LEARNED_INPUT,
@@ -71,7 +71,7 @@ def _find_obstacles(
 def report_frozen(frozen: dict[str, str], policy: str) -> None:
     """Raises if the policy forbids freezing. Otherwise it warns, unless the reason is usual."""
     if frozen and policy == "error":
-        names = listed([f"{name} ({reason})" for name, reason in frozen.items()])
+        names = join_names([f"{name} ({reason})" for name, reason in frozen.items()])
         raise ValueError(
             f"These weights cannot be projected: {names}. Exclude them, register an adapter, or "
             "use ProjectionMemory(unprojectable='freeze'). The memory is unchanged."
@@ -79,4 +79,4 @@ def report_frozen(frozen: dict[str, str], policy: str) -> None:
     usual = NORMALISATION, LEARNED_INPUT
     unusual = [f"{name} ({reason})" for name, reason in frozen.items() if reason not in usual]
     if unusual:
-        warn(f"These weights cannot be projected, so they stop learning: {listed(unusual)}.")
+        warn(f"These weights cannot be projected, so they stop learning: {join_names(unusual)}.")

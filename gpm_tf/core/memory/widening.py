@@ -19,19 +19,19 @@ from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.anchored.stand_ins import StandIns
 from gpm_tf.core.anchored.tasks import Task, Tasks
 from gpm_tf.core.backend import backend, internals
-from gpm_tf.core.memory.state import BoundLayer, Identity, LayerMemory, Layers, current
+from gpm_tf.core.memory.state import BoundLayer, Identity, LayerMemory, Layers, reported_layers
 from gpm_tf.core.subspace import History, MatrixMemory, Moment, Subspace
 
 # A wider weight begins with a recorded one if they differ by less than this share of its length.
 CLOSE = 0.5
 
 
-def with_widened(layers: Layers, model: keras.Layer) -> Layers:
+def add_widened_layers(layers: Layers, model: keras.Layer) -> Layers:
     """Adds those layers of `model` that have the weights of a narrower recorded one."""
     live = weighted_layers(model)
     live_ids = set(map(id, live))
     newcomers = [layer for layer in live if id(layer) not in layers]
-    for old in current(layers):
+    for old in reported_layers(layers):
         if not old.memory.matrices or id(old.layer) in live_ids:
             continue
         for heir in newcomers:
@@ -39,7 +39,7 @@ def with_widened(layers: Layers, model: keras.Layer) -> Layers:
                 continue
             places = _find_old_places(old.layer, heir)
             if places is not None:
-                layers = handed_over(layers, old, heir, places)
+                layers = hand_over(layers, old, heir, places)
                 break
     return layers
 
@@ -90,11 +90,11 @@ def _refusal(layer: keras.Layer) -> ValueError:
     )
 
 
-def handed_over(
+def hand_over(
     layers: Layers, old: BoundLayer, new: keras.Layer, places: np.ndarray | None = None
 ) -> Layers:
     """Extends the memory of `old` to `new`, which takes over. See `old_entries` for `places`."""
-    heir = fitted(old.memory, Identity.of(old.layer), new, places)
+    heir = extend_memory(old.memory, Identity.of(old.layer), new, places)
     superseded = {
         key: dataclasses.replace(bound, superseded=True)
         for key, bound in layers.items()
@@ -103,7 +103,7 @@ def handed_over(
     return {**layers, **superseded, id(new): heir}
 
 
-def fitted(
+def extend_memory(
     memory: LayerMemory, stored: Identity, layer: keras.Layer, places: np.ndarray | None = None
 ) -> BoundLayer:
     """Leaves free the inputs or outputs that `layer` has gained since it was `stored`."""
@@ -149,7 +149,7 @@ def _extend_matrix(matrix: MatrixMemory, is_old: np.ndarray, layer: keras.Layer)
     if not groups.all() or rows.sum() != matrix.subspace.dim:
         raise _refusal(layer)
     if not rows.all():
-        matrix = matrix.longer(rows)
+        matrix = matrix.add_inputs(rows)
     if columns.all():
         return matrix
     if len(groups) > 1 or not columns[:old_outputs].all():
@@ -174,11 +174,11 @@ def _protect_all_rows(table: np.ndarray) -> MatrixMemory:
     return MatrixMemory(Subspace(rows), History.of(Moment("counts", rows), table))
 
 
-def with_new_columns(tasks: Tasks, layers: Layers, models: Sequence[keras.Layer]) -> Tasks:
+def widen_stand_ins(tasks: Tasks, layers: Layers, models: Sequence[keras.Layer]) -> Tasks:
     """Gives the stand-ins zeros in the columns that the models' layers have gained."""
-    if not any(bound.old_inputs is not None for bound in current(layers)):
+    if not any(bound.old_inputs is not None for bound in reported_layers(layers)):
         return tasks
-    named = {bound.memory.name: bound.layer for bound in current(layers)}
+    named = {bound.memory.name: bound.layer for bound in reported_layers(layers)}
     chains = list(map(Chain, models))
     return tuple(_widen_task(task, layers, named, chains) for task in tasks)
 
@@ -198,7 +198,7 @@ def _widen_task(
     # The signature is made again, since a Normalization before the stand-ins has grown too.
     entrance = _find_entrance(task.held_out, named, chains)
     assert entrance is not None
-    return signatures.signed(widened, *entrance)
+    return signatures.sign(widened, *entrance)
 
 
 def _find_entrance(

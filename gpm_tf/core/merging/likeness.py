@@ -19,7 +19,7 @@ from gpm_tf.core.backend import backend, internals
 
 def preprocess_alike(first: Chain, other: Chain, stop: int) -> bool:
     """Whether the stages before `stop`, which no stand-in meets, make the same of an input."""
-    if hub.preprocessing(first.model) != hub.preprocessing(other.model):
+    if hub.get_preprocessor_config(first.model) != hub.get_preprocessor_config(other.model):
         return False
     if not stop:
         return True

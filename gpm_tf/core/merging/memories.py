@@ -21,7 +21,7 @@ from gpm_tf.core.merging.sources import Members, Source
 from gpm_tf.core.subspace import Curvature, MatrixMemory
 
 
-def remember(merged: keras.Model, sources: list[Source], members: Members) -> None:
+def merge_memories(merged: keras.Model, sources: list[Source], members: Members) -> None:
     """Gives the merged model all tasks' records, and the sum of their curvatures."""
     paths = layer_paths(merged)
     layers = {
@@ -99,7 +99,7 @@ def _merge_layer_memories(
         curvatures = []
         for memory, share in zip(memories, shares, strict=True):
             if site.name in memory.matrices:
-                curvature = memory.matrices[site.name].covering(anchor).curvature
+                curvature = memory.matrices[site.name].cover_new_outputs(anchor).curvature
                 if curvature:
                     curvatures.append(curvature.scaled(share))
         if curvatures:

@@ -129,7 +129,7 @@ def sources_of(models: Sequence[Any]) -> list[Source]:
 Members = dict[keras.Layer, list[tuple[Source, keras.Layer]]]
 
 
-def skeleton(sources: list[Source]) -> tuple[keras.Model, Members]:
+def build_skeleton(sources: list[Source]) -> tuple[keras.Model, Members]:
     """Returns a model with the first's layers and any separate heads. It refuses a misfit."""
     first = sources[0]
     fork = _find_fork(sources)
@@ -190,7 +190,7 @@ def _check_same_answers(first: Source, source: Source, fork: int | None) -> None
     frozen_stages = max(first.start, source.start)
     pair = first, source
     checksums = {answers.checksum(each.chain.layers(0, frozen_stages)) for each in pair}
-    words = {vocabularies.identified(each.model) for each in pair}
+    words = {vocabularies.fingerprint(each.model) for each in pair}
     if len(checksums) > 1 or len(words) > 1 or first.chain.shapes(0) != source.chain.shapes(0):
         raise source.refusal(
             "its inputs, its frozen first layers or its vocabularies are not those of model 1. "

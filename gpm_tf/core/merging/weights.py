@@ -16,8 +16,8 @@ from gpm_tf.core.memory.state import BoundLayer
 from gpm_tf.core.memory.surgery import compile_like
 from gpm_tf.core.merging.heads import refit_heads
 from gpm_tf.core.merging.lesson import Lesson
-from gpm_tf.core.merging.memories import remember
-from gpm_tf.core.merging.sources import Source, skeleton, sources_of
+from gpm_tf.core.merging.memories import merge_memories
+from gpm_tf.core.merging.sources import Source, build_skeleton, sources_of
 from gpm_tf.core.subspace import Curvature
 
 # The default number of distillation steps.
@@ -80,7 +80,7 @@ def merge(
     if steps is not None and (type(steps) is not int or steps < 0):
         raise ValueError(f"`steps` must be a whole number, or 0. Received: {steps!r}")
     sources = sources_of(models)
-    merged, members = skeleton(sources)
+    merged, members = build_skeleton(sources)
     variances = np.concatenate([_merge_layer(layer, pairs) for layer, pairs in members.items()])
     if _is_costly(sources[0]):
         default_steps = STEPS_IF_COSTLY
@@ -97,7 +97,7 @@ def merge(
         batches = lesson.batches(batch_size, np.random.default_rng(seed))
         lesson.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=int(verbose))
     refit_heads(merged, sources)
-    remember(merged, sources, members)
+    merge_memories(merged, sources, members)
     if len(Chain(merged).layers()) == len(sources[0].chain.layers()):
         compile_like(merged, models[0])
     return merged

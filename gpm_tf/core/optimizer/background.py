@@ -12,14 +12,14 @@ from gpm_tf.core import outputs
 from gpm_tf.core.anchored.rehearsal import Rehearsal
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
-from gpm_tf.core.messages import listed
+from gpm_tf.core.messages import join_names
 
 # Old classes count as unlabelled if the teacher, which is the model as it was recorded, finds them
 # in this share of the background.
 UNLABELLED = 0.02
 
 
-def may_have_one(rehearsal: Rehearsal) -> bool:
+def may_have_background(rehearsal: Rehearsal) -> bool:
     """Whether some held output may give a class to each token or pixel."""
     graph_outputs = getattr(rehearsal.model, "outputs", None)
     return any(
@@ -29,7 +29,7 @@ def may_have_one(rehearsal: Rehearsal) -> bool:
     )
 
 
-def warning(rehearsal: Rehearsal, x: Any, y: Any) -> str:
+def describe_unlabelled(rehearsal: Rehearsal, x: Any, y: Any) -> str:
     """Returns a warning if a batch's labels leave old classes unlabelled, or an empty string."""
     teacher_scores = rehearsal.teacher_outputs(x)
     ignored = _find_ignored_labels(rehearsal.model)
@@ -43,7 +43,7 @@ def warning(rehearsal: Rehearsal, x: Any, y: Any) -> str:
 
 def _find_position_labels(rehearsal: Rehearsal, y: Any, scores: list[Tensor]) -> dict[int, Tensor]:
     """Returns the labels of each held output that gives a class to each token or pixel."""
-    labels = outputs.labels_of(y, outputs.of_graph(rehearsal.model), len(scores))
+    labels = outputs.match_labels(y, outputs.describe_graph(rehearsal.model), len(scores))
     return {
         index: labels[index]
         for index, answer in rehearsal.answers.items()
@@ -95,13 +95,14 @@ def _describe_unlabelled(
         return ""
     return (
         f"The new labels contradict the memory: they give class {background} where the recorded "
-        f"model finds class {listed(list(map(str, np.unique(hidden))))}, which they never have. If "
+        f"model finds class {join_names(list(map(str, np.unique(hidden))))}, "
+        f"which they never have. If "
         f"they only leave old classes unlabelled, keep those by training with "
         f"AnchoredRule(background={background})."
     )
 
 
-def with_old_classes(rehearsal: Rehearsal, background: int, x: Any, y: Any) -> Any:
+def fill_in_old_classes(rehearsal: Rehearsal, background: int, x: Any, y: Any) -> Any:
     """Returns the labels with the teacher's classes in place of `background`."""
     teacher_scores = rehearsal.teacher_outputs(x)
     filled = {}

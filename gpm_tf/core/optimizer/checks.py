@@ -15,8 +15,8 @@ from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.memory.live import LiveMemory
 from gpm_tf.core.memory.slots import Slot
 from gpm_tf.core.memory.state import Layers, weight_keys
-from gpm_tf.core.messages import listed, named, warn
-from gpm_tf.core.optimizer.step import members
+from gpm_tf.core.messages import join_names, name_variables, warn
+from gpm_tf.core.optimizer.step import list_optimizers
 from gpm_tf.core.projection_memory import ProjectionMemory
 
 # Whether the optimizer that is stepping is within a GPMOptimizer.
@@ -72,7 +72,8 @@ def check_plain(optimizer: Any, variables: Sequence[Any]) -> None:
     if names:
         _CHECKED[optimizer] = None
         warn(
-            f"A plain {type(optimizer).__name__} is training {listed(names, 3)}, which a memory "
+            f"A plain {type(optimizer).__name__} is training "
+            f"{join_names(names, 3)}, which a memory "
             "protects, so the recorded tasks will be forgotten. To keep them, compile with "
             "gpm_tf.GPMOptimizer(optimizer). To let them go, call "
             "`gpm_tf.ProjectionMemory().attach(model)`."
@@ -85,7 +86,8 @@ def check_copies(slots: Sequence[Slot]) -> None:
         for slot in copies:
             slot.clear_copied()
         warn(
-            f"{listed([slot.layer.name for slot in copies], 3)} hold copies of protected weights, "
+            f"{join_names([slot.layer.name for slot in copies], 3)} "
+            f"hold copies of protected weights, "
             "but `set_weights` does not bring their memory. Call `memory.attach(model)` with the "
             "original's memory, or copy the model with `copy.deepcopy` or a .keras file. Ignore "
             "this if the copies are meant to learn freely."
@@ -132,7 +134,8 @@ def _warn_of_skipped_weights(layers: Layers, trained: set[int]) -> None:
                 skipped.append(weights[key])
     if skipped:
         warn(
-            f'{named(skipped)} are being trained, but `include="trainable"` did not record them: '
+            f'{name_variables(skipped)} are being trained, but `include="trainable"` did not '
+            "record them: "
             "they were frozen then. Freeze them again, or record the old data once more."
         )
 
@@ -156,7 +159,7 @@ def check_known(inner: keras.optimizers.Optimizer, variables: Sequence[Any]) -> 
     """Refuses variables that the optimizer was not built for, with a fix that keeps the memory."""
     known = {
         backend.key(variable)
-        for member in members(inner)
+        for member in list_optimizers(inner)
         for variable in internals.built_variables(member)
     }
     unknown = [
@@ -166,6 +169,7 @@ def check_known(inner: keras.optimizers.Optimizer, variables: Sequence[Any]) -> 
     ]
     if known and unknown:
         raise ValueError(
-            f"Unknown variable {named(unknown)}: this optimizer was built before the model had it. "
+            f"Unknown variable {name_variables(unknown)}: this optimizer "
+            f"was built before the model had it. "
             "Compile with a new GPMOptimizer, which finds the memory in the model."
         )

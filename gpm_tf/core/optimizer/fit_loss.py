@@ -57,7 +57,7 @@ def _unclip_probabilities(model: keras.Model, args: Any, kwargs: Any) -> tuple[A
     tensors = keras.tree.flatten(predictions)
     for index, output in enumerate(outputs.describe(model, predictions, None)):
         if output.kind == "probabilities" and outputs.is_scored(tensors[index]):
-            tensors[index] = outputs.above_the_clip(tensors[index])
+            tensors[index] = outputs.lift_clipped_probabilities(tensors[index])
     predictions = keras.tree.pack_sequence_as(predictions, tensors)
     return _replace_argument("y_pred", predictions, args, kwargs)
 

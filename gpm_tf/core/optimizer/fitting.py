@@ -213,13 +213,13 @@ class _Watch(keras.callbacks.Callback):
         if not _has_stock_step(model):
             return
         rehearsal = guard.rehearsal(model)
-        if not (rehearsal and background.may_have_one(rehearsal) and takes_any_batch(model)):
+        if not (rehearsal and background.may_have_background(rehearsal) and takes_any_batch(model)):
             return
         size = round(room.EXAMPLES * rehearsal.batch_share)
         batch = room.read_first_batch(model, *self._data, size)
         if batch is None:
             return
-        if message := background.warning(rehearsal, *batch):
+        if message := background.describe_unlabelled(rehearsal, *batch):
             guard.told.add("background")
             warn(message)
 

@@ -20,7 +20,7 @@ from gpm_tf.core.memory.live import LiveMemory, memories_in
 from gpm_tf.core.memory.reports import UpdateReport
 from gpm_tf.core.memory.slots import Slot
 from gpm_tf.core.memory.state import list_matrices
-from gpm_tf.core.messages import listed
+from gpm_tf.core.messages import join_names
 from gpm_tf.core.optimizer import background, checks, room
 from gpm_tf.core.optimizer.plan import Plan
 from gpm_tf.core.optimizer.pull import Pull
@@ -121,7 +121,7 @@ class Guard:
             binding.attach(self.live, model)
         live = self._take_up(carried)
         if model is not None:
-            widened = widening.with_widened(live.layers, model)
+            widened = widening.add_widened_layers(live.layers, model)
             if widened is not live.layers:
                 live.commit(widened, live.tasks, [model])
         if live.layers and live.layers.keys().isdisjoint(map(id, layers)) and not recording:
@@ -289,7 +289,7 @@ class Guard:
         if rehearsal is None:
             return y
         with internals.stateless_scope(internals.scope_values() | self.step_values):
-            return background.with_old_classes(rehearsal, label, x, y)
+            return background.fill_in_old_classes(rehearsal, label, x, y)
 
     def add_rehearsal(
         self, loss: Tensor, model: keras.Model, x: Any, batch: tuple[Any, ...]
@@ -308,7 +308,9 @@ class Guard:
         if not isinstance(scale, int | float) or not 0 < scale < float("inf"):
             raise ValueError(f"`scale` must be a number above 0. Received: {scale!r}")
         self._catch_up_before_loss(model)
-        return self._prepare().rehearser.for_loop(model, self.rehearsal(model), x, float(scale))
+        return self._prepare().rehearser.compute_loop_term(
+            model, self.rehearsal(model), x, float(scale)
+        )
 
     # The step.
 
@@ -352,7 +354,7 @@ class Guard:
 def _check_in_time(newly_held: list[keras.Layer]) -> None:
     """Refuses a step whose forward pass ran before these layers were put in inference mode."""
     if newly_held:
-        names = listed([layer.name for layer in newly_held])
+        names = join_names([layer.name for layer in newly_held])
         raise RuntimeError(
             f"This step ran before the memory could freeze {names}. "
             "Load the weights again, and call `optimizer.memory.attach(model)` first."

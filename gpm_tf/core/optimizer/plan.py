@@ -215,7 +215,7 @@ def _get_projector(
     hold = live.hold(site.kernel.variable)
     key = subspace.identity, rows.indices(subspace.dim)
     if key not in live.projectors:
-        live.projectors[key] = Projector(subspace.restricted(rows), hold)
+        live.projectors[key] = Projector(subspace.restrict(rows), hold)
     return live.projectors[key]
 
 

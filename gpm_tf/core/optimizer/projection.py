@@ -117,7 +117,7 @@ def _compute_factor(subspace: Subspace, route: str) -> np.ndarray:
     elif route == "basis" and is_soft:
         factor = subspace.basis * np.sqrt(subspace.importances())[:, None, :]
     elif route == "dense":
-        basis = subspace.polished()
+        basis = subspace.polish()
         free = np.eye(subspace.dim) - (basis * subspace.importances()[:, None, :]) @ basis.mT
         # A group that is protected in full gets exact zeros, in place of rounding.
         has_room = is_soft | (subspace.ranks < subspace.dim)

@@ -98,7 +98,7 @@ class Refit(keras.callbacks.Callback):
         head = self._old_classes.classifier.layer
         if not head.trainable or is_pruned(_copy_value(head.kernel)):
             return
-        values = self._old_classes.refitted()
+        values = self._old_classes.refit()
         if values is None:
             return
         with backend.in_step():  # A pull that is still due would move the new head.

@@ -22,7 +22,7 @@ from gpm_tf.core.anchored.scale import LossScale, Scales
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.memory.live import LiveMemory, named_layers
-from gpm_tf.core.messages import listed, warn
+from gpm_tf.core.messages import join_names, warn
 from gpm_tf.core.optimizer.pull import Pull
 from gpm_tf.core.optimizer.step import sgd_members
 
@@ -94,7 +94,8 @@ class Rehearser:
                 names[rehearsal.obstacles[task.name]].append(repr(task.name))
         for obstacle, tasks in names.items():
             warn(
-                f"Task {listed(tasks)} is not rehearsed, and only the pull protects it: {obstacle}."
+                f"Task {join_names(tasks)} is not rehearsed, and only "
+                f"the pull protects it: {obstacle}."
             )
 
     def fill(self, *rehearsals: Rehearsal) -> None:
@@ -167,7 +168,7 @@ class Rehearser:
             term = term + ops.cast(at_head.correction, term.dtype)
         return loss + ops.cast(term - ops.stop_gradient(term), loss.dtype)
 
-    def for_loop(
+    def compute_loop_term(
         self, model: keras.Layer, rehearsal: Rehearsal | None, x: Any, scale: float
     ) -> Tensor:
         """Returns the term that a custom loop adds to its loss, which has this `scale`."""
@@ -175,7 +176,7 @@ class Rehearser:
         term = None
         if rehearsal:
             step = self._read_step()
-            term = rehearsal.term(outputs.of_graph(model), x, batch_size, step, Scales(scale))
+            term = rehearsal.term(outputs.describe_graph(model), x, batch_size, step, Scales(scale))
             at_head = rehearsal.holding.in_a_loop(x, step) if rehearsal.holding else None
             if at_head:
                 term = _add_terms(term, at_head.rehearsal)

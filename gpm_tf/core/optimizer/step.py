@@ -38,7 +38,7 @@ LONGEST_STEP = 0.1
 LONGEST_STEP_PAST_NORMS = 0.02
 
 
-def members(optimizer: Any) -> list[Any]:
+def list_optimizers(optimizer: Any) -> list[Any]:
     """Returns the optimizers within a MultiOptimizer, or any other optimizer itself."""
     return list(getattr(optimizer, "optimizers", None) or [optimizer])
 
@@ -51,7 +51,9 @@ def _is_stock_sgd(optimizer: Any) -> bool:
 
 def sgd_members(optimizer: Any) -> list[Any]:
     """Returns those of `members` whose steps grow with the gradient: SGD, and its subclasses."""
-    return [member for member in members(optimizer) if isinstance(member, keras.optimizers.SGD)]
+    return [
+        member for member in list_optimizers(optimizer) if isinstance(member, keras.optimizers.SGD)
+    ]
 
 
 def scales_the_gradient(optimizer: Any, variables: Sequence[Any]) -> bool:
@@ -87,7 +89,7 @@ def protected_apply(
     projects_once = plan.gradients_suffice and scales_the_gradient(optimizer, moving)
     gradients.update(plan.project(gradients, twice=not projects_once))
     # Frozen weights are left out of the step, unless Keras would refuse what remains.
-    drops_frozen = members(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
+    drops_frozen = list_optimizers(optimizer) == [optimizer] and len(plan.frozen) < len(moving)
     pairs = _pair_up(gradients, variables, plan.frozen, drops_frozen)
     scale, pull_share, divisor = balance() if plan.pull else (1.0, None, None)
     if plan.holds_statistics or divisor:
@@ -216,7 +218,7 @@ class _MovingAverage:
 
 def _find_averages(optimizer: Any) -> list[_MovingAverage]:
     averages = []
-    for member in members(optimizer):
+    for member in list_optimizers(optimizer):
         if not (member.use_ema and member.built):
             continue
         weights = internals.built_variables(member)

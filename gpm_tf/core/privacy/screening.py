@@ -178,7 +178,7 @@ class Screen:
         return passed
 
 
-def screened(rows: np.ndarray) -> np.ndarray:
+def find_unexposed(rows: np.ndarray) -> np.ndarray:
     """Returns the indices of the rows `[n, d]` that are not exposed within their block."""
     blocks = cut_blocks(len(rows))
     return np.concatenate([block[~np.logical_or(*mark_exposed(rows[block]))] for block in blocks])

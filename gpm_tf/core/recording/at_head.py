@@ -117,6 +117,6 @@ def _find_candidate(
     share = 1.0  # Of the data, that the leading batches are.
     if sum(map(size_of, leading)) >= choosing.EXAMPLES:
         share = len(leading) / (batches.count or float("inf"))
-    if choosing.needs_it(candidate, leading, share, is_first=not earlier):
+    if choosing.needs_head_rehearsal(candidate, leading, share, is_first=not earlier):
         return candidate
     return None

@@ -24,7 +24,7 @@ def make_task() -> Task:
 
 def is_backbone(survey: Survey, earlier: Tasks) -> bool:
     """Whether the model may be a backbone. One with a loss, or with classes, has a task."""
-    kinds = {output.kind for output in outputs.of_graph(survey.model)}
+    kinds = {output.kind for output in outputs.describe_graph(survey.model)}
     has_task = internals.loss_function(survey.model) is not None or kinds - {None, "embedding"}
     is_first = not any(task.has_data for task in earlier)
     return survey.rehearses and is_first and not has_task and not survey.request.keep

@@ -192,7 +192,7 @@ class Batches:
             if first.shape[0] == 0:
                 continue
             if self._is_raw:
-                inputs = hub.preprocessed(self._model, inputs)
+                inputs = hub.preprocess(self._model, inputs)
             yield inputs, labels
 
     def _read_pairs(self, with_labels: bool) -> Iterator[tuple[Any, Any]]:

@@ -23,7 +23,7 @@ from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.anchored.tasks import Answer
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Pullback, Tensor, Workers
-from gpm_tf.core.messages import listed, warn
+from gpm_tf.core.messages import join_names, warn
 from gpm_tf.core.privacy import tokens
 from gpm_tf.core.privacy.concealing import conceal
 from gpm_tf.core.privacy.copies import Distinct, keep_marked
@@ -43,7 +43,8 @@ MAX_DRAWS = 8
 # If a gradient overflows in float16, the errors are multiplied by this.
 SHRINKING = 2**-10
 
-# An output's scores, its kind, the weight of its loss and its mask, as `outputs.errors` takes them.
+# An output's scores, its kind, the weight of its loss and its mask, as
+# `outputs.draw_output_gradients` takes them.
 Scored = tuple[Tensor, str, float, np.ndarray | None]
 
 
@@ -160,7 +161,7 @@ class DataPass:
         positions = max(math.prod(scores.shape[:-1] or scores.shape) for scores, *_ in scored)
         draws = min(MAX_DRAWS, math.ceil(GRADIENTS * size / max(1, positions * expected_batches)))
         for _ in range(draws):
-            errors = [outputs.errors(*arguments, self._rng) for arguments in scored]
+            errors = [outputs.draw_output_gradients(*arguments, self._rng) for arguments in scored]
             scaled, factor = self._pull_back(pullback, errors)
             gradients = dict(zip(self._weights, scaled, strict=True))
             for target, gradient_sum in self._gradient_sums.items():
@@ -318,7 +319,7 @@ def _warn_of_unknown_kinds(described: list[outputs.Output]) -> None:
     if unknown:
         warn(
             f"Neither a compiled loss nor an activation tells what the output "
-            f"{listed(unknown)} is, so it is protected as a regression. Compile the model "
+            f"{join_names(unknown)} is, so it is protected as a regression. Compile the model "
             f"with its loss, or pass `outputs=` as one of {outputs.KINDS}."
         )
 

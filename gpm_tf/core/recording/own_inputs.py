@@ -18,7 +18,7 @@ def make(survey: Survey, has_data: bool) -> OwnInputs | None:
     request = survey.request
     if has_data and not survey.rehearses:
         return None
-    texts = writing.own_samples(model, request.seed)
+    texts = writing.write_texts(model, request.seed)
     if texts is None and not has_data:
         texts = _make_up_pairs(survey)
     if texts is not None:
@@ -34,7 +34,7 @@ def make(survey: Survey, has_data: bool) -> OwnInputs | None:
 
 def _make_up_pairs(survey: Survey) -> Any:
     """Returns an encoder-decoder's own sources and answers, or `None` for any other model."""
-    pairs = writing.own_pairs(survey.model, survey.request.seed)
+    pairs = writing.write_pairs(survey.model, survey.request.seed)
     if pairs is not None:
         warn(
             "This model answers a source text, and without data it had to make the sources up. "

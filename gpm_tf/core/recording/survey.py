@@ -16,7 +16,7 @@ from gpm_tf.core.adapters.base import Unprojectable, loose_sites, sites_of
 from gpm_tf.core.adapters.layers import SKIPPED, layer_paths, rewrites_itself, weighted_layers
 from gpm_tf.core.adapters.sites import Site, is_coarse
 from gpm_tf.core.backend import internals
-from gpm_tf.core.messages import listed
+from gpm_tf.core.messages import join_names
 from gpm_tf.core.outputs import Kinds, check_kinds
 from gpm_tf.core.subspace.rules import Rule, ScaledRule, check_alpha
 
@@ -58,7 +58,7 @@ def check_count(value: Any, argument: str = "first_examples") -> int | None:
     return int(value)
 
 
-def rank_cap(max_rank: int | float | None, dim: int) -> int | None:
+def resolve_max_rank(max_rank: int | float | None, dim: int) -> int | None:
     """Returns `max_rank` as a number of directions. A float is a share of `dim`."""
     if isinstance(max_rank, float):
         return max(1, int(max_rank * dim))
@@ -91,7 +91,7 @@ def select(roots: list[keras.Layer], choice: Any, argument: str) -> list[keras.L
     known = {id(layer) for layer in layers}
     selected = [layer for layer in internals.all_layers(*selected) if id(layer) in known]
     if not selected:
-        names = listed([layer.name for layer in layers], 30)
+        names = join_names([layer.name for layer in layers], 30)
         raise ValueError(
             f"`{argument}` names '{getattr(choice, 'name', choice)}', which is not in the model. "
             f"Its layers are: {names}."
@@ -113,7 +113,7 @@ def _select_weights(model: keras.Layer, chosen: Selection, argument: str) -> set
     return {id(weight) for weight in weights}
 
 
-def per_layer(
+def spread_over_layers(
     value: Any,
     layers: list[keras.Layer],
     roots: list[keras.Layer],
@@ -131,7 +131,7 @@ def per_layer(
         }
         missing = [layer for layer in layers if id(layer) not in given]
         if missing and argument in ("threshold", "alpha"):
-            names = listed([layer.name for layer in missing])
+            names = join_names([layer.name for layer in missing])
             raise ValueError(f"`{argument}` has no value for: {names}. Add or exclude them.")
         for layer in missing:
             given[id(layer)] = check(None)
@@ -139,7 +139,7 @@ def per_layer(
     if isinstance(value, Iterable) and not isinstance(value, str):
         values = list(map(check, value))
         if len(values) != len(layers):
-            names = listed([layer.name for layer in layers], 30)
+            names = join_names([layer.name for layer in layers], 30)
             raise ValueError(
                 f"`{argument}` has {len(values)} values, but there are {len(layers)} layers to "
                 f"project: {names}. Give one value, or one for each."
@@ -154,7 +154,7 @@ def rule_per_layer(
     """Gives each layer the rule with its own `alpha`."""
     if not isinstance(rule, ScaledRule):
         return dict.fromkeys(map(id, layers), rule)
-    alphas = per_layer(rule.alpha, layers, roots, "alpha", check_alpha)
+    alphas = spread_over_layers(rule.alpha, layers, roots, "alpha", check_alpha)
     return {key: dataclasses.replace(rule, alpha=alpha) for key, alpha in alphas.items()}
 
 
@@ -245,7 +245,9 @@ class Survey:
                 f"Model '{model.name}' has no weights yet. Build and train it before its memory."
             )
         if type(model).call is keras.Model.call:
-            networks = listed([child.name for child in internals.children(model) if child.weights])
+            networks = join_names(
+                [child.name for child in internals.children(model) if child.weights]
+            )
             raise ValueError(
                 f"Model '{model.name}' has no `call`, so it only trains the layers within it: "
                 f"{networks}. Pass that network instead, with the inputs that the network gets."
@@ -357,10 +359,12 @@ class Survey:
                     recorded.append((layer, site, site in loose))
 
         threshold = self.rule.threshold if request.threshold is None else request.threshold
-        thresholds = per_layer(threshold, projected, roots, "threshold", check_threshold)
+        thresholds = spread_over_layers(threshold, projected, roots, "threshold", check_threshold)
         rules = rule_per_layer(self.rule, projected, roots)
-        caps = per_layer(request.max_rank, projected, roots, "max_rank", check_max_rank)
-        limits = per_layer(request.first_examples, projected, roots, "first_examples", check_count)
+        caps = spread_over_layers(request.max_rank, projected, roots, "max_rank", check_max_rank)
+        limits = spread_over_layers(
+            request.first_examples, projected, roots, "first_examples", check_count
+        )
         affordable = None
         if self.rule.needs_errors:
             affordable = _find_affordable_rank([site for _, site, _ in recorded])
@@ -369,9 +373,9 @@ class Survey:
         for layer, site, is_loose in recorded:
             key = id(layer)
             if self.rule.needs_errors and not site.quantized:
-                cap = rank_cap(caps.get(key), max(site.dim, site.kernel.out)) or affordable
+                cap = resolve_max_rank(caps.get(key), max(site.dim, site.kernel.out)) or affordable
             else:
-                cap = rank_cap(caps.get(key), site.dim)
+                cap = resolve_max_rank(caps.get(key), site.dim)
             target = Target(
                 layer,
                 site,

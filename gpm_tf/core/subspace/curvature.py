@@ -11,7 +11,7 @@ import functools
 
 import numpy as np
 
-from gpm_tf.core.subspace.moments import Moment, as_divisor, spread
+from gpm_tf.core.subspace.moments import Moment, as_divisor, insert_zeros
 from gpm_tf.core.subspace.span import Subspace
 from gpm_tf.core.subspace.spectra import eigendecompose, iterate_subspace
 
@@ -122,11 +122,11 @@ class Factor:
         inside = (values - rest)[:, :, None] * (self.vectors.mT @ matrix)
         return self.vectors @ inside + rest[:, :, None] * matrix
 
-    def longer(self, old: np.ndarray) -> Factor:
+    def add_inputs(self, old: np.ndarray) -> Factor:
         """Adds directions that no recorded data has used, where `old` is False."""
         if self.vectors is None:
-            return Factor(None, spread(self.values, old, 1), self.rest)
-        return Factor(spread(self.vectors, old, 1), self.values, self.rest)
+            return Factor(None, insert_zeros(self.values, old, 1), self.rest)
+        return Factor(insert_zeros(self.vectors, old, 1), self.values, self.rest)
 
 
 def _multiply_in_float32(moment: Moment, matrix: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import functools
 import numpy as np
 
 from gpm_tf.core.subspace.curvature import Curvature, compute_drift
-from gpm_tf.core.subspace.moments import Moment, spread
+from gpm_tf.core.subspace.moments import Moment, insert_zeros
 from gpm_tf.core.subspace.span import Subspace
 
 # The history of a matrix with this many entries is a random sketch, if that halves its columns.
@@ -108,11 +108,13 @@ class History:
         cross = np.dstack([self.cross, 0 * added])
         return dataclasses.replace(self, anchor=anchor, cross=cross)
 
-    def longer(self, old: np.ndarray) -> History:
+    def add_inputs(self, old: np.ndarray) -> History:
         """Adds inputs that no task has used, where `old` is False."""
-        anchor = spread(self.anchor, old, 1)
-        cross = spread(self.cross, old, 1)
-        return dataclasses.replace(self, moment=self.moment.longer(old), anchor=anchor, cross=cross)
+        anchor = insert_zeros(self.anchor, old, 1)
+        cross = insert_zeros(self.cross, old, 1)
+        return dataclasses.replace(
+            self, moment=self.moment.add_inputs(old), anchor=anchor, cross=cross
+        )
 
     def _measure_squared_change(self, weights: np.ndarray) -> float:
         moved = weights.astype(np.float64) - self.anchor
@@ -235,24 +237,24 @@ class MatrixMemory:
             return None
         return source.drift(weights[:, :, : self.outputs])
 
-    def longer(self, old: np.ndarray) -> MatrixMemory:
+    def add_inputs(self, old: np.ndarray) -> MatrixMemory:
         """Returns the memory of a matrix that has gained free rows, where `old` is False."""
-        history = self.history.longer(old) if self.history else None
+        history = self.history.add_inputs(old) if self.history else None
         curvature = self.curvature
         if curvature:
-            inputs = curvature.inputs.longer(old)
-            anchor = spread(curvature.anchor, old, 1)
+            inputs = curvature.inputs.add_inputs(old)
+            anchor = insert_zeros(curvature.anchor, old, 1)
             curvature = dataclasses.replace(curvature, inputs=inputs, anchor=anchor)
-        return MatrixMemory(self.subspace.longer(old), history, curvature, self.outputs)
+        return MatrixMemory(self.subspace.add_inputs(old), history, curvature, self.outputs)
 
-    def covering(self, weights: np.ndarray) -> MatrixMemory:
+    def cover_new_outputs(self, weights: np.ndarray) -> MatrixMemory:
         """Extends the memory to the columns that `weights` has gained."""
         if self.outputs is None:
             return self
         curvature = self.curvature
         if curvature:
             anchor = np.dstack([curvature.anchor, weights[:, :, self.outputs :]])
-            outputs = curvature.outputs.longer(np.arange(weights.shape[2]) < self.outputs)
+            outputs = curvature.outputs.add_inputs(np.arange(weights.shape[2]) < self.outputs)
             curvature = dataclasses.replace(curvature, outputs=outputs, anchor=anchor)
         history = self.history.widen(weights, self.outputs) if self.history else None
         return MatrixMemory(self.subspace, history, curvature)

@@ -57,7 +57,7 @@ def as_divisor(sizes: np.ndarray) -> np.ndarray:
     return np.where(sizes > 0, sizes, 1)
 
 
-def spread(array: np.ndarray, old: np.ndarray, axis: int) -> np.ndarray:
+def insert_zeros(array: np.ndarray, old: np.ndarray, axis: int) -> np.ndarray:
     """Lengthens an axis: its entries go where `old` is True, and zeros go between them."""
     shape = list(array.shape)
     shape[axis] = len(old)
@@ -137,11 +137,11 @@ class Moment:
         multiplier = factor**0.5 if self.form == "rows" else factor
         return Moment(self.form, self.values * float(multiplier), self.lost * factor)
 
-    def longer(self, old: np.ndarray) -> Moment:
+    def add_inputs(self, old: np.ndarray) -> Moment:
         """Adds inputs that were always 0, where `old` is False."""
-        values = spread(self.values, old, -1)
+        values = insert_zeros(self.values, old, -1)
         if self.form == "gram":
-            values = spread(values, old, 1)
+            values = insert_zeros(values, old, 1)
         return Moment(self.form, values, self.lost)
 
     def expanded(self) -> Moment:

@@ -10,7 +10,7 @@ from gpm_tf.core.subspace.moments import (
     Moment,
     as_divisor,
     inner,
-    spread,
+    insert_zeros,
     sum_products,
     sum_products_into,
 )
@@ -94,7 +94,7 @@ class Subspace:
 
         `odds` is a symmetric matrix `[groups, k, k]` in the coordinates of the basis.
         """
-        basis = self.polished()
+        basis = self.polish()
         importance = np.zeros(odds.shape[:2])
         for group, rank in enumerate(self.ranks):
             values, axes = np.linalg.eigh(odds[group, :rank, :rank])
@@ -166,7 +166,7 @@ class Subspace:
         # No direction can cover what the moment has lost, so less of the rest may stay outside.
         allowed = np.maximum((1 - threshold) * total - moment.lost, 0)
         if moment.form == "gram":
-            outside = _project_out(self.polished(), moment)
+            outside = _project_out(self.polish(), moment)
             energies, directions = find_leading_spectrum(outside, allowed)
             counts = _count_needed(energies, allowed, NOISE * total, room)
             return self._append(directions[:, :, : counts.max()].astype(self.basis.dtype), counts)
@@ -206,7 +206,7 @@ class Subspace:
         noise = 100 * NOISE * shrunk.energy()
         counts = _count_needed(faint_energies, np.zeros(len(noise)), noise, room)
         directions = directions[:, :, : counts.max()] * scale
-        basis = self.polished()
+        basis = self.polish()
         for _ in range(2):  # A second pass of Gram-Schmidt removes what rounding left of the first.
             directions = np.linalg.qr(directions - basis @ (basis.mT @ directions)).Q
         return self._append(directions.astype(self.basis.dtype), counts)
@@ -234,7 +234,7 @@ class Subspace:
     def protected(self, moment: Moment) -> np.ndarray:
         """Returns the part of each input's energy `[groups, d]` that the basis accounts for."""
         if moment.form == "gram":
-            return moment.diagonal() - _project_out(self.polished(), moment).diagonal()
+            return moment.diagonal() - _project_out(self.polish(), moment).diagonal()
         columns = moment.values.mT
         identity = np.eye(columns.shape[2])[None]
         residual = sum_products(
@@ -242,7 +242,7 @@ class Subspace:
         )
         return moment.diagonal() - Moment("rows", residual.mT).diagonal()
 
-    def restricted(self, rows: slice) -> Subspace:
+    def restrict(self, rows: slice) -> Subspace:
         """Returns what to protect when only these rows of the matrix can change."""
         part = self.basis[:, rows]
         if self.lookup or part.shape[1] == self.dim:
@@ -257,19 +257,19 @@ class Subspace:
         within = inner(span.basis, part)
         return span.along((within * self.odds()[:, None, :]) @ within.mT)
 
-    def longer(self, old: np.ndarray) -> Subspace:
+    def add_inputs(self, old: np.ndarray) -> Subspace:
         """Adds free inputs, where `old` is False."""
         importance = self.importance
         if self.lookup and importance is not None:  # A table has an importance for each input.
-            importance = spread(importance, old, 1)
-        return Subspace(spread(self.basis, old, 1), importance)
+            importance = insert_zeros(importance, old, 1)
+        return Subspace(insert_zeros(self.basis, old, 1), importance)
 
     def complement(self) -> np.ndarray:
         """Returns a basis of the directions left free. All groups must have the same rank."""
         complete = np.linalg.qr(self.basis.astype(np.float64), mode="complete").Q
         return complete[:, :, self.basis.shape[2] :].astype(self.basis.dtype)
 
-    def polished(self) -> np.ndarray:
+    def polish(self) -> np.ndarray:
         """Returns the basis in float64, with its float32 rounding taken out by a Newton step."""
         basis = self.basis.astype(np.float64)
         return 1.5 * basis - 0.5 * basis @ (basis.mT @ basis)

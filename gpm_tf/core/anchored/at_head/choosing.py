@@ -59,7 +59,7 @@ def may_qualify(model: keras.Layer) -> bool:
         return False
     if getattr(head, "keeps_its_classes", False):
         return True
-    kinds = [output.kind for output in outputs.of_graph(model)] or outputs.KINDS
+    kinds = [output.kind for output in outputs.describe_graph(model)] or outputs.KINDS
     return learns_as_keras_does(model) and any(Classifier.of(head, kind) for kind in kinds)
 
 
@@ -85,7 +85,7 @@ def candidate(model: keras.Layer, batch: Any, given: outputs.Kinds) -> Candidate
         return Candidate(tap, classifier)
 
 
-def needs_it(
+def needs_head_rehearsal(
     candidate: Candidate, batches: Sequence[Any], share_of_data: float, is_first: bool
 ) -> bool:
     """Whether Gaussians describe the inputs in these batches badly, and their features could do.

@@ -177,7 +177,7 @@ class Holding:
         def loss_of(scores: Tensor) -> Tensor:
             values = outputs.from_scores(scores, classifier.kind)
             if classifier.kind == "probabilities":
-                values = outputs.above_the_clip(values)
+                values = outputs.lift_clipped_probabilities(values)
             return loss(y, tree.pack_sequence_as(predictions, [values]), sample_weights)
 
         offsets = classifier.by_unit(ops.log(shares / (ops.sum(shares) + 1e-30) + 1e-9))

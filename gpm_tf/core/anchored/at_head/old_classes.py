@@ -107,7 +107,7 @@ class OldClasses:
         pairs = np.random.default_rng(0).permutation(np.concatenate(list(groups.values())))
         return Drift(*np.hsplit(pairs[:DRIFT_EXAMPLES], 2))
 
-    def refitted(self) -> tuple[np.ndarray, np.ndarray] | None:
+    def refit(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Returns the kernel and the bias that serve the old classes and the `recent` ones.
 
         It is `None` if some task has nothing to show for its classes, which would then be lost.

@@ -15,9 +15,9 @@ from gpm_tf.core.anchored.at_head.taps import Tap
 from gpm_tf.core.anchored.reservoir import Reservoir
 from gpm_tf.core.anchored.stand_ins import Leaf, Place
 from gpm_tf.core.anchored.tasks import Answer, Task, Tasks, known_classes
-from gpm_tf.core.messages import listed
+from gpm_tf.core.messages import join_names
 from gpm_tf.core.privacy.limits import MIN_HOLDERS
-from gpm_tf.core.privacy.screening import screened
+from gpm_tf.core.privacy.screening import find_unexposed
 
 # A task holds out this many rows for each class.
 HELD_OUT_OF_A_CLASS = 64
@@ -46,7 +46,7 @@ class _Classified:
         for label in np.unique(labels).tolist():
             distinct = self._rng.permutation(np.unique(features[labels == label], axis=0))
             if len(distinct) > 2 * MIN_HOLDERS:
-                distinct = distinct[screened(distinct)]
+                distinct = distinct[find_unexposed(distinct)]
             if len(distinct) >= MIN_HOLDERS:
                 groups[label] = distinct
         return groups
@@ -145,7 +145,8 @@ def _warn_of_small_classes(classes: list[int]) -> str:
     if not classes:
         return ""
     return (
-        f"The model gives class {listed(list(map(str, classes)))} to under {MIN_HOLDERS} distinct "
+        f"The model gives class {join_names(list(map(str, classes)))} "
+        f"to under {MIN_HOLDERS} distinct "
         "examples of this task. Their mean would give them away, so such a class is not protected. "
         "Record more of it, or store some examples with `keep=N`."
     )
