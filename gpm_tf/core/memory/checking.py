@@ -65,6 +65,7 @@ class Checker:
         # The outputs that run together, each with its number in the model.
         self._runs: dict[_Run, dict[_TaskOutput, int]] = collections.defaultdict(dict)
         self._answerers: dict[_Run, answers.Answerer] = {}
+        self._head_checkers: dict[tuple[Chain, int], HeadChecker] = {}
         # The outputs whose rows are features, by the model and the number of their head.
         self._heads: dict[tuple[Chain, int], list[_TaskOutput]] = collections.defaultdict(list)
         self._doubts: dict[_TaskOutput, str] = {}
@@ -162,7 +163,12 @@ class Checker:
             measured |= self._measure_on_stand_ins(run, indices, most_rows)
         batches = None
         for (chain, index), task_outputs in self._heads.items():
-            checker = self._head_checker(chain, index, *task_outputs[0])
+            if (chain, index) not in self._head_checkers:
+                self._head_checkers[chain, index] = self._make_head_checker(
+                    chain, index, *task_outputs[0]
+                )
+            checker = self._head_checkers[chain, index]
+            checker.restart()
             if x is not None and batches is None:
                 batches = checker.read_batches(x)
             known_drift = drift if chain.model is self._model else None
@@ -194,7 +200,9 @@ class Checker:
             measured[task, answer] = changes.compare(then, now, answer, rows.origin != "written")
         return measured
 
-    def _head_checker(self, chain: Chain, index: int, task: Task, answer: Answer) -> HeadChecker:
+    def _make_head_checker(
+        self, chain: Chain, index: int, task: Task, answer: Answer
+    ) -> HeadChecker:
         assert task.held_out is not None
         recorded, _ = self._find_recorded(self._layers[task.held_out.place.entry], answer)
         head = chain.heads(index + 1)[index]

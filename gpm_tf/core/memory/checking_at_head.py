@@ -49,6 +49,12 @@ class HeadChecker:
         # The model's checksum and signatures, each made when a task first needs it.
         self._checksum: int | None = None
         self._signatures: dict[tuple[bool, int], signatures.Signature] = {}
+        self._answerer: answers.Answerer | None = None
+
+    def restart(self) -> None:
+        """Forgets what it knows of the present weights. That of the anchors still holds."""
+        self._checksum = None
+        self._signatures = {key: value for key, value in self._signatures.items() if key[0]}
 
     def read_batches(self, x: Data) -> list[object]:
         """Returns enough batches of `x` to measure a drift on."""
@@ -102,8 +108,10 @@ class HeadChecker:
         start = chain.start(self._tap.head) or 0
         rows = Labelled(features, np.zeros(0)).stored("", answer.key)
         if chain.shapes(start) == [features.shape[1:]] and chain.layers(start) == [self._tap.head]:
-            answerer = answers.Answerer(chain, start, rows.place, {self._index: answer.kind})
-            return answerer(rows)[self._index]
+            if self._answerer is None:
+                kinds = {self._index: answer.kind}
+                self._answerer = answers.Answerer(chain, start, rows.place, kinds)
+            return self._answerer(rows)[self._index]
         classifier = Classifier.of(self._tap.head, answer.kind)
         if classifier is None:
             raise Unknown("This model's head is no plain Dense layer.")

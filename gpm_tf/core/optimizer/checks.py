@@ -135,8 +135,8 @@ def _warn_of_skipped_weights(layers: Layers, trained: set[int]) -> None:
     if skipped:
         warn(
             f'{name_variables(skipped)} are being trained, but `include="trainable"` did not '
-            "record them: "
-            "they were frozen then. Freeze them again, or record the old data once more."
+            "record them: they were frozen then. Freeze them again, or record the old data once "
+            "more."
         )
 
 
