@@ -49,7 +49,7 @@ def of_features(tap: Tap, weights: dict[int, Tensor], width: int) -> Signature:
 
     def results(batch: Any) -> list[Any]:
         weightless = tap.chain.entering(batch, tap.chain.start(tap.body[0]) or 0)
-        features: Any = tap.run(tap.entering(batch), weights)[0]
+        features = tap.compute_features(tap.entering(batch), weights)
         return [weightless, features[:, :width]]
 
     return _compute_signature(tap.chain, results)

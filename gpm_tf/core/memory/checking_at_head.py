@@ -11,7 +11,6 @@ from gpm_tf.core.anchored.at_head.old_classes import DRIFT_EXAMPLES
 from gpm_tf.core.anchored.at_head.rows import Drift, Labelled
 from gpm_tf.core.anchored.at_head.taps import Tap
 from gpm_tf.core.anchored.tasks import Answer, Task
-from gpm_tf.core.backend import backend
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.recording.batches import Batches, Data, size_of
 
@@ -119,6 +118,4 @@ class HeadChecker:
 
 
 def _compute_features(tap: Tap, batches: list[object], weights: dict[int, Tensor]) -> np.ndarray:
-    with backend.in_step():
-        parts = [tap.run(tap.entering(batch), weights)[0] for batch in batches]
-    return np.concatenate(list(map(backend.to_numpy, parts)))
+    return np.concatenate([tap.compute_features(tap.entering(batch), weights) for batch in batches])

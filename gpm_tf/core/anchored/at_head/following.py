@@ -17,7 +17,6 @@ from gpm_tf.core.anchored.at_head.taps import Tap
 from gpm_tf.core.anchored.stand_ins import StandIns
 from gpm_tf.core.anchored.tasks import Task, Tasks
 from gpm_tf.core.anchored.teacher import Anchors
-from gpm_tf.core.backend import backend
 from gpm_tf.core.backend.base import Workers
 from gpm_tf.core.subspace.drift import Sample
 
@@ -72,8 +71,7 @@ class Follower:
         return after
 
     def _features(self, entering: Any, weights: dict[int, Any]) -> np.ndarray:
-        with backend.in_step():
-            features = backend.to_numpy(self._tap.run(entering, weights)[0])
+        features = self._tap.compute_features(entering, weights)
         if not np.isfinite(features).all():
             raise ValueError(
                 "The model's features hold NaN or infinity. Check the data, and whether training "

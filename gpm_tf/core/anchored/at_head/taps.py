@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from gpm_tf.core import outputs
+from gpm_tf.core.anchored.running import Inference
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
@@ -66,6 +68,7 @@ class Tap:
         dropouts = [layer for layer in layers if isinstance(layer, keras.layers.Dropout)]
         self._dropout = dropouts[-1] if dropouts else None
         self._feeder = chain.feeder(self.start)
+        self._inference = Inference([chain.model], lambda values: self.run(values, {})[0])
         for layer in head, self._dropout, self._feeder:
             if layer is not None:
                 internals.extend(layer, "call", _note_call)
@@ -89,6 +92,10 @@ class Tap:
         """Returns what enters the first stage that trains, for a batch of the model's inputs."""
         with backend.in_step(), internals.stateless_scope(internals.scope_values()):
             return self.chain.entering(inputs, self.start)
+
+    def compute_features(self, values: Any, weights: dict[int, Tensor]) -> np.ndarray:
+        """As `run`, for the features alone, between steps."""
+        return backend.to_numpy(self._inference(values, weights))
 
     def run(
         self, values: Any, weights: dict[int, Tensor], start: int | None = None
