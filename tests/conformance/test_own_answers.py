@@ -258,11 +258,11 @@ def test_ids_that_few_examples_have_do_not_crowd_out_the_numbers_beside_them(rng
 def test_a_wrapped_batch_norm_is_recorded_and_rehearsed_in_inference_mode(rng):
     import torch
 
-    norm = L.TorchModuleWrapper(torch.nn.BatchNorm1d(3))
+    norm = L.TorchModuleWrapper(torch.nn.BatchNorm1d(3), output_shape=(None, 3))
     inputs = keras.Input((3,))
     model = keras.Model(inputs, L.Dense(1)(norm(L.Dense(3)(inputs))))
-    before = outputs(model, x := 5 + normal(rng, 200, 3))
+    before = model.predict(x := 5 + normal(rng, 200, 3), verbose=0)
     with warnings.catch_warnings(action="ignore"):
         (memory := anchored(model)).update(model, x)
-    np.testing.assert_array_equal(outputs(model, x), before)
+    np.testing.assert_array_equal(model.predict(x, verbose=0), before)
     assert memory.check(model)["1"] < 1e-6 and term(model, x) < 1e-10
