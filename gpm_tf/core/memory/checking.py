@@ -11,10 +11,10 @@ import numpy as np
 
 from gpm_tf.core import outputs
 from gpm_tf.core.anchored import answers, changes, objective, signatures
+from gpm_tf.core.anchored.at_head.choosing import POOR
 from gpm_tf.core.anchored.at_head.rows import Drift
 from gpm_tf.core.anchored.at_head.taps import Tap
 from gpm_tf.core.anchored.changes import Change
-from gpm_tf.core.anchored.features import POOR
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.anchored.stand_ins import Place, StandIns
 from gpm_tf.core.anchored.tasks import Answer, Task
