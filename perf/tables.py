@@ -57,7 +57,7 @@ def _costs(job: Job, seeds: Sequence[Scores]) -> list[str]:
     if not runs or not plain:
         return ["", "", ""]
     ratio = runs[0]["seconds"] / plain["seconds"]
-    peak = max(run["peak"] for run in runs)
+    peak = runs[0]["peak"]
     memory = np.mean([run["memory"] for run in runs]) / 1e6
     return [f"{ratio:.1f}", f"{peak:.1f}", f"{memory:.1f}"]
 
