@@ -122,7 +122,8 @@ class DataPass:
                     )
                 # A stream of unknown length is taken to be half read.
                 expected_batches = math.ceil(self._share * count) if count else 2 * number
-                predictions = self._add_batch(batch, expected_batches)
+                traced = self._add_batch(batch, expected_batches)
+                predictions = tree.map_structure(backend.concrete, traced)
                 if recorder is not None:
                     undisguised = self.lookups.undisguised if self.lookups else None
                     with self._capture.muted():
