@@ -47,10 +47,12 @@ What `internals.shadowed` sets lasts only for one `with` block, and is not liste
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -63,7 +65,7 @@ from gpm_tf.core.memory.live import memories_in
 from gpm_tf.core.memory.slots import Slot, watch_new_slots
 from gpm_tf.core.messages import warn
 from gpm_tf.core.optimizer import checks, fit_loss, fitting
-from gpm_tf.core.optimizer.optimizer import optimizer_of
+from gpm_tf.core.optimizer.optimizer import GPMOptimizer, optimizer_of
 from gpm_tf.core.projection_memory import ProjectionMemory
 from gpm_tf.core.recording import threads
 
@@ -219,6 +221,16 @@ def _model_from_config(run: Run, *_: Any, **__: Any) -> Any:
     return model
 
 
+@contextlib.contextmanager
+def _allowing_an_unbuilt_optimizer(saveable: Any) -> Iterator[None]:
+    """A model may be recorded and saved before any step. Keras would warn of its empty state."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(saveable, GPMOptimizer):
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Skipping variable .* saved optimizer has 2 var")
+        yield
+
+
 @wrap(saving_lib, "_load_state", "So loading brings no memory: use `ProjectionMemory.load`.")
 def _load_state(
     run: Run,
@@ -233,7 +245,8 @@ def _load_state(
     skipped = id(saveable) in (options.get("visited_saveables") or ())
     if not inner_path and weights_store is not None and saveable in _FROM_CONFIG:
         carrying.before_loading(saveable, weights_store)
-    result = run()
+    with _allowing_an_unbuilt_optimizer(saveable):
+        result = run()
     failed = options.get("failed_saveables") or ()
     if weights_store is None or skipped or not isinstance(saveable, keras.Layer):
         return result
