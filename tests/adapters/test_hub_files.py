@@ -95,7 +95,7 @@ def test_an_export_to_transformers_has_what_lora_learned(tmp_path, make):
 @pytest.mark.parametrize(("kind", "shard"), [("backbone", 10), ("task", 10), ("task", 1e-5)])
 def test_a_preset_has_the_memory_but_no_kept_example(tmp_path, kind, shard):
     def holds_the_example():
-        row = x["token_ids"][0].astype("float32").tobytes()
+        row = x["token_ids"][0].astype("int64").tobytes()
         return any(row in path.read_bytes() for path in tmp_path.glob("*.h5"))
 
     model = TINY["bert"]() if kind == "backbone" else M.BertTextClassifier(TINY["bert"](), 2)

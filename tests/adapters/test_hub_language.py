@@ -62,7 +62,7 @@ def bart():
 def test_a_family_with_other_inputs_writes_what_it_would_predict(make, monkeypatch):
     greedy, written = hub.samplers.GreedySampler(), []
     monkeypatch.setattr(hub.samplers, "RandomSampler", lambda seed: greedy)
-    name = "own_pairs" if make is bart else "own_samples"
+    name = "write_pairs" if make is bart else "write_texts"
     write = getattr(writing, name)
     monkeypatch.setattr(writing, name, lambda *args: written.append(write(*args)) or written[0])
     model, memory = make(), gpm_tf.ProjectionMemory(rule="anchored")
