@@ -252,7 +252,7 @@ def lift_clipped_probabilities(probabilities: Tensor) -> Tensor:
 
 def draw_output_gradients(
     values: Tensor, kind: str, weight: float, mask: np.ndarray | None, rng: np.random.Generator
-) -> Tensor:
+) -> np.ndarray:
     """Draws errors for `scores`, such that a sum over batches stands for a sum over examples.
 
     An example's loss is taken to be the mean over its positions, as Keras computes it.
@@ -276,7 +276,7 @@ def draw_output_gradients(
             curvature = _compute_curvature(drawn[chunk], kind)
             signs = 2 * rng.integers(2, size=drawn[chunk].shape, dtype=np.int8) - 1
             drawn[chunk] = signs * np.sqrt(curvature / width) * scale[chunk, None]
-    return ops.cast(drawn.reshape(array.shape), values.dtype)
+    return drawn.reshape(array.shape)
 
 
 def _compute_curvature(rows: np.ndarray, kind: str) -> np.ndarray | float:

@@ -117,7 +117,7 @@ def test_a_wide_matrix_keeps_its_leading_directions_without_its_whole_moment(rng
 
 def covariance_of_errors(row, kind):
     values = tf.constant(np.tile(np.float32(row), (60_000, 1)))
-    drawn = outputs.draw_output_gradients(values, kind, 1.0, None, np.random.default_rng(0)).numpy()
+    drawn = outputs.draw_output_gradients(values, kind, 1.0, None, np.random.default_rng(0))
     assert np.abs(drawn.mean(axis=0)).max() < 0.01
     return drawn.T @ drawn / len(drawn)
 

@@ -56,7 +56,7 @@ class Answerer:
                     answers[index] = _decide(scores, kind)
             return answers
 
-        self._run = Inference([chain.model], run)
+        self._run = Inference(chain.model, run)
 
     def __call__(self, rows: StandIns, weights: Mapping[int, Tensor] | None = None) -> ByOutput:
         """Returns the answers, with other `weights` by the variables' ids."""

@@ -13,6 +13,7 @@ import numpy as np
 from keras import tree
 
 from gpm_tf.core import outputs
+from gpm_tf.core.adapters.batch_padding import first_examples
 from gpm_tf.core.adapters.lora import trains_factors_alone
 from gpm_tf.core.anchored import answers, drawing, objective
 from gpm_tf.core.anchored.drawing import Draws
@@ -97,11 +98,14 @@ class Recorder:
     def add(
         self,
         batch: Any,
+        size: int,
         results: Any,
         held: Mapping[int, Answer],
         undisguised: Callable[[], Context] | None,
     ) -> None:
         """Takes a batch, the model's `results` for it, and the outputs by their number.
+
+        Only its first `size` examples count, and any others are padding.
 
         The frozen layers may disguise rare tokens, except within `undisguised`. An example that may
         be kept then has its arrays twice: for the moments, and as they are.
@@ -121,12 +125,14 @@ class Recorder:
             with undisguised():
                 arrays += self._entrance.take(batch)[1]
         self._place = place.holding(self._place or place)
+        if size < tree.flatten(batch)[0].shape[0]:
+            arrays = first_examples(arrays, size)
         classes = np.full(len(arrays[0]), NO_CLASS)
         if self._main is None:
             self._census.counts += len(classes)
         else:
             scores = outputs.scores(tree.flatten(results)[self._main], held[self._main].kind)
-            classes = self._census.add(backend.to_numpy(scores))
+            classes = self._census.add(backend.to_numpy(scores)[: len(classes)])
         self._reservoir.add(arrays, classes, self._place)
 
     def _choose_classifier(self, results: list[Any], held: Mapping[int, Answer]) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+from keras import tree
 
+from gpm_tf.core.adapters.batch_padding import BatchPadding, first_examples
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 
@@ -37,33 +39,41 @@ def compiled_if_possible(function: Function, compiler: Callable[[Function], Func
 
 
 class Inference:
-    """A function of a batch that runs `models`, and changes nothing in them.
+    """A function of a batch that runs a `model`, and changes nothing in it.
 
     Most layers cost little more eagerly than compiled. A recurrent one takes milliseconds for each
     step of a sequence, so a model that has one is compiled, if it can be. So is a small model,
-    where the backend would otherwise compile each of its operations alone.
+    where the backend would otherwise compile each of its operations for each size of a batch.
     """
 
-    def __init__(self, models: Iterable[keras.Layer], function: Function) -> None:
-        self._models = list(models)
+    def __init__(self, model: keras.Layer, function: Function) -> None:
+        self._model = model
         self._function = function
-        layers = internals.all_layers(*self._models)
+        self._padding = BatchPadding(model)
+        layers = internals.all_layers(model)
         is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in layers)
+        compiles_each_size = backend.compiles_operations and not self._padding.is_on
         self._compiled: Function | None = None
-        if is_recurrent or (backend.compiles_operations and len(layers) <= FEW_LAYERS):
+        if is_recurrent or (compiles_each_size and len(layers) <= FEW_LAYERS):
             self._compiled = compiled_if_possible(self._run, backend.compiled_pure)
 
     def __call__(self, batch: Tensor, weights: Mapping[int, Tensor] | None = None) -> Any:
         """Returns the function's value, with other `weights` by the variables' ids."""
+        padded = self._padding.pad(batch)
         with backend.in_step():
-            if self._compiled is None:
-                return self._run((weights or {}, batch))
-            variables = (variable for model in self._models for variable in model.weights)
-            values = {id(variable): backend.read(variable) for variable in variables}
-            values.update(weights or {})
-            return self._compiled((values, batch))
+            results = self._evaluate(padded, weights or {})
+        if padded is batch:
+            return results
+        return first_examples(results, tree.flatten(batch)[0].shape[0])
+
+    def _evaluate(self, batch: Tensor, weights: Mapping[int, Tensor]) -> Any:
+        if self._compiled is None:
+            return self._run((weights, batch))
+        values = {id(variable): backend.read(variable) for variable in self._model.weights}
+        values.update(weights)
+        return self._compiled((values, batch))
 
     def _run(self, arguments: tuple[Mapping[int, Tensor], Tensor]) -> Any:
         values, batch = arguments
-        with internals.stateless_scope(dict(values)), internals.keeping_losses(self._models[0]):
+        with internals.stateless_scope(dict(values)), internals.keeping_losses(self._model):
             return self._function(batch)

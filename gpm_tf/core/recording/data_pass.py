@@ -17,6 +17,7 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf.core import outputs
+from gpm_tf.core.adapters.batch_padding import BatchPadding, first_examples, with_zero_examples
 from gpm_tf.core.adapters.layers import is_stateful, takes_any_batch
 from gpm_tf.core.anchored.recorder import Recorder
 from gpm_tf.core.anchored.stages import Chain
@@ -31,7 +32,7 @@ from gpm_tf.core.recording.batches import size_of
 from gpm_tf.core.recording.capture import Capture
 from gpm_tf.core.recording.lookups import Lookups
 from gpm_tf.core.recording.sifting import Sieve
-from gpm_tf.core.recording.sums import GradientSum, InputSums, Summed, explaining_size
+from gpm_tf.core.recording.sums import GradientSum, InputSums, Summed, explaining_size, keep_first
 from gpm_tf.core.recording.survey import Survey, Target
 from gpm_tf.core.subspace import Moment, Statistics
 
@@ -106,6 +107,7 @@ class DataPass:
         self._sieve = Sieve(self.lookups, self._capture.run_quietly, seed)
         self._outputs: list[outputs.Output] | None = None
         self._chain = Chain(survey.model)
+        self._padding = BatchPadding(survey.model)
         self._has_float16 = any(layer.compute_dtype == "float16" for layer in survey.layers)
 
     def read(self, batches: Iterator[Any], count: int | None, recorder: Recorder | None) -> None:
@@ -122,13 +124,15 @@ class DataPass:
                     )
                 # A stream of unknown length is taken to be half read.
                 expected_batches = math.ceil(self._share * count) if count else 2 * number
-                traced = self._add_batch(batch, expected_batches)
+                size = size_of(batch)
+                padded = self._padding.pad(batch)
+                traced = self._add_batch(padded, size, expected_batches)
                 predictions = tree.map_structure(backend.concrete, traced)
                 if recorder is not None:
                     undisguised = self.lookups.undisguised if self.lookups else None
                     with self._capture.muted():
-                        recorder.add(batch, predictions, self.answers, undisguised)
-                self.examples += size_of(batch)
+                        recorder.add(padded, size, predictions, self.answers, undisguised)
+                self.examples += size
         if self._conceals:
             self.dropped = distinct.examples - self.examples
 
@@ -140,8 +144,8 @@ class DataPass:
         marked = self._sieve.sift((batch, marks) for batch, marks in distinct if marks.any())
         return keep_marked(marked, whole=not takes_any_batch(self._survey.model))
 
-    def _add_batch(self, batch: Any, expected_batches: int) -> Any:
-        """Adds a batch to the sums, and returns the model's outputs for it."""
+    def _add_batch(self, batch: Any, size: int, expected_batches: int) -> Any:
+        """Adds a batch's first `size` examples to the sums, and returns its outputs."""
         weights = list(self._weights.values())
         predictions = None
         scored: list[Scored] = []
@@ -154,15 +158,19 @@ class DataPass:
             return [scores for scores, *_ in scored]
 
         pullback = backend.differentiate(run, weights)
-        size = size_of(batch)
-        rows = self._input_sums.add(self._capture.calls(batch, predictions), self.examples, size)
+        calls = self._capture.calls(batch, predictions)
+        unpadded = scored
+        if size < size_of(batch):
+            calls = [(layer, keep_first(call, size)) for layer, call in calls]
+            unpadded = first_examples(scored, size)
+        rows = self._input_sums.add(calls, self.examples, size)
         if not scored:
             return predictions
 
-        positions = max(math.prod(scores.shape[:-1] or scores.shape) for scores, *_ in scored)
+        positions = max(math.prod(scores.shape[:-1] or scores.shape) for scores, *_ in unpadded)
         draws = min(MAX_DRAWS, math.ceil(GRADIENTS * size / max(1, positions * expected_batches)))
         for _ in range(draws):
-            errors = [outputs.draw_output_gradients(*arguments, self._rng) for arguments in scored]
+            errors = self._draw_errors(scored, unpadded)
             scaled, factor = self._pull_back(pullback, errors)
             gradients = dict(zip(self._weights, scaled, strict=True))
             for target, gradient_sum in self._gradient_sums.items():
@@ -170,6 +178,16 @@ class DataPass:
                     matrix = _assemble_gradient(target, gradients)
                     gradient_sum.add(matrix, factor**-2 / draws, rows.get(target, positions))
         return predictions
+
+    def _draw_errors(self, scored: list[Scored], unpadded: list[Scored]) -> list[Tensor]:
+        """Draws errors for each output. The examples that only pad the batch get none."""
+        errors = []
+        for (scores, *_), arguments in zip(scored, unpadded, strict=True):
+            drawn = outputs.draw_output_gradients(*arguments, self._rng)
+            if drawn.shape != tuple(scores.shape):
+                drawn = with_zero_examples(drawn, scores.shape[0])
+            errors.append(ops.cast(drawn, scores.dtype))
+        return errors
 
     def _pull_back(self, pullback: Pullback, errors: list[Tensor]) -> tuple[list[Tensor], float]:
         """Returns the gradients times a factor that keeps them within float16, and that factor."""

@@ -8,12 +8,12 @@ import copy
 import dataclasses
 import zlib
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
 
 from gpm_tf.core.adapters.base import Adapter, Call, Sampler, adapter_for
+from gpm_tf.core.adapters.batch_padding import first_examples
 from gpm_tf.core.privacy.concealing import sum_powers
 from gpm_tf.core.privacy.screening import Screen
 from gpm_tf.core.recording.survey import Request, Target
@@ -215,7 +215,7 @@ class InputSums:
         if target.first_examples is not None:
             if start >= target.first_examples:
                 return
-            call = _keep_first(call, target.first_examples - start)
+            call = keep_first(call, target.first_examples - start)
         sampler = self._choose_sampler(list(targets.values()))
         with _explaining_failure(target):
             for name, rows in rows_of(target.layer, dataclasses.replace(call, sampler=sampler)):
@@ -250,18 +250,10 @@ def _checksum(array: np.ndarray) -> Hashable:
     return array.shape, zlib.crc32(np.ascontiguousarray(array).data)
 
 
-def _keep_first(call: Call, count: int) -> Call:
+def keep_first(call: Call, count: int) -> Call:
     """Cuts a call's arguments and its mask down to their first `count` examples."""
-
-    def cut(value: Any) -> Any:
-        if len(getattr(value, "shape", ())):
-            return value[:count]
-        return value
-
-    arguments = {
-        name: keras.tree.map_structure(cut, value) for name, value in call.arguments.items()
-    }
-    return Call(arguments, cut(call.mask))
+    arguments = {name: first_examples(value, count) for name, value in call.arguments.items()}
+    return Call(arguments, first_examples(call.mask, count))
 
 
 class GradientSum:

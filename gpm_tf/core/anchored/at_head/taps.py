@@ -68,7 +68,7 @@ class Tap:
         dropouts = [layer for layer in layers if isinstance(layer, keras.layers.Dropout)]
         self._dropout = dropouts[-1] if dropouts else None
         self._feeder = chain.feeder(self.start)
-        self._inference = Inference([chain.model], lambda values: self.run(values, {})[0])
+        self._inference = Inference(chain.model, lambda values: self.run(values, {})[0])
         for layer in head, self._dropout, self._feeder:
             if layer is not None:
                 internals.extend(layer, "call", _note_call)
