@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from gpm_tf import ProjectionMemory
+from gpm_tf import AnchoredRule, ProjectionMemory
 from gpm_tf.core.adapters import batch_padding
 from tests.helpers import BACKEND, mlp, normal
 
@@ -96,3 +96,16 @@ def test_a_model_that_may_mix_its_examples_gets_its_batches_as_they_are(mix, rng
     model = keras.Model(inputs, layers.Dense(2)(mix(inputs)))
     batch = ops.array(normal(rng, 17, 4))
     assert batch_padding.BatchPadding(model).pad(batch) is batch
+
+
+@pytest.mark.parametrize("rule", ["gpm", AnchoredRule(rehearse=False)])
+def test_more_batches_compile_a_recurrent_layer_no_more_often(rule, rng, compilations):
+    model = masked_lstm()
+    x = rng.integers(9, size=(320, 4))
+    counts = []
+    for batches in 2, 5:
+        compilations.clear()
+        memory = ProjectionMemory(rule=rule)
+        memory.update(model, x[: 64 * batches], batch_size=64, outputs="regression")
+        counts.append(sum(name in ("jit(scan)", "jit(_run)") for name in compilations))
+    assert 0 < counts[0] == counts[1]

@@ -18,6 +18,7 @@ from gpm_tf.core.adapters.base import Adapter, Call, adapter_for
 from gpm_tf.core.adapters.layers import takes_training
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Context
+from gpm_tf.core.recording.loops import compile_loop
 from gpm_tf.core.recording.masks import NamedMasks
 
 # Pairs of a weight and the tensor to use for it.
@@ -168,6 +169,9 @@ class Capture:
         if getattr(layer, "quantization_mode", None):
             name = "quantized_call"
         original = getattr(layer, name)
+        run = original
+        if name == "inner_loop":
+            run = compile_loop(original)
         signature = inspect.signature(getattr(type(layer), adapter.method))
         owned = {id(weight) for weight in internals.own_weights(layer).values()}
 
@@ -180,7 +184,7 @@ class Capture:
             covered = owned if adapter.covers(layer, arguments) else set()
             self._owned.append(covered)
             try:
-                return self._watch(layer, adapter, arguments, lambda: original(*args, **kwargs))
+                return self._watch(layer, adapter, arguments, lambda: run(*args, **kwargs))
             finally:
                 self._owned.pop()
 
