@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from gpm_tf.core.anchored.loops import compile_loop
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.anchored.stand_ins import Arrays, Place
 from gpm_tf.core.backend import backend, internals
@@ -39,6 +40,7 @@ class Features:
         self._place = place
         self.has_positions: list[bool] = []
         self._layers = _choose_layers(chain, start)
+        self._loops = [(rnn, compile_loop(rnn.inner_loop)) for rnn in _list_rnns(chain)]
 
     def tensors(self, values: list[Tensor]) -> list[Tensor]:
         """Returns a matrix for each depth, with a row for each example of a batch."""
@@ -52,11 +54,18 @@ class Features:
     def of(self, arrays: Arrays) -> list[np.ndarray]:
         """As `tensors`, for any number of examples."""
         batches = []
-        with backend.in_step():
+        with backend.in_step(), contextlib.ExitStack() as stack:
+            for rnn, loop in self._loops:
+                stack.enter_context(internals.hooked(rnn, "inner_loop", loop))
             for rows in self._place.batches(len(arrays[0])):
                 values = [backend.to_tensor(array[rows]) for array in arrays]
                 batches.append(map(backend.to_numpy, self.tensors(values)))
             return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+
+
+def _list_rnns(chain: Chain) -> list[keras.layers.RNN]:
+    layers = internals.all_layers(chain.model)
+    return [layer for layer in layers if isinstance(layer, keras.layers.RNN)]
 
 
 def _choose_layers(chain: Chain, start: int) -> list[keras.Layer]:
@@ -66,8 +75,7 @@ def _choose_layers(chain: Chain, start: int) -> list[keras.Layer]:
     """
     weighted = chain.layers(start)
     weighted_ids = set(map(id, weighted))
-    all_layers = internals.all_layers(chain.model)
-    rnns = [layer for layer in all_layers if isinstance(layer, keras.layers.RNN)]
+    rnns = _list_rnns(chain)
     cell_ids = {id(cell) for rnn in rnns for cell in internals.all_layers(rnn.cell)}
     candidates = weighted + [rnn for rnn in rnns if id(rnn.cell) in weighted_ids]
     layers = [

@@ -16,9 +16,9 @@ from keras import ops, tree
 
 from gpm_tf.core.adapters.base import Adapter, Call, adapter_for
 from gpm_tf.core.adapters.layers import takes_training
+from gpm_tf.core.anchored.loops import compile_loop
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Context
-from gpm_tf.core.recording.loops import compile_loop
 from gpm_tf.core.recording.masks import NamedMasks
 
 # Pairs of a weight and the tensor to use for it.
@@ -225,8 +225,11 @@ class Capture:
     def _run_steps(self, steps: Iterator[Any]) -> None:
         """Runs a recurrent layer step by step. `steps` yields a step's mask before it runs it."""
         outer_mask = self._step_mask
-        for mask in steps:
-            self._step_mask = mask
+        # These steps only show inputs, so no gradient need be prepared for them.
+        values = {key: backend.concrete(value) for key, value in internals.scope_values().items()}
+        with _Reads(self._note_read, (), values):
+            for mask in steps:
+                self._step_mask = mask
         self._step_mask = outer_mask
 
     def _find_mask(

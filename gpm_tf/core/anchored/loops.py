@@ -1,4 +1,4 @@
-"""Compiles each recurrent layer's loop once for a recording. JAX would do so at every call."""
+"""Compiles each recurrent layer's loop once for many batches. JAX would do so at every call."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ Loop = Callable[..., Any]
 def compile_loop(method: Loop) -> Loop:
     """Returns a recurrent layer's `inner_loop`, compiled if the backend gains by that.
 
-    A weight that the present scope has no value for is compiled in, so use it for one pass only.
+    A weight that the present scope has no value for is compiled in. So the model must not train
+    while the result is in use.
     """
     if not backend.compiles_operations:
         return method
