@@ -48,8 +48,9 @@ def mark_exposed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = _standardise(rows)
     products = rows @ rows.T
     first &= ~mark_near_copies(products)
-    rows = rows[first]
-    products = products[np.ix_(first, first)]
+    if not first.all():
+        rows = rows[first]
+        products = products[first][:, first]
     if rows.shape[1] < len(rows):
         leverage = _ridge_leverages(rows)
     else:  # With few rows, their products give the same leverages for less.
@@ -118,12 +119,16 @@ def mark_near_copies(products: np.ndarray) -> np.ndarray:
     pairs come near by chance, so a clump has at least `MIN_HOLDERS` rows.
     """
     lengths = np.diag(products)
-    distances = lengths[:, None] + lengths - 2 * products
+    distances = -2 * products
+    distances += lengths
+    distances += lengths[:, None]
     np.fill_diagonal(distances, lengths.sum())
     closer, usual = np.quantile(distances.min(axis=1), (0.25, 0.75))
     fewest = 2 if 2 * closer > usual else MIN_HOLDERS
     near = distances < NEAR**2 * usual - 1e-12 * lengths.max()
-    return (near.sum(axis=1) + 1 >= fewest) & np.tril(near).any(axis=1)
+    neighbours = np.count_nonzero(near, axis=1)
+    has_earlier_one = near.argmax(axis=1) < np.arange(len(near))
+    return (neighbours + 1 >= fewest) & has_earlier_one
 
 
 class Screen:
