@@ -79,6 +79,7 @@ class Subclassed(keras.Model):
 
 
 @pytest.mark.parametrize("is_graph", [False, True])
+@pytest.mark.filterwarnings("error:Explicitly requested dtype")
 def test_nine_digit_ids_keep_their_answers(rng, is_graph):
     class Remainder(L.Layer):
         def call(self, ids):

@@ -130,6 +130,11 @@ class Jax(base.Backend):
             tensor = multihost_utils.process_allgather(array, tiled=True)
         return super().to_numpy(tensor)
 
+    def variable(self, value: np.ndarray, beside: keras.Variable) -> Any:
+        """JAX has no 64-bit types by default, and warns if one is asked for by name."""
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        return super().variable(value.astype(dtype, copy=False), beside)
+
     def constant(self, value: np.ndarray, beside: keras.Variable) -> Any:
         """Under model parallelism, a stack of matrices is split by rows, padded to equal parts."""
         spread = keras.distribution.distribution()
