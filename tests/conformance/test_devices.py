@@ -167,6 +167,34 @@ def test_a_step_reads_no_more_numbers_from_its_device_than_a_plain_one(rng, rule
     assert counts[1] == counts[0]
 
 
+@only_torch
+@pytest.mark.filterwarnings("error::gpm_tf.ProtectionWarning")
+def test_a_wrapped_lstm_is_never_differentiated_in_eval_mode_under_cudnn(rng):
+    """Emulates cuDNN, which refuses that backward pass."""
+    import torch
+
+    def refuse(gradient):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    class LastState(torch.nn.LSTM):
+        def forward(self, x):
+            state = super().forward(x)[0][:, -1]
+            if state.requires_grad and not self.training and torch.backends.cudnn.enabled:
+                state.register_hook(refuse)
+            return state
+
+    lstm = L.TorchModuleWrapper(LastState(3, 4, batch_first=True), output_shape=(None, 4))
+    inputs = keras.Input((5, 3))
+    model = keras.Model(inputs, L.Dense(1)(lstm(L.Dense(3)(inputs))))
+    lstm.trainable = False
+    model.compile(GPMOptimizer("sgd", rule="anchored"), "mse")
+    x = normal(rng, 64, 5, 3)
+    model.optimizer.update_memory(model, x, include="trainable")
+    model.fit(x + 1, x[:, 0, :1], verbose=0)
+    assert model.optimizer.guard.rehearsal(model).obstacles == {}
+    assert torch.backends.cudnn.enabled
+
+
 def test_large_inputs_are_recorded_under_float16(rng):
     traces = []
     x = rng.uniform(0, 5000, (512, 4)).astype("f4")

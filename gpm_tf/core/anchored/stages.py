@@ -11,7 +11,7 @@ from keras import tree
 from gpm_tf.core.adapters.layers import takes_training, weighted_layers
 from gpm_tf.core.anchored.cutting import cut_into_stages
 from gpm_tf.core.anchored.stand_ins import Place
-from gpm_tf.core.backend import internals
+from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 
 
@@ -133,6 +133,10 @@ class Chain:
         `shared` caches each stage's result, under a key for all stages that led to it. So chains
         that get the same values and the same cache compute their common stages once.
         """
+        with backend.differentiable(self.model):
+            return self._run_stages(values, start, shared)
+
+    def _run_stages(self, values: Any, start: int, shared: dict[Hashable, Any]) -> list[Tensor]:
         if not self._stages:
             options = {"training": False} if takes_training(self.model) else {}
             return tree.flatten(self.model(values, **options))

@@ -258,6 +258,10 @@ class Backend(abc.ABC):
         """Lets a layer take a gradient of its own within `outside_trace`."""
         return contextlib.nullcontext()
 
+    def differentiable(self, model: keras.Layer) -> Context:
+        """A context in which a pass of `model` in inference mode can have a backward pass."""
+        return contextlib.nullcontext()
+
     def same_draws(self) -> contextlib.AbstractContextManager[Callable[[], None]]:
         """Yields a function that rewinds the framework's random numbers to the block's start.
 

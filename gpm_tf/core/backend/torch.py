@@ -215,6 +215,18 @@ class Torch(base.Backend):
         return torch.no_grad()
 
     @contextlib.contextmanager
+    def differentiable(self, model: keras.Layer) -> Iterator[None]:
+        """cuDNN refuses the backward pass of an RNN of PyTorch's own that ran in eval mode."""
+        layers = internals.all_layers(model)
+        wrappers = (layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper))
+        modules = (module for wrapper in wrappers for module in wrapper.modules())
+        with contextlib.ExitStack() as stack:
+            if any(isinstance(module, torch.nn.RNNBase) for module in modules):
+                stack.callback(setattr, _BACKENDS.cudnn, "enabled", _BACKENDS.cudnn.enabled)
+                _BACKENDS.cudnn.enabled = False
+            yield
+
+    @contextlib.contextmanager
     def same_draws(self) -> Iterator[Callable[[], None]]:
         generators = [torch.default_generator, *torch.cuda.default_generators]
         states = [generator.get_state() for generator in generators]

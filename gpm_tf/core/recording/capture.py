@@ -132,7 +132,7 @@ class Capture:
     def _forward(self, batch: Any) -> Any:
         self._call_counts.clear()
         self._lent_masks.clear()
-        with backend.eagerly():
+        with backend.eagerly(), backend.differentiable(self._model):
             if takes_training(self._model) or isinstance(self._model, keras.Model):
                 return self._model(batch, training=False)
             return self._model(batch)
