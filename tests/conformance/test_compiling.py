@@ -66,7 +66,7 @@ def test_padded_batches_give_the_same_memory(make, rule, rng, tmp_path, monkeypa
     x = rng.integers(9, size=(67, 4)) if make is masked_lstm else normal(rng, 67, 5, 2)
     assert batch_padding.BatchPadding(model).pad(ops.array(x[:50])).shape[0] == 56
     padded = stored_arrays(model, x, rule, tmp_path / "padded.npz")
-    monkeypatch.setattr(batch_padding.BatchPadding, "pad", lambda self, batch: batch)
+    monkeypatch.setattr(batch_padding.BatchPadding, "pad", lambda self, batch, at_least=0: batch)
     plain = stored_arrays(twin, x, rule, tmp_path / "plain.npz")
     assert plain and plain.keys() == padded.keys()
     for name, array in plain.items():

@@ -26,10 +26,9 @@ class BatchPadding:
 
     def __init__(self, model: keras.Layer) -> None:
         self.is_on = backend.compiles_operations and _keeps_examples_apart(model)
-        self._size = 0
 
-    def pad(self, batch: Any) -> Any:
-        """Returns the batch at a round size, which is no smaller than any earlier batch's."""
+    def pad(self, batch: Any, at_least: int = 0) -> Any:
+        """Returns the batch at the next round size, and with `at_least` so many examples."""
         leaves = tree.flatten(batch)
         if not self.is_on or not all(map(backend.is_dense, leaves)):
             return batch
@@ -37,10 +36,10 @@ class BatchPadding:
         if any(leaf.shape[0] != size for leaf in leaves):
             return batch
         unit = 2 ** max(0, size.bit_length() - SIZE_DIGITS)
-        self._size = max(self._size, size + -size % unit)
-        if size == self._size:
+        padded_size = max(at_least, size + -size % unit)
+        if size == padded_size:
             return batch
-        rows = np.minimum(np.arange(self._size), size - 1)
+        rows = np.minimum(np.arange(padded_size), size - 1)
         return tree.map_structure(
             lambda leaf: backend.to_tensor(backend.to_numpy(leaf)[rows]), batch
         )
