@@ -66,11 +66,20 @@ def test_padded_batches_give_the_same_memory(make, rule, rng, tmp_path, monkeypa
     x = rng.integers(9, size=(67, 4)) if make is masked_lstm else normal(rng, 67, 5, 2)
     assert batch_padding.BatchPadding(model).pad(ops.array(x[:50])).shape[0] == 56
     padded = stored_arrays(model, x, rule, tmp_path / "padded.npz")
-    monkeypatch.setattr(batch_padding.BatchPadding, "pad", lambda self, batch, at_least=0: batch)
+    monkeypatch.setattr(batch_padding.BatchPadding, "pad", lambda self, batch, previous=None: batch)
     plain = stored_arrays(twin, x, rule, tmp_path / "plain.npz")
     assert plain and plain.keys() == padded.keys()
     for name, array in plain.items():
         np.testing.assert_allclose(padded[name], array, rtol=2e-3, atol=1e-5, err_msg=name)
+
+
+def test_a_short_batch_takes_the_previous_size_only_if_its_examples_are_as_long():
+    padding = batch_padding.BatchPadding(
+        keras.Sequential([keras.Input((None, 2)), layers.Dense(1)])
+    )
+    previous = ops.zeros((64, 3, 2))
+    assert padding.pad(ops.zeros((4, 3, 2)), previous).shape == (64, 3, 2)
+    assert padding.pad(ops.zeros((4, 48, 2)), previous).shape == (4, 48, 2)
 
 
 def test_a_task_of_another_size_compiles_no_layer_again(rng, compilations):

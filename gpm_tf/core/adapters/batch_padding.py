@@ -27,8 +27,12 @@ class BatchPadding:
     def __init__(self, model: keras.Layer) -> None:
         self.is_on = backend.compiles_operations and _keeps_examples_apart(model)
 
-    def pad(self, batch: Any, at_least: int = 0) -> Any:
-        """Returns the batch at the next round size, and with `at_least` so many examples."""
+    def pad(self, batch: Any, previous: Any = None) -> Any:
+        """Returns the batch at the next round size.
+
+        It is no smaller than a `previous` batch whose examples have the same shapes. Longer
+        sequences may come in smaller batches, to fit into RAM.
+        """
         leaves = tree.flatten(batch)
         if not self.is_on or not all(map(backend.is_dense, leaves)):
             return batch
@@ -36,7 +40,9 @@ class BatchPadding:
         if any(leaf.shape[0] != size for leaf in leaves):
             return batch
         unit = 2 ** max(0, size.bit_length() - SIZE_DIGITS)
-        padded_size = max(at_least, size + -size % unit)
+        padded_size = size + -size % unit
+        if previous is not None and _example_shapes(previous) == _example_shapes(batch):
+            padded_size = max(padded_size, tree.flatten(previous)[0].shape[0])
         if size == padded_size:
             return batch
         rows = np.minimum(np.arange(padded_size), size - 1)
@@ -61,6 +67,10 @@ def first_examples(values: Any, count: int) -> Any:
 def with_zero_examples(array: np.ndarray, size: int) -> np.ndarray:
     """Appends zeros along the first axis, up to `size`."""
     return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
+
+
+def _example_shapes(batch: Any) -> list[tuple[int, ...]]:
+    return [tuple(leaf.shape[1:]) for leaf in tree.flatten(batch)]
 
 
 def _keeps_examples_apart(model: keras.Layer) -> bool:

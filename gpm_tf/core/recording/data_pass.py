@@ -115,7 +115,7 @@ class DataPass:
         distinct = Distinct(batches, self._share, self._survey.request.seed)
         if self._conceals:
             batches = self._sift(distinct)
-        padded_size = 0  # A short batch takes the size of those before it.
+        padded = None
         with self.lookups.hooks(), self._capture.hooks():
             for number, batch in enumerate(batches, 1):
                 self.lookups.next_batch()
@@ -126,8 +126,7 @@ class DataPass:
                 # A stream of unknown length is taken to be half read.
                 expected_batches = math.ceil(self._share * count) if count else 2 * number
                 size = size_of(batch)
-                padded = self._padding.pad(batch, padded_size)
-                padded_size = size_of(padded)
+                padded = self._padding.pad(batch, previous=padded)
                 traced = self._add_batch(padded, size, expected_batches)
                 predictions = tree.map_structure(backend.concrete, traced)
                 if recorder is not None:
