@@ -49,9 +49,8 @@ def stored_arrays(model, x, rule, path):
     with np.load(path) as file:
         arrays = {name: file[name] for name in file.files if file[name].dtype.kind == "f"}
     for name, vectors in arrays.items():
-        if name.endswith(
-            ".vectors"
-        ):  # Those of equal eigenvalues are arbitrary, unlike the matrix.
+        # The eigenvectors of equal eigenvalues are arbitrary, unlike the matrix.
+        if name.endswith(".vectors"):
             values = arrays[name.replace(".vectors", ".values")]
             arrays[name] = vectors * values[:, None] @ vectors.mT
     return arrays

@@ -64,11 +64,6 @@ def first_examples(values: Any, count: int) -> Any:
     return tree.map_structure(cut, values)
 
 
-def with_zero_examples(array: np.ndarray, size: int) -> np.ndarray:
-    """Appends zeros along the first axis, up to `size`."""
-    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
-
-
 def _example_shapes(batch: Any) -> list[tuple[int, ...]]:
     return [tuple(leaf.shape[1:]) for leaf in tree.flatten(batch)]
 

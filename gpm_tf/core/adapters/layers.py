@@ -54,6 +54,10 @@ def weighted_layers(*roots: keras.Layer) -> list[keras.Layer]:
     return [layer for layer in internals.all_layers(*roots) if internals.own_weights(layer)]
 
 
+def recurrent_layers(model: keras.Layer) -> list[keras.layers.RNN]:
+    return [layer for layer in internals.all_layers(model) if isinstance(layer, keras.layers.RNN)]
+
+
 def layer_paths(model: keras.Layer) -> dict[int, str]:
     """Names each layer by its path below `model`."""
     paths = {id(model): model.name}

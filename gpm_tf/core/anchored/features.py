@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from gpm_tf.core.adapters.layers import recurrent_layers
 from gpm_tf.core.anchored.loops import compile_loop
 from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.anchored.stand_ins import Arrays, Place
@@ -40,7 +41,7 @@ class Features:
         self._place = place
         self.has_positions: list[bool] = []
         self._layers = _choose_layers(chain, start)
-        self._loops = [(rnn, compile_loop(rnn.inner_loop)) for rnn in _list_rnns(chain)]
+        self._loops = [(rnn, compile_loop(rnn.inner_loop)) for rnn in recurrent_layers(chain.model)]
 
     def tensors(self, values: list[Tensor]) -> list[Tensor]:
         """Returns a matrix for each depth, with a row for each example of a batch."""
@@ -63,11 +64,6 @@ class Features:
             return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 
-def _list_rnns(chain: Chain) -> list[keras.layers.RNN]:
-    layers = internals.all_layers(chain.model)
-    return [layer for layer in layers if isinstance(layer, keras.layers.RNN)]
-
-
 def _choose_layers(chain: Chain, start: int) -> list[keras.Layer]:
     """Returns up to `DEPTHS` layers that have a matrix, from stage `start` on.
 
@@ -75,7 +71,7 @@ def _choose_layers(chain: Chain, start: int) -> list[keras.Layer]:
     """
     weighted = chain.layers(start)
     weighted_ids = set(map(id, weighted))
-    rnns = _list_rnns(chain)
+    rnns = recurrent_layers(chain.model)
     cell_ids = {id(cell) for rnn in rnns for cell in internals.all_layers(rnn.cell)}
     candidates = weighted + [rnn for rnn in rnns if id(rnn.cell) in weighted_ids]
     layers = [

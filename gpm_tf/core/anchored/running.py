@@ -10,6 +10,7 @@ import keras
 from keras import tree
 
 from gpm_tf.core.adapters.batch_padding import BatchPadding, first_examples
+from gpm_tf.core.adapters.layers import recurrent_layers
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 
@@ -50,11 +51,10 @@ class Inference:
         self._model = model
         self._function = function
         self._padding = BatchPadding(model)
-        layers = internals.all_layers(model)
-        is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in layers)
+        has_few_layers = len(internals.all_layers(model)) <= FEW_LAYERS
         compiles_each_size = backend.compiles_operations and not self._padding.is_on
         self._compiled: Function | None = None
-        if is_recurrent or (compiles_each_size and len(layers) <= FEW_LAYERS):
+        if recurrent_layers(model) or (compiles_each_size and has_few_layers):
             self._compiled = compiled_if_possible(self._run, backend.compiled_pure)
 
     def __call__(self, batch: Tensor, weights: Mapping[int, Tensor] | None = None) -> Any:

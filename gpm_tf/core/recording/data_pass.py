@@ -17,7 +17,7 @@ import numpy as np
 from keras import ops, tree
 
 from gpm_tf.core import outputs
-from gpm_tf.core.adapters.batch_padding import BatchPadding, first_examples, with_zero_examples
+from gpm_tf.core.adapters.batch_padding import BatchPadding, first_examples
 from gpm_tf.core.adapters.layers import is_stateful, takes_any_batch
 from gpm_tf.core.anchored.recorder import Recorder
 from gpm_tf.core.anchored.stages import Chain
@@ -186,7 +186,8 @@ class DataPass:
         for (scores, *_), arguments in zip(scored, unpadded, strict=True):
             drawn = outputs.draw_output_gradients(*arguments, self._rng)
             if drawn.shape != tuple(scores.shape):
-                drawn = with_zero_examples(drawn, scores.shape[0])
+                missing = np.subtract(scores.shape, drawn.shape)
+                drawn = np.pad(drawn, [(0, count) for count in missing])
             errors.append(ops.cast(drawn, scores.dtype))
         return errors
 
