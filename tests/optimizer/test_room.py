@@ -82,24 +82,3 @@ def test_a_fresh_adam_keeps_as_much_of_bright_images_as_of_dark_ones(clothes):
             accuracies.append(np.mean(np.argmax(later(x), axis=1) == y))
         kept.append((accuracies[1] - accuracies[0]) / (start - accuracies[0]))
     assert kept[1] > kept[0] - 0.1 and kept[0] > 0.8
-
-
-@pytest.mark.parametrize("turned", [False, True])
-def test_a_custom_loop_is_told_once_at_the_update_if_it_had_no_room(clothes, turned):
-    (x, y), model = clothes, network("sgd")
-    optimizer, variables = GPMOptimizer("sgd"), model.trainable_variables
-
-    def learn(x, y):
-        with tf.GradientTape() as tape:
-            loss = keras.losses.SparseCategoricalCrossentropy()(y, model(x))
-        optimizer.apply(tape.gradient(loss, variables), variables)
-        optimizer.update_memory(model, x)
-
-    learn(x[:800], y[:800])
-    optimizer.update_memory(model, x[800:1600])  # More of a task is no new one.
-    if turned:
-        learn(np.rot90(x[1600:], 1, (1, 2)), y[1600:])
-        return
-    with pytest.warns(ProtectionWarning, match="no room to be learned.* 9[5-8]%.*anchored"):
-        learn(x[1600:2400], y[1600:2400])
-    learn(x[2400:], y[2400:])

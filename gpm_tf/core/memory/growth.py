@@ -199,11 +199,7 @@ class _GrownMatrices:
             row = SiteReport.of(
                 path, before.directions, after.directions, seen.inputs, target.threshold, cap
             )
-            self.rows[target] = dataclasses.replace(
-                row,
-                anchored=after.curvature is not None,
-                room=seen.variance_outside(before.subspace),
-            )
+            self.rows[target] = dataclasses.replace(row, anchored=after.curvature is not None)
         if not after.curvature:
             _warn_of_lost_energy(target, seen)
             if seen.weights is not None and is_pruned(

@@ -32,7 +32,6 @@ class SiteReport:
             task uses those, so such a table fills up under any setting.
         anchored: Whether it is pulled, and not projected. Its rank is then only the number of
             eigenvectors that describe its inputs.
-        room: The share of the inputs' variance that lay outside the memory before this update.
     """
 
     name: str
@@ -45,7 +44,6 @@ class SiteReport:
     filled_before: float
     positions: bool
     anchored: bool = False
-    room: float = 1.0
 
     @classmethod
     def of(

@@ -111,7 +111,6 @@ def _fit(model: keras.Model, fit: Method, *args: Any, **kwargs: Any) -> Any:
     room_left = None
     if guard.live.tasks and "blocked" not in guard.told:
         room_left = room.Room(model, guard.live.layers, given.get("x"), given.get("y"))
-        guard.fit_is_judged = room_left.has_batch
     history = _fit_with_callbacks(model, fit, guard, given, args, kwargs)
     if room_left is not None and room_left.warn_if_blocked():
         guard.told.add("blocked")

@@ -17,11 +17,10 @@ from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.memory import binding, widening
 from gpm_tf.core.memory.live import LiveMemory, memories_in
-from gpm_tf.core.memory.reports import UpdateReport
 from gpm_tf.core.memory.slots import Slot
 from gpm_tf.core.memory.state import list_matrices
 from gpm_tf.core.messages import join_names
-from gpm_tf.core.optimizer import background, checks, room
+from gpm_tf.core.optimizer import background, checks
 from gpm_tf.core.optimizer.plan import Plan
 from gpm_tf.core.optimizer.pull import Pull
 from gpm_tf.core.optimizer.rehearser import Rehearser
@@ -53,7 +52,6 @@ class Guard:
         inner: The wrapped optimizer.
         told: The warnings that it gives only once, and has given.
         step_values: Under JAX, the values of the optimizer's variables while `fit` computes a loss.
-        fit_is_judged: Whether a `fit` since the last update has watched its loss for a blockage.
     """
 
     def __init__(self, optimizer: Any) -> None:
@@ -70,8 +68,6 @@ class Guard:
         self._state_seen: list[Any] | None = None
         self.told: set[str] = set()
         self.step_values: dict[int, Any] = {}
-        self.fit_is_judged = False
-        self._steps_at_update = 0
 
     @property
     def live(self) -> LiveMemory:
@@ -175,22 +171,6 @@ class Guard:
         self._slots_seen = Slot.changes
         self._memory_seen = memory_now
         return newly_held
-
-    def update(self, model: keras.Layer, record: Callable[[], UpdateReport]) -> UpdateReport:
-        """Records a task, and warns once if the steps since the last one had no room to learn."""
-        steps = int(backend.to_numpy(internals.step_counter(self.inner)))
-        may_be_blocked = (
-            steps != self._steps_at_update
-            and not self.fit_is_judged
-            and "blocked" not in self.told
-            and bool(room.find_hard_bases(model, self.live.layers))
-        )
-        report = record()
-        self._steps_at_update = steps
-        self.fit_is_judged = False
-        if may_be_blocked and room.warn_if_there_was_no_room(report):
-            self.told.add("blocked")
-        return report
 
     # Preparing steps.
 

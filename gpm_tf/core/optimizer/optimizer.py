@@ -160,7 +160,7 @@ class GPMOptimizer(keras.optimizers.Optimizer):
                 f"Model '{model.name}' is compiled with another memory. Compile it with this "
                 "optimizer before the next `fit`, or this task is not protected."
             )
-        return self.guard.update(model, record)
+        return record()
 
     @backend.untraced
     def rehearsal_loss(self, model: keras.Layer, x: Any, scale: float = 1.0) -> Any:

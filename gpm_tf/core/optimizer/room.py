@@ -1,7 +1,4 @@
-"""Warns when projection has left a task no room to be learned.
-
-A `fit` is judged by its loss. Steps outside `fit` are judged by the report of the next update.
-"""
+"""Warns when projection has kept a `fit` from learning its task, as its loss shows."""
 
 from __future__ import annotations
 
@@ -13,7 +10,6 @@ import numpy as np
 
 from gpm_tf.core.adapters.layers import weighted_layers
 from gpm_tf.core.backend import backend, internals
-from gpm_tf.core.memory.reports import UpdateReport
 from gpm_tf.core.memory.state import Layers
 from gpm_tf.core.messages import warn
 from gpm_tf.core.recording.batches import (
@@ -38,11 +34,6 @@ LEAST_FALL = 0.25
 EXAMPLES = 128
 # At most this many rows of a matrix's inputs are compared to its basis.
 ROWS = 512
-# A task was blocked if less than this share of its variance was free. A default threshold leaves 3%
-# of an old task's variance free. With under twice that, more of the same digits are not learned.
-LEAST_ROOM = 0.06
-# Inputs with less room were recorded before, or meet a full memory, which has its own warning.
-ROUNDING = 1e-4
 
 # The subspace of each matrix, by its layer's id and its site's name.
 Bases = dict[tuple[int, str], Subspace]
@@ -56,18 +47,14 @@ class Room:
         layers: Its memory.
         x: The inputs, as `fit` takes them.
         y: The labels, as `fit` takes them.
-
-    Attributes:
-        has_batch: Whether the data had a batch to judge by.
     """
 
     def __init__(self, model: keras.Model, layers: Layers, x: Data, y: Any) -> None:
         self._model = model
         self._share_inside = 0.0
         self._loss_before = 0.0  # It stays 0 if the inputs have enough room.
-        bases = find_hard_bases(model, layers)
+        bases = _find_hard_bases(model, layers)
         batch = read_first_batch(model, x, y) if bases else None
-        self.has_batch = batch is not None
         if batch is None:
             return
         self._inputs, self._labels = batch
@@ -98,21 +85,7 @@ class Room:
             return float(keras.ops.mean(loss))
 
 
-def warn_if_there_was_no_room(report: UpdateReport) -> bool:
-    """Judges, by its update, a task whose loss no `Room` has seen. Returns whether it warned."""
-    room = max((matrix.room for matrix in report.matrices), default=1.0)
-    is_blocked = ROUNDING < room < LEAST_ROOM
-    if is_blocked:
-        warn(
-            f"GPM has left this task next to no room to be learned: in every layer {1 - room:.0%} "
-            "or more of what varies in its inputs lay in the memory already. For tasks with inputs "
-            'so alike, record the old ones with GPMOptimizer(optimizer, rule="anchored"), which '
-            "lets such weights move."
-        )
-    return is_blocked
-
-
-def find_hard_bases(model: keras.Model, layers: Layers) -> Bases:
+def _find_hard_bases(model: keras.Model, layers: Layers) -> Bases:
     """Returns the basis of each matrix that trains, or none unless all are projected in full."""
     trainable = set(map(id, model.trainable_weights))
     bases = {}

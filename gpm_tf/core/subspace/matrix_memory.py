@@ -159,13 +159,6 @@ class Statistics:
     shared: float = 0.0
     left_out: int = 0
 
-    def variance_outside(self, subspace: Subspace) -> float:
-        """Returns the inputs' energy outside `subspace`, as a share of their variance."""
-        energy = float(self.inputs.energy().sum())
-        if not subspace.ranks.any() or energy <= self.shared:
-            return 1.0
-        return (1 - subspace.share(self.inputs)) * energy / (energy - self.shared)
-
     def about_the_mean(self, threshold: float) -> float:
         """Turns a share of the variance into the share of all energy that leaves as much out."""
         energy = float(self.inputs.energy().sum())
