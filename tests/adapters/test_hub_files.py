@@ -110,3 +110,20 @@ def test_a_preset_has_the_memory_but_no_kept_example(tmp_path, kind, shard):
         train(loaded, loaded.optimizer, x, steps=1)
     model.save_weights(tmp_path / "own.weights.h5")
     assert holds_the_example()
+
+
+class HeadedTask(M.Task):
+    def __init__(self, backbone, preprocessor=None, **options):
+        self.backbone, self.preprocessor = backbone, preprocessor
+        self.head = gpm_tf.IncrementalHead(16)
+        pooled = backbone(backbone.input)["pooled_output"]
+        super().__init__(backbone.input, self.head(pooled), **options)
+
+
+def test_a_task_keeps_a_head_that_learned_alone_in_its_preset(tmp_path):
+    task = HeadedTask(M.BertBackbone(50, 1, 1, 8, 8), compile=False)
+    gpm_tf.learn_classes(task.head, np.eye(8), [0, 1] * 4)
+    task.save_to_preset(str(tmp_path))
+    loaded = HeadedTask(task.backbone)
+    loaded.load_task_weights(str(tmp_path / "task.weights.h5"))
+    assert loaded.head.classes.tolist() == [0, 1]

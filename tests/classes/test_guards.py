@@ -31,8 +31,6 @@ def test_a_backbone_that_has_trained_gives_no_answer_until_the_head_is_corrected
             ask(X)
     with pytest.raises(ValueError, match="correct_only=True"):
         gpm_tf.unlearn_examples(model, X, Y)
-    with pytest.warns(UserWarning, match="may be wrong"):
-        model(X)
     gpm_tf.learn_classes(model, X, correct_only=True, verbose=False)
     assert accuracy(model, model.layers[-1], X, Y) > 0.95
     assert outer.predict_on_batch(X).shape == (120, 6)

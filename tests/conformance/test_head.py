@@ -40,8 +40,6 @@ def test_a_head_of_several_labels_gives_no_answer_after_its_backbone_has_trained
     model = keras.saving.load_model(tmp_path / "model.keras")
     with pytest.raises(ValueError, match="weights have changed"):
         model.predict(X)
-    with pytest.warns(UserWarning, match="may be wrong"):
-        model(X)
     gpm_tf.learn_classes(model, X, correct_only=True, verbose=False)
     assert np.mean((model.predict(X, batch_size=120, verbose=0) > 0.5) == head.indices(y)) > 0.95
 

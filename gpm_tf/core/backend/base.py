@@ -75,10 +75,6 @@ class Growing:
         """Returns it. In a compiled function, an empty one fails with the message `if_empty`."""
         return ops.convert_to_tensor(self._value)
 
-    def is_being_exported(self) -> bool:
-        """Whether an export runs the model eagerly, but on tensors that hold no values."""
-        return False
-
 
 class Backend(abc.ABC):
     """Tensors, gradients, compiling and devices, as far as `keras.ops` does not cover them.

@@ -113,9 +113,6 @@ class Growing(base.Growing):
             self._value = value
         return value
 
-    def is_being_exported(self) -> bool:
-        return bool(torch.compiler.is_exporting())
-
 
 class _OnHost:
     """See `Backend.schedule`."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import hashlib
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,11 +21,6 @@ NEW_WEIGHTS = (
     "The backbone's weights have changed since its IncrementalHead last learned. Call "
     "`gpm_tf.learn_classes(model, x, correct_only=True)` on the latest inputs first."
 )
-# A quick check reads a backbone's smallest weights, up to this many entries in all. That takes in
-# every bias, norm and LoRA factor of most networks.
-QUICK_ENTRIES = 2**19
-# A quick check skips the vocabularies that have more words than this.
-QUICK_WORDS = 2**11
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +85,7 @@ def _are_nested(first: Iterable[str], second: Iterable[str]) -> bool:
 
 def take_imprint(model: keras.Layer, copy: bool) -> Imprint:
     """Returns the imprint of the model as it is now."""
-    imprint = Imprint(tables=_hash_tables(model, math.inf))
+    imprint = Imprint(tables=_hash_tables(model))
     for key, (layer, weight) in _index_weights(model).items():
         if not _is_lora_factor(layer, weight):
             weight_bytes = _read_bytes(layer, weight)
@@ -99,35 +93,6 @@ def take_imprint(model: keras.Layer, copy: bool) -> Imprint:
             if copy:
                 imprint.values[key] = weight_bytes
     return imprint
-
-
-def find_conflict_quickly(model: keras.Layer, then: Imprint) -> str | None:
-    """As `then.find_conflict(take_imprint(model))`, in a few milliseconds. It may miss a change."""
-    if not _are_nested(then.tables, _hash_tables(model, QUICK_WORDS)):
-        return NEW_VOCABULARY
-    weights = _index_weights(model)
-    sizes = {
-        key: math.prod(weight.shape) for key, (_, weight) in weights.items() if key in then.digests
-    }
-    smallest_first = sorted(sizes, key=sizes.__getitem__)
-    affordable = np.sum(np.cumsum(sorted(sizes.values())) <= QUICK_ENTRIES)
-    # Only a kernel under LoRA shows that its factors moved, so the smallest is read at any size.
-    lora_kernels = [key for key in smallest_first if _has_lora_update(*weights[key])]
-    for key in smallest_first[: max(1, int(affordable))] + lora_kernels[:1]:
-        if hashlib.sha256(_read_bytes(*weights[key]).data).hexdigest() != then.digests[key]:
-            return NEW_WEIGHTS
-    return None
-
-
-def find_model_around(head: keras.Layer, root: keras.Layer, then: Imprint) -> keras.Layer | None:
-    """Returns the model in `root`, around `head`, whose weights are laid out as they were then."""
-    for model in internals.all_layers(root):
-        if isinstance(model, keras.Model) and contains_layer(model, head):
-            weights = _index_weights(model)
-            keys = {key for key in weights if not _is_lora_factor(*weights[key])}
-            if keys == then.digests.keys():
-                return model
-    return None
 
 
 def contains_layer(model: keras.Layer, wanted: keras.Layer) -> bool:
@@ -210,10 +175,10 @@ def _read_bytes(layer: keras.Layer, weight: keras.Variable) -> np.ndarray:
     return np.frombuffer(np.asarray(array).tobytes(), np.uint8)
 
 
-def _hash_tables(model: keras.Layer, most_words: float) -> tuple[str, ...]:
+def _hash_tables(model: keras.Layer) -> tuple[str, ...]:
     digests = []
     for layer in internals.all_layers(model):
-        table = _read_table(layer, most_words)
+        table = _read_table(layer)
         if isinstance(table, dict):
             table = sorted(table.items())
         if table is not None:
@@ -221,7 +186,7 @@ def _hash_tables(model: keras.Layer, most_words: float) -> tuple[str, ...]:
     return tuple(digests)
 
 
-def _read_table(layer: keras.Layer, most_words: float) -> Any:
+def _read_table(layer: keras.Layer) -> Any:
     """Returns a layer's bin boundaries, or its vocabulary and any IDF weights, or `None`."""
     boundaries = getattr(layer, "bin_boundaries", None)
     if boundaries is not None:
@@ -229,8 +194,6 @@ def _read_table(layer: keras.Layer, most_words: float) -> Any:
     if not (hasattr(layer, "get_vocabulary") and hasattr(layer, "vocabulary_size")):
         return None
     try:
-        if layer.vocabulary_size() > most_words:
-            return None
         vocabulary = layer.get_vocabulary()
     except (ValueError, NotImplementedError):  # A tokenizer that has no vocabulary.
         return None

@@ -7,7 +7,6 @@ import dataclasses
 import math
 import numbers
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -387,13 +386,6 @@ class IncrementalHead(keras.layers.Layer):
     def lift_settings(self) -> lift.Lift:
         return self._holder.lift
 
-    def bind(self, model: keras.Layer) -> None:
-        if model is not self:
-            self._holder.model = weakref.ref(model)
-        if hasattr(type(model), "has_task_weights"):
-            # A KerasHub task saves its own layers in a preset only if they have Keras weights.
-            vars(model)["has_task_weights"] = lambda: True
-
     def gave_indices(self, y: Any) -> bool:
         # Whether `y` is an array that `indices` returned, or a view of one.
         given = self._holder.given_indices
@@ -451,10 +443,8 @@ class IncrementalHead(keras.layers.Layer):
         centred = lifted - holder.centre.read()
         return backend.matmul(centred, kernel, exact=False) + holder.bias.read()
 
-    def call(self, features: Any, training: bool | None = None) -> Tensor:
+    def call(self, features: Any) -> Tensor:
         features = keras.ops.convert_to_tensor(features, sparse=False)
-        if not (training or self.is_checked or self._holder.calls is not None):
-            self._warn_of_change(features)
         activation = keras.activations.sigmoid if self.multi_label else keras.activations.softmax
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are using a softmax")  # Of a first, only class.
@@ -463,18 +453,6 @@ class IncrementalHead(keras.layers.Layer):
         if self._holder.calls is not None:
             self._holder.calls.append((features, probabilities))
         return probabilities
-
-    def _warn_of_change(self, features: Tensor) -> None:
-        """A direct call only warns, as it may be part of a training loop or of a recording."""
-        if self._holder.model is None or self.state is None:
-            return
-        model = self._holder.model()
-        is_traced = not backend.is_eager(features) or internals.is_symbolic()
-        if model is None or is_traced or self._holder.kernel.is_being_exported():
-            return
-        with internals.stateless_scope(None):
-            if conflict := backbone.find_conflict_quickly(model, self.state.backbone):
-                warnings.warn(f"These answers may be wrong. {conflict}", stacklevel=2)
 
     def save_own_variables(self, store: Any) -> None:
         state = self.state

@@ -26,7 +26,6 @@ class Holder(backend.Checkpointed):  # type: ignore[name-defined]
     Attributes:
         priors: The state's, or those for the first state.
         is_clone: Whether the head was made from the config of one that had classes, and has none.
-        model: The model that the head last learned in, or was loaded with.
         calls: While the head is watched, the input and the output of each call.
         is_checked: Whether the backbone needs no check: it has just had one, or is being trained.
         saved_within: The model that is being saved, if any.
@@ -40,7 +39,6 @@ class Holder(backend.Checkpointed):  # type: ignore[name-defined]
         self.priors = priors
         self.is_clone = False
         self.is_checked = False
-        self.model: weakref.ref[keras.Layer] | None = None
         self.calls: list[tuple[Tensor, Tensor]] | None = None
         self.saved_within: keras.Layer | None = None
         self.given_indices: weakref.WeakValueDictionary[int, np.ndarray] = (

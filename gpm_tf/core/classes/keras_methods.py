@@ -1,8 +1,8 @@
 """Lets Keras' own methods see what only the whole model knows about its head.
 
 A layer cannot see the layers before it, a table's column names or the labels. So `predict`,
-`evaluate` and `fit` check those here, and saving and loading tie the head to its model. `hooks.py`
-calls these functions for the models that have a head.
+`evaluate` and `fit` check those here, and a saved head leaves out the weights that its model's
+file has anyway. `hooks.py` calls these functions for the models that have a head.
 """
 
 from __future__ import annotations
@@ -54,6 +54,9 @@ def extend(model: keras.Model) -> None:
             internals.extend(model, name, _SERVING_WRAPPER)
         for name in "fit", "train_on_batch":
             internals.extend(model, name, _TRAINING_WRAPPER)
+        if hasattr(type(model), "has_task_weights"):
+            # A KerasHub task saves its own layers in a preset only if they have Keras weights.
+            vars(model)["has_task_weights"] = lambda: True
 
 
 def _check_backbone(model: keras.Model, heads: list[IncrementalHead]) -> None:
@@ -98,12 +101,8 @@ def saving(model: keras.Layer) -> Iterator[None]:
 
 
 def restore_heads(root: keras.Layer) -> None:
-    """Gives each head of a loaded model those copies back, and ties it to its backbone."""
+    """Gives each head of a loaded model those copies back."""
     for head in find_heads(root):
         state = head.state
-        if state is None:
-            continue
-        if head.follow_drift:
+        if state is not None and head.follow_drift:
             head.state = dataclasses.replace(state, backbone=state.backbone.with_copies_from(root))
-        if model := backbone.find_model_around(head, root, state.backbone):
-            head.bind(model)

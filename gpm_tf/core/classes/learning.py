@@ -99,7 +99,6 @@ def learn_classes(
         imprint = imprint.fill_in_from(old.backbone)
         if correct_only and not earlier_weights:
             head.state = dataclasses.replace(old, backbone=imprint)
-            head.bind(model)
             return
 
     sums, sample = _sum_examples(head, reading, earlier_weights, correct_only)
@@ -121,7 +120,6 @@ def learn_classes(
     head.state = HeadState(
         lift, sums, solution, imprint, head.priors, reading.columns, is_corrected
     )
-    head.bind(model)
     if warning := exposure.describe_exposed_examples(sums, lift, functools.partial(_lift, head)):
         warnings.warn(warning, stacklevel=2)
 
