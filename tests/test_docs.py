@@ -26,7 +26,8 @@ PAGES = ["README.md", "BUILD.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("d
 
 # The manual shows ordinary use, which must raise no warning.
 pytestmark = pytest.mark.filterwarnings(
-    "error::gpm_tf.ProtectionWarning", "error:Skipping variable", "error:Only one distinct example"
+    "error::gpm_tf.ProtectionWarning",
+    "error:Skipping variable",
 )
 
 

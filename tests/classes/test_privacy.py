@@ -14,8 +14,6 @@ import gpm_tf
 from gpm_tf.core.classes.novelty import Novelty
 from tests.classes.blobs import blobs, learned
 
-pytestmark = pytest.mark.filterwarnings("ignore:Only one distinct")
-
 
 def table(count=600):
     """Returns six numbers and a one-hot category. Only the first row has the last category."""
@@ -33,13 +31,6 @@ def said(x, y, **options):
         warnings.simplefilter("always")
         learned(x, y, width=32, **options)
     return " ".join(str(one.message) for one in caught if one.category is UserWarning)
-
-
-def test_a_row_that_has_a_column_to_itself_is_reported_however_often_it_came():
-    often = np.r_[np.zeros(9, int), np.arange(600)]
-    for x, y in (X, Y), (X[often], Y[often]), ((X - X.mean(0)) / X.std(0), Y):
-        assert "features [10] of" in said(x, y)
-    assert "features [10] of" in said(X, Y[:, None].tolist(), multi_label=True)
 
 
 def test_a_class_of_one_distinct_example_is_reported_when_learned_and_when_exported():

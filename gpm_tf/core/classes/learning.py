@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import sys
 import warnings
 from typing import Any
@@ -46,7 +45,7 @@ def learn_classes(
     order give the head that one call with all the data would. If the backbone's weights have
     changed since the last call, the head's old sums are first corrected for that, by comparing the
     features of `x` under the old weights and the new. A call that fails leaves the head as it was.
-    It warns if an example can be read back from the sums, as when it is the only one of its class.
+    It warns of a class with one distinct example, which can be read back from the head.
 
     Args:
         model: A model that ends in an `IncrementalHead`, built or not, or the head itself.
@@ -120,7 +119,7 @@ def learn_classes(
     head.state = HeadState(
         lift, sums, solution, imprint, head.priors, reading.columns, is_corrected
     )
-    if warning := exposure.describe_exposed_examples(sums, lift, functools.partial(_lift, head)):
+    if warning := exposure.describe_single_classes(sums, lift):
         warnings.warn(warning, stacklevel=2)
 
 

@@ -125,11 +125,6 @@ class Sums:
         columns = columns or self.columns
         return lapack.dtpttr(columns, self.products[: count_packed_entries(columns)])[0]
 
-    def get_product_rows(self, rows: np.ndarray) -> np.ndarray:
-        """Returns some whole rows of the products."""
-        pairs = rows[:, None], np.arange(self.columns)
-        return self.products[count_packed_entries(np.maximum(*pairs)) + np.minimum(*pairs)]
-
     def get_squares(self) -> np.ndarray:
         """Returns the diagonal of the products."""
         return self.products[np.cumsum(np.arange(1, self.columns + 1)) - 1]
