@@ -4,6 +4,7 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import GPMOptimizer, ProjectionMemory
+from gpm_tf.core.recording.masks import match_mask
 from tests.helpers import normal, outputs, projector, train
 
 pytestmark = pytest.mark.filterwarnings(
@@ -60,3 +61,12 @@ def test_recording_leaves_a_stateful_layers_state_alone(rng):
     model = keras.Sequential([keras.Input((4, 2), batch_size=2), layer])
     GPMOptimizer("sgd").update_memory(model, normal(rng, 6, 4, 2))
     assert not np.any([np.array(state) for state in layer.states])
+
+
+def test_where_two_masks_fit_only_what_both_mark_is_padding():
+    source, target = np.array([[[1, 0, 0], [1, 1, 0]], [[1, 1, 0], [1, 0, 0]]], bool)
+    masks = [source, target, np.ones((2, 5), bool)]
+    expected = [[True, True, False]] * 2
+    assert match_mask(masks, keras.ops.ones((2, 3, 4))).tolist() == expected
+    assert match_mask(masks, keras.ops.ones((6, 4))).tolist() == np.ravel(expected).tolist()
+    assert match_mask(masks, keras.ops.ones((2, 5, 4))) is None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,7 +18,7 @@ from gpm_tf.core.adapters.layers import takes_training
 from gpm_tf.core.anchored.loops import compile_loop
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Context
-from gpm_tf.core.recording.masks import NamedMasks
+from gpm_tf.core.recording.masks import match_mask, read_masks
 
 # Pairs of a weight and the tensor to use for it.
 Values = Sequence[tuple[keras.Variable, Any]]
@@ -68,8 +67,7 @@ class Capture:
         self._owned: list[set[int]] = [set()]  # The weights of each layer that is running.
         self._lent_masks: dict[int, Any] = {}  # What running layers give their children, by id.
         self._step_mask: Any = None  # That of the time step which a recurrent layer is running.
-        self._named = NamedMasks()
-        self._call_counts: collections.Counter[int] = collections.Counter()
+        self._named_masks: list[np.ndarray] = []  # Those among the batch's inputs.
         self._states: States = {}  # At the start of the present batch.
         self._next_states: States = {}
         self._muted = 0
@@ -80,7 +78,7 @@ class Capture:
     def run(self, batch: Any, values: Values = ()) -> Any:
         """Returns the model's outputs, with `values` in place of some weights."""
         self._states = self._next_states
-        self._named.start_batch(batch, self.run_quietly)
+        self._named_masks = read_masks(batch)
         self._calls = []
         with _Reads(self._note_read, values, self._states):
             outputs = self._forward(batch)
@@ -112,16 +110,16 @@ class Capture:
         self._noise = None
         pairs = zip(tree.flatten(outputs), tree.flatten(noisy_outputs), strict=True)
         return all(
-            _are_close(clean, noisy, self.mask_of_output(clean, index))
-            for index, (clean, noisy) in enumerate(pairs)
+            _are_close(clean, noisy, self.mask_of_output(clean))
+            for clean, noisy in pairs
             if clean is not None
         )
 
-    def mask_of_output(self, output: Any, index: int) -> np.ndarray | None:
-        """Returns False for the padded positions of the last `run`'s output number `index`."""
+    def mask_of_output(self, output: Any) -> np.ndarray | None:
+        """Returns False for the padded positions of one of the last `run`'s outputs."""
         mask = internals.noted(output, "mask")
         if mask is None:
-            return self._named.match(output, index)
+            return match_mask(self._named_masks, output)
         return backend.to_numpy(mask).astype(bool)
 
     def run_quietly(self, batch: Any) -> Any:
@@ -130,7 +128,6 @@ class Capture:
             return self._forward(batch)
 
     def _forward(self, batch: Any) -> Any:
-        self._call_counts.clear()
         self._lent_masks.clear()
         with backend.eagerly(), backend.differentiable(self._model):
             if takes_training(self._model) or isinstance(self._model, keras.Model):
@@ -246,9 +243,7 @@ class Capture:
         if mask is None and adapter.method == "call" and adapter is not _PLAIN:
             if self._step_mask is not None:
                 return self._step_mask
-            self._call_counts[id(layer)] += 1
-            place = id(layer), self._call_counts[id(layer)]
-            mask = self._named.match(next(iter(arguments.values()), None), place)
+            mask = match_mask(self._named_masks, next(iter(arguments.values()), None))
         if mask is None:
             return None
         mask = backend.to_numpy(mask).astype(bool)

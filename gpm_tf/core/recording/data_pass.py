@@ -227,7 +227,7 @@ class DataPass:
                 self.answers[index] = Answer(
                     str(id(heads[index])), position, kind, output.weight, width, output.trained
                 )
-            mask = self._capture.mask_of_output(tensor, index)
+            mask = self._capture.mask_of_output(tensor)
             scored.append((outputs.scores(tensor, kind), kind, output.weight, mask))
         return scored
 
