@@ -12,6 +12,7 @@ import scipy.special
 from gpm_tf.core.anchored.stand_ins import apportion, interleave
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
 from gpm_tf.core.privacy.screening import column_units, find_unexposed
+from gpm_tf.core.subspace.spectra import find_directions
 
 # A task has a group for each so many examples. Larger groups cost accuracy on the validation set
 # of ETTh1, and smaller ones hide examples less.
@@ -158,18 +159,6 @@ def fit(
             moments = estimate_moments(values, unit, rng)
             gaussians.append(Gaussian(*moments, table, gaps[members].mean(0)))
     return Mixture(gaussians, shares, columns)
-
-
-def find_directions(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
-    """Returns the rows' principal directions, each as long as the rows are along it.
-
-    This is a randomized SVD, with two steps of power iteration.
-    """
-    span = rng.standard_normal((len(rows), min(rank + 8, *rows.shape)), np.float32)
-    for _ in range(2):
-        span = np.linalg.qr(rows @ (rows.T @ span)).Q
-    projected = span.T @ rows
-    return np.linalg.eigh(projected @ projected.T).eigenvectors.T[::-1][:rank] @ projected
 
 
 def cluster(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:

@@ -11,7 +11,9 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-import scipy.linalg
+
+from gpm_tf.core.subspace.moments import Moment
+from gpm_tf.core.subspace.spectra import find_directions, spectrum
 
 # The map is fitted on a random sample of at most this many examples, which bounds time and RAM.
 MAX_EXAMPLES = 2048
@@ -63,7 +65,9 @@ class Map:
         The halves are parted along the main axis of `rows`, so they differ as classes do, and no
         labels are needed. These are the errors to expect on a kind of example that it has not seen.
         """
-        side = _project_on_main_axis(rows - rows.mean(axis=0)) > 0
+        centred = rows - rows.mean(axis=0)
+        (main_axis,) = find_directions(centred, 1, np.random.default_rng(0))
+        side = centred @ main_axis > 0
         weighted = self.inverse @ self.change
         halves = [half for half in (side, ~side) if half.any()]
         return [
@@ -91,7 +95,7 @@ def fit(before: np.ndarray, after: np.ndarray, scale: np.ndarray) -> Map:
 
 def _invert_with_ridge(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Returns (rows rowsᵀ + rI)⁻¹, for the r that generalised cross-validation prefers."""
-    values, vectors = _decompose_gram(rows)
+    (values,), (vectors,) = spectrum(Moment.of(rows.T))
     penalties = rows.shape[1] * PENALTIES[:, None]
     # The hat matrix has these eigenvalues, with one row for each penalty.
     fitted = values / (values + penalties)
@@ -99,18 +103,3 @@ def _invert_with_ridge(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
     residuals = np.square(targets).sum() - (2 * fitted - fitted**2) @ energies
     best = np.argmin(residuals / np.square(len(rows) - fitted.sum(axis=1)))
     return (np.eye(len(rows)) - vectors * fitted[best] @ vectors.T) / penalties[best]
-
-
-def _decompose_gram(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the eigenvalues and eigenvectors of rows rowsᵀ, as far as its rank goes."""
-    if len(rows) > rows.shape[1]:
-        vectors, lengths, _ = scipy.linalg.svd(rows, full_matrices=False, check_finite=False)
-        return lengths**2, vectors
-    values, vectors = scipy.linalg.eigh(rows @ rows.T, driver="evd", check_finite=False)
-    return np.maximum(values, 0), vectors
-
-
-def _project_on_main_axis(rows: np.ndarray) -> np.ndarray:
-    """Returns each row's coordinate along the first principal axis, up to a common factor."""
-    last = len(rows) - 1
-    return scipy.linalg.eigh(rows @ rows.T, subset_by_index=[last, last])[1][:, 0]

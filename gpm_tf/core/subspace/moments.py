@@ -102,6 +102,13 @@ class Moment:
     values: np.ndarray
     lost: np.ndarray | float = 0.0
 
+    @classmethod
+    def of(cls, rows: np.ndarray) -> Moment:
+        """Returns the moment of rows `[n, d]`, as one group."""
+        if len(rows) < rows.shape[1]:
+            return cls("rows", rows[None])
+        return cls("gram", (rows.T @ rows)[None])
+
     @property
     def dim(self) -> int:
         return self.values.shape[-1]

@@ -14,7 +14,7 @@ from gpm_tf.core.subspace.moments import (
     sum_products,
     sum_products_into,
 )
-from gpm_tf.core.subspace.spectra import find_leading_spectrum, spectrum
+from gpm_tf.core.subspace.spectra import spectrum
 
 # A direction with less than this share of the energy is float32 rounding, not input.
 NOISE = 1e-12
@@ -167,7 +167,7 @@ class Subspace:
         allowed = np.maximum((1 - threshold) * total - moment.lost, 0)
         if moment.form == "gram":
             outside = _project_out(self.polish(), moment)
-            energies, directions = find_leading_spectrum(outside, allowed)
+            energies, directions = spectrum(outside)
             counts = _count_needed(energies, allowed, NOISE * total, room)
             return self._append(directions[:, :, : counts.max()].astype(self.basis.dtype), counts)
         # With fewer rows than inputs, the directions are combinations of the rows.
@@ -176,7 +176,7 @@ class Subspace:
         # This is (MᵀM)⁻¹ Mᵀ Xᵀ, since 2I - MᵀM is the inverse of a matrix MᵀM that is nearly I.
         coordinates = 2 * inside - inner(self.basis, self.basis) @ inside
         outside = Moment("gram", inner(columns, columns) - inside.mT @ coordinates)
-        energies, weights = find_leading_spectrum(outside, allowed)
+        energies, weights = spectrum(outside)
         counts = _count_needed(energies, allowed, NOISE * total, room)
         lengths = np.sqrt(as_divisor(energies))[:, None, : counts.max()]
         weights = weights[:, :, : counts.max()] / lengths
