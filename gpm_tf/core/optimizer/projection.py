@@ -16,10 +16,6 @@ from gpm_tf.core.subspace.span import HARD_ODDS, Subspace
 
 # Up to this width one product with I - M Mᵀ beats two thin products.
 DENSE_MAX_DIM = 128
-# It is also faster up to this width, if neither the basis nor its complement is thin.
-DENSE_MAX_CACHED_DIM = 1024
-# Neither is thin while the share of the directions that are protected lies in this range.
-DENSE_SHARES = (0.3, 0.75)
 
 
 class Projector:
@@ -135,12 +131,11 @@ def _choose_route(subspace: Subspace) -> str:
         return "full"
     if subspace.lookup:
         return "rows"
-    share = ranks.mean() / dim
+    is_mostly_protected = 2 * ranks.mean() > dim
     is_soft = subspace.importance is not None
-    dense_pays = dim <= DENSE_MAX_CACHED_DIM and DENSE_SHARES[0] <= share <= DENSE_SHARES[1]
-    if dim <= DENSE_MAX_DIM or dense_pays or (is_soft and share > 0.5):
+    if dim <= DENSE_MAX_DIM or (is_soft and is_mostly_protected):
         return "dense"
-    if ranks.min() == ranks.max() and share > 0.55:
+    if is_mostly_protected and ranks.min() == ranks.max():
         return "complement"
     return "basis"
 
