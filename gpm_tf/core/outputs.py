@@ -22,6 +22,7 @@ from keras import ops, tree
 
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
+from gpm_tf.core.subspace.moments import CHUNK_ENTRIES
 
 # The kinds of output that choose one of several classes.
 SOFTMAX = ("logits", "probabilities")
@@ -48,8 +49,6 @@ _BY_LOSS = {
 _FROM_LOGITS = {"probabilities": "logits", "sigmoid": "sigmoid_logits"}
 # Keeps the logarithm and the reciprocal of a probability of 0 finite in float32.
 _TINY = 1e-30
-# Errors are drawn for this many scores at a time, so that temporary arrays stay small.
-_CHUNK_ENTRIES = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -266,7 +265,7 @@ def draw_output_gradients(
     scale = is_unpadded * np.float32((weight * len(array) / max(1, is_unpadded.sum())) ** 0.5)
 
     drawn = np.empty(rows.shape, np.float32)
-    chunk_size = max(1, _CHUNK_ENTRIES // width)
+    chunk_size = max(1, CHUNK_ENTRIES // width)
     for start in range(0, len(rows), chunk_size):
         chunk = slice(start, start + chunk_size)
         drawn[chunk] = rows[chunk]

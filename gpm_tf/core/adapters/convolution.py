@@ -12,9 +12,7 @@ from keras import layers
 from gpm_tf.core.adapters.base import Adapter, Call, Sampler, Unprojectable
 from gpm_tf.core.adapters.lora import make_site
 from gpm_tf.core.adapters.sites import Part, Site
-
-# Entries per yielded array, so that the patches of a large batch never exist all at once.
-CHUNK_ENTRIES = 2**21
+from gpm_tf.core.subspace.moments import CHUNK_ENTRIES
 
 # The numbers of zeros before and after each spatial axis.
 Padding = list[tuple[int, int]]

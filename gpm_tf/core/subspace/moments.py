@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import scipy.linalg
 
-# A tall array is copied to float64 this many entries at a time, which bounds the RAM of a product.
+# Work on a large array goes in chunks of this many entries, which bounds the RAM of its copies.
 CHUNK_ENTRIES = 2**21
 
 
