@@ -346,10 +346,3 @@ def test_every_example_is_recorded_for_ids_or_on_request(rng, monkeypatch):
     ids = np.indices((20, 20, 10), "f4").reshape(3, -1).T
     # The layers before a lookup see each example twice: for its ids, and when it is recorded.
     assert sum(counted(L.Embedding(20, 2), ids)[0]) == 2 * len(ids)
-
-
-@pytest.mark.parametrize(
-    ("count", "sizes"), [(1100, [1100]), (3000, [1000] * 3), (2053, [1024, 1024, 5])]
-)
-def test_batches_are_of_one_size_if_that_can_be(rng, count, sizes):
-    assert counted(L.Dense(2), normal(rng, count, 3))[0] == sizes

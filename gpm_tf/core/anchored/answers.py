@@ -56,12 +56,13 @@ class Answerer:
                     answers[index] = _decide(scores, kind)
             return answers
 
+        self._model = chain.model
         self._run = Inference(chain.model, run)
 
     def __call__(self, rows: StandIns, weights: Mapping[int, Tensor] | None = None) -> ByOutput:
         """Returns the answers, with other `weights` by the variables' ids."""
         parts = collections.defaultdict(list)
-        for batch in rows.place.batches(len(rows)):
+        for batch in rows.place.batches(self._model, len(rows)):
             values = list(map(backend.to_tensor, rows.values(batch)))
             for index, answer in self._run(values, weights).items():
                 parts[index].append(backend.to_numpy(answer))

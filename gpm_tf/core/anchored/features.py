@@ -36,7 +36,7 @@ class Features:
     """
 
     def __init__(self, chain: Chain, start: int, place: Place) -> None:
-        self._chain = chain
+        self.chain = chain
         self._start = start
         self._place = place
         self.has_positions: list[bool] = []
@@ -47,7 +47,7 @@ class Features:
         """Returns a matrix for each depth, with a row for each example of a batch."""
         batch = values[0]
         with noting_inputs(self._layers, batch) as inputs:
-            self._chain.outputs(self._place.nest(values), self._start, {})
+            self.chain.outputs(self._place.nest(values), self._start, {})
         usable = [layer for layer in self._layers if _is_usable(inputs.get(id(layer)), batch)]
         self.has_positions = [len(inputs[id(layer)].shape) > 2 for layer in usable]
         return [_summarise(inputs[id(layer)], layer) for layer in usable]
@@ -58,7 +58,7 @@ class Features:
         with backend.in_step(), contextlib.ExitStack() as stack:
             for rnn, loop in self._loops:
                 stack.enter_context(internals.hooked(rnn, "inner_loop", loop))
-            for rows in self._place.batches(len(arrays[0])):
+            for rows in self._place.batches(self.chain.model, len(arrays[0])):
                 values = [backend.to_tensor(array[rows]) for array in arrays]
                 batches.append(map(backend.to_numpy, self.tensors(values)))
             return [np.concatenate(parts) for parts in zip(*batches, strict=True)]

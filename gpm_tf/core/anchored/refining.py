@@ -62,7 +62,7 @@ def refine(features: Features, place: Place, rows: np.ndarray, rng: np.random.Ge
     gradient_of = _compile_gradient(features, place, spreads)
     refined = [
         descend(gradient_of, starts[batch], targets[batch], step, low, high)
-        for batch in place.batches(len(starts))
+        for batch in place.batches(features.chain.model, len(starts))
     ]
     return tuple(place.split(np.concatenate(refined)))
 

@@ -9,20 +9,18 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import keras
 import ml_dtypes
 import numpy as np
 from keras import ops, tree
 
+from gpm_tf.core.adapters.batch_sizes import choose_batch_size
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.subspace.moments import insert_zeros
 
 FLOAT8 = ml_dtypes.float8_e4m3fn
 # Stand-ins are stored in a shorter type if that rounds them by under this share of their deviation.
 ROUNDING = 0.05
-# Outside a step, rows go through a model in batches of about this many numbers.
-BATCH_NUMBERS = 2**19
-# A token counts as this many, since it has a vector in each layer.
-TOKEN_NUMBERS = 2**10
 
 # An array for each tensor of an input, with the examples along the first axis.
 Arrays = tuple[np.ndarray, ...]
@@ -103,12 +101,9 @@ class Place:
             rows = rows[:, leaf.size :]
         return values
 
-    def batches(self, count: int) -> list[slice]:
+    def batches(self, model: keras.Layer, count: int) -> list[slice]:
         """Cuts so many rows into batches that a model can take at once."""
-        lengths = [leaf.size for leaf in self.leaves if leaf.size > 1 and "float" not in leaf.dtype]
-        tokens = min(max(lengths, default=0), 64)
-        numbers = max(self.width, TOKEN_NUMBERS * tokens)
-        size = 2 ** int(math.log2(max(1, BATCH_NUMBERS // numbers)))
+        size = choose_batch_size(model, [(leaf.shape, leaf.dtype) for leaf in self.leaves])
         return [slice(start, start + size) for start in range(0, count, size)]
 
 

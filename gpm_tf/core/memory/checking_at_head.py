@@ -57,7 +57,7 @@ class HeadChecker:
 
     def read_batches(self, x: Data) -> list[object]:
         """Returns enough batches of `x` to measure a drift on."""
-        batches = Batches(self._recorded.chain.model, x, steps=DRIFT_EXAMPLES, small=True)
+        batches = Batches(self._recorded.chain.model, x, steps=DRIFT_EXAMPLES)
         return batches.leading(DRIFT_EXAMPLES)
 
     def measure_drift(self, batches: list[object]) -> Drift | None:

@@ -86,9 +86,7 @@ class AtHead:
         request = survey.request
         if request.validation is None:
             return
-        batches = Batches(
-            survey.model, request.validation, request.batch_size, MAX_EXAMPLES, small=True
-        )
+        batches = Batches(survey.model, request.validation, request.batch_size, MAX_EXAMPLES)
         examples = 0
         for batch in batches.inputs():
             self.recorder.hold_out(batch)

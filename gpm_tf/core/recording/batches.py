@@ -15,6 +15,7 @@ from keras import tree
 
 from gpm_tf.core import messages
 from gpm_tf.core.adapters import hub
+from gpm_tf.core.adapters.batch_sizes import MOST_EXAMPLES, choose_batch_size
 from gpm_tf.core.backend import backend, internals
 
 # Arrays (in a list or dict for several inputs), a list or iterator of batches, a batched
@@ -23,22 +24,6 @@ Data: TypeAlias = Any
 
 # A stream of unknown length may never end, so it is read up to this many batches.
 MAX_UNKNOWN_BATCHES = 10_000
-# A batch that is cut from arrays has at most this many examples.
-MAX_EXAMPLES = 1024
-# A batch of real-valued inputs has at most this many numbers.
-MAX_NUMBERS = 2**20
-# A batch has no more examples than this, unless they are as small as the rows of a table.
-USUAL_EXAMPLES = 256
-# Such small examples fill a batch up to this many numbers.
-USUAL_NUMBERS = 2**15
-# Where many small batches are preferred, each has this many examples.
-SMALL_EXAMPLES = 32
-# Small examples fill such a batch up to this many numbers.
-SMALL_NUMBERS = 2**17
-# The fewest and the most tokens in a batch of sequences, whose activations decide the peak RAM.
-BATCH_TOKENS = 256, 1024
-# Within that range, the tokens of a batch times the weights of the model come to this number.
-TOKENS_BY_WEIGHTS = 2**35
 
 # Types of packages that need not be installed: a module, and the way to the type within it.
 _DATASET = "tensorflow:data.Dataset"
@@ -94,7 +79,6 @@ class Batches:
         batch_size: For arrays. By default chosen from the size of an example.
         steps: The most batches to read.
         largest: The most examples in a batch of the default size.
-        small: Whether to prefer many batches, where an example costs more than a call does.
         is_raw: Whether the inputs still need the model's preprocessor, if it has one.
 
     Attributes:
@@ -109,8 +93,7 @@ class Batches:
         data: Data,
         batch_size: int | None = None,
         steps: int | None = None,
-        largest: int = MAX_EXAMPLES,
-        small: bool = False,
+        largest: int = MOST_EXAMPLES,
         is_raw: bool = True,
     ) -> None:
         for name, value in ("batch_size", batch_size), ("steps", steps):
@@ -120,10 +103,8 @@ class Batches:
         self.cut_short = False
         self._model = model
         self._data = data
-        self._steps = steps
         self._batch_size = batch_size
         self._largest = largest
-        self._small = small
         self._is_raw = is_raw
         # The pairs that have been read ahead of a stream, and the rest of that reading.
         self._begun: tuple[list[Any], Iterator[Any]] | None = None
@@ -233,9 +214,7 @@ class Batches:
         length = max(lengths, default=0)
         size = self._batch_size or _find_fixed_size(self._model)
         if not size:
-            size = _choose_size(self._model, leaves, self._largest, self._small)
-            if not self._steps:
-                size = _even_out(size, length)
+            size = min(self._largest, _choose_size(self._model, leaves))
         return range(0, length, size)
 
 
@@ -389,34 +368,13 @@ def _find_fixed_size(model: keras.Layer) -> int | None:
     return None
 
 
-def _even_out(size: int, length: int) -> int:
-    """Returns a size near `size` that leaves no short last batch, if there is one.
-
-    A short batch takes as many calls as a whole one, and JAX compiles each of them again for it.
-    """
-    fewest = max(1, math.ceil(length / size - 0.25))
-    for count in range(fewest, 2 * fewest):
-        if length and length % count == 0:
-            return length // count
-    return size
-
-
-def _choose_size(model: keras.Layer, leaves: list[Any], largest: int, small: bool) -> int:
-    """Takes large batches of small examples, and small ones of images and token sequences."""
-    sizes = [math.prod(axis or 1 for axis in leaf.shape[1:]) for leaf in leaves]
-    numbers = max(1, sum(sizes))  # In one example.
-    largest = min(largest, max(USUAL_EXAMPLES, USUAL_NUMBERS // numbers))
-    if small:
-        largest = min(largest, max(SMALL_EXAMPLES, SMALL_NUMBERS // numbers))
-    if all("float" in str(leaf.dtype) or len(leaf.shape) > 3 for leaf in leaves):
-        return max(1, min(largest, MAX_NUMBERS // numbers))
-    # Each token has activations, and in a language model a score for every word.
-    length = max(sizes)
+def _choose_size(model: keras.Layer, leaves: list[Any]) -> int:
+    """Returns the default size of a batch. Raw texts count as the tokens that they will become."""
+    specs = [(tuple(leaf.shape[1:]), str(leaf.dtype)) for leaf in leaves]
     if hub.has_preprocessor(model):
-        length = getattr(model.preprocessor, "sequence_length", None) or length
-    weights = sum(math.prod(weight.shape) for weight in model.weights)
-    tokens = int(np.clip(TOKENS_BY_WEIGHTS // max(1, weights), *BATCH_TOKENS))
-    return max(1, min(largest, tokens // length))
+        length = getattr(model.preprocessor, "sequence_length", None)
+        specs.append(((length,), "int32"))
+    return choose_batch_size(model, specs)
 
 
 def _to_tensor(leaf: Any) -> Any:

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpm_tf.core.adapters.layers import takes_any_batch
-from gpm_tf.core.adapters.lora import trains_factors_alone
 from gpm_tf.core.anchored.recorder import OwnInputs, Recorder
 from gpm_tf.core.anchored.tasks import Task, Tasks
 from gpm_tf.core.anchored.teacher import Anchors
@@ -31,9 +30,7 @@ from gpm_tf.core.subspace import Statistics
 
 # A language model rehearses all of its own texts, so the curvature of the pull is measured on only
 # this many batches of them.
-OWN_BATCHES = 8
-# Under LoRA the pull matters little, and this many batches do.
-OWN_BATCHES_UNDER_LORA = 4
+OWN_BATCHES = 4
 # A random sample of this many distinct examples gives the variance of a Gaussian input to within
 # about 1%. It was not tuned.
 ENOUGH_EXAMPLES = 2**16
@@ -157,9 +154,8 @@ def _make_batches(survey: Survey, data: Data, made: OwnInputs | None) -> Batches
             )
         data = made.data
         if survey.rehearses and not steps and not survey.has_quantized:
-            steps = OWN_BATCHES_UNDER_LORA if trains_factors_alone(survey.model) else OWN_BATCHES
-    small = survey.rule.needs_errors
-    return Batches(survey.model, data, request.batch_size, steps, small=small, is_raw=is_raw)
+            steps = OWN_BATCHES
+    return Batches(survey.model, data, request.batch_size, steps, is_raw=is_raw)
 
 
 def _record_at_head(

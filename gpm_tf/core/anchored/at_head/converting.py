@@ -40,7 +40,7 @@ def features_of(
             continue
         stored = stored.take(np.arange(min(len(stored), objective.TUNING.rows_per_class * classes)))
         labels = classifier.decisions((stored.scores or {})[key])
-        for batch in stored.place.batches(len(stored)):
+        for batch in stored.place.batches(tap.chain.model, len(stored)):
             with backend.in_step():
                 features, _ = tap.run(stored.place.nest(stored.values(batch)), weights or {}, start)
             parts.append(Labelled(backend.to_numpy(features), labels[batch]))
