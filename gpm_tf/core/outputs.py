@@ -316,26 +316,8 @@ def _draw_softmax_errors(logits: np.ndarray, scale: np.ndarray, rng: np.random.G
     # the probability, the bound's curvature takes the place of p (1 - p).
     size = scale * np.sqrt(np.where(margin > 0, _bound_curvature(margin) / p, 1 - p))
     signed_root = (2 * rng.integers(2, size=len(rows)) - 1) * np.sqrt(p)
-    drawn_class = _search_running_sums(others, rng.random(len(rows)) * total)
+    levels = rng.random(len(rows)) * total
+    drawn_class = (others[:, :-1].cumsum(axis=1) <= levels[:, None]).sum(axis=1)
     others *= (-size * (signed_root + 1) / total).astype(np.float32)[:, None]
     others[rows, top] += size * signed_root
     others[rows, drawn_class] += size
-
-
-def _search_running_sums(weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Returns the column at which each row's running sum passes its level.
-
-    It finds the block of columns first, and then the column within it. That spares a running sum
-    over a whole vocabulary.
-    """
-    rows = np.arange(len(weights))
-    width = weights.shape[1]
-    block_size = int(width**0.5) + 1
-    block_sums = np.add.reduceat(weights, np.arange(0, width, block_size), axis=1)
-    running_sums = block_sums.cumsum(axis=1)
-    block = np.minimum((running_sums <= levels[:, None]).sum(axis=1), block_sums.shape[1] - 1)
-
-    remainders = levels - (running_sums - block_sums)[rows, block]
-    columns = np.minimum(block[:, None] * block_size + np.arange(block_size), width - 1)
-    offset = (weights[rows[:, None], columns].cumsum(axis=1) <= remainders[:, None]).sum(axis=1)
-    return columns[rows, np.minimum(offset, block_size - 1)]
