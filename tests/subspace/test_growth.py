@@ -173,9 +173,9 @@ def test_a_wide_matrix_reaches_the_threshold_with_its_leading_directions(decay, 
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e25])
-def test_sums_in_float32_keep_the_variance_beside_a_large_offset(rng, scale):
+def test_sums_of_float32_rows_keep_the_variance_beside_a_large_offset(rng, scale):
     rows = ((normal(rng, 600, 8) + 1e4) * scale).astype("f4")
-    total = Accumulator(1, 8, bias=True, exact=False)
+    total = Accumulator(1, 8, bias=True)
     for block in np.split(rows, 3):
         total.add(block, 2.0)
     wide = np.c_[rows.astype("f8"), np.ones(600)]

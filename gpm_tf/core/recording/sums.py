@@ -21,8 +21,6 @@ from gpm_tf.core.subspace import Accumulator, Moment, RoughAccumulator, TooLarge
 
 # A layer takes at least this many rows in full before its patches are sampled.
 UNSAMPLED_ROWS = 50_000
-# From this width on, the default threshold's sums are multiplied in float32, which is faster.
-FLOAT32_MIN_DIM = 1024
 # The fewest and the most rows of the sketch into which a gradient's rows are summed.
 GRADIENT_ROWS = 64, 512
 
@@ -96,8 +94,7 @@ class InputSum:
         if target.rule.needs_errors and target.cap and not (site.lookup or site.quantized):
             self.accumulator: Accumulator = RoughAccumulator(*shape, target.cap)
         else:
-            exact = not conceals or site.kernel.dim < FLOAT32_MIN_DIM
-            self.accumulator = Accumulator(*shape, site.lookup, exact)
+            self.accumulator = Accumulator(*shape, site.lookup)
         self.rows = 0.0
         self.screen = Screen()
         self.powers: np.ndarray | None = None

@@ -16,23 +16,18 @@ class Accumulator:
         dim: Inputs of each, without the bias.
         bias: Whether to append an input that is always 1.
         lookup: Whether rows arrive as the indices of one-hot vectors.
-        exact: False multiplies each block of rows in float32, about its mean, which takes half the
-            time. That blurs the directions with under a millionth of the variance.
 
     Attributes:
         count: The number of rows.
         total: Their sum, `[groups, dim]`, with one more column for a bias. It stays 0 for indices.
     """
 
-    def __init__(
-        self, groups: int, dim: int, bias: bool = False, lookup: bool = False, exact: bool = True
-    ) -> None:
+    def __init__(self, groups: int, dim: int, bias: bool = False, lookup: bool = False) -> None:
         self.count = 0.0
         self.total = np.zeros((groups, dim + bias))
         self._groups = groups
         self._dim = dim
         self._bias = bias
-        self._exact = exact
         self._counts = np.zeros(dim) if lookup else None
         self._gram: np.ndarray | None = None
         # Batches wait here for as long as their rows take less RAM than the Gram matrix.
@@ -116,11 +111,7 @@ class Accumulator:
         dim = self._dim
         if self._gram is None:
             self._gram = np.zeros((self._groups, dim + self._bias, dim + self._bias))
-        with np.errstate(invalid="ignore", over="ignore"):
-            product = None if self._exact else _compute_gram_about_the_mean(rows)
-            if product is None or not _has_finite_trace(product):  # Float32 may have overflowed.
-                rows = rows.astype(np.float64, copy=False)
-                product = _compute_gram(rows)
+        product = _compute_gram(rows.astype(np.float64, copy=False))
         product *= weight
         self._gram[:, :dim, :dim] += product
         if self._bias:
@@ -130,34 +121,13 @@ class Accumulator:
             self._gram[:, dim, dim] += weight * rows.shape[1]
 
 
-def _has_finite_trace(gram: np.ndarray) -> bool:
-    """Any NaN or infinity in the rows shows on the diagonal of their Gram matrix."""
-    return np.isfinite(np.einsum("gdd->", gram))
-
-
 def _compute_gram(rows: np.ndarray) -> np.ndarray:
     """Returns XᵀX, or raises `FloatingPointError` if that is not finite."""
     with np.errstate(invalid="ignore", over="ignore"):
         gram = rows.mT @ rows
-    if not _has_finite_trace(gram):
+    if not np.isfinite(np.einsum("gdd->", gram)):  # Any NaN or infinity shows on the diagonal.
         raise FloatingPointError
     return gram
-
-
-def _compute_gram_about_the_mean(rows: np.ndarray) -> np.ndarray:
-    """Returns XᵀX in float64, though the large product is taken in the rows' own type.
-
-    The rows are centred first, so that a large mean does not round their variance away. With the
-    centre c and the n centred rows R, XᵀX = RᵀR + c hᵀ + h cᵀ, where h = Σ R + n c / 2.
-    """
-    count = rows.shape[1]
-    centre = rows.sum(axis=1, keepdims=True) / max(1, count)
-    rows = rows - centre
-    centre = centre.astype(np.float64)
-    half = rows.sum(axis=1, keepdims=True, dtype=np.float64) + count / 2 * centre
-    product = np.hstack([centre, half]).mT @ np.hstack([half, centre])
-    product += rows.mT @ rows
-    return product
 
 
 # Up to this width, summing the whole of XᵀX is faster than keeping only its leading part.
