@@ -11,7 +11,6 @@ import pytest
 import gpm_tf
 from examples import two_styles
 from gpm_tf.core.anchored import writing
-from gpm_tf.core.backend import internals
 from tests.adapters.hub_families import HEADS, SIZES, TINY, M, hub
 
 
@@ -19,17 +18,6 @@ from tests.adapters.hub_families import HEADS, SIZES, TINY, M, hub
 def few_texts(monkeypatch):
     for name, value in {"TEXTS": 8, "BATCH_SIZE": 4, "LENGTH": 6}.items():
         monkeypatch.setattr(writing, name, value)
-
-
-def test_a_cache_from_one_prompt_changes_no_text(monkeypatch):
-    model = M.LlamaCausalLM(TINY["llama"]())
-    model.set_weights(
-        [20 * weight if weight.ndim > 1 else weight for weight in model.get_weights()]
-    )
-    found = writing.write_texts(model, 0)["token_ids"]
-    monkeypatch.setattr(internals, "one_prompt", lambda model: contextlib.nullcontext())
-    np.testing.assert_array_equal(found, writing.write_texts(model, 0)["token_ids"])
-    assert len(np.unique(found[:, 1])) > 2
 
 
 def test_writing_leaves_the_model_s_own_generation_alone():

@@ -97,7 +97,7 @@ def _writer(
             texts.append(backend.to_numpy(generate(batch)[output]))
         return np.concatenate(texts)
 
-    with internals.writer(model, sampler) as generate, internals.one_prompt(model):
+    with internals.writer(model, sampler) as generate:
         yield write
 
 

@@ -176,22 +176,6 @@ def writer(model: Any, sampler: Any) -> Iterator[Any]:
         yield model.make_generate_function()
 
 
-def one_prompt(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
-    """Makes a KerasHub model that writes from a single token start every cache as the first row's.
-
-    It would run on the whole padded batch first, and then overwrite all that this has cached.
-    """
-    original = getattr(model, "_build_cache", None)
-    if original is None or list(inspect.signature(original).parameters) != ["token_ids"]:
-        return contextlib.nullcontext()
-
-    def build(token_ids: Any) -> Any:
-        spread = functools.partial(keras.ops.repeat, repeats=token_ids.shape[0], axis=0)
-        return keras.tree.map_structure(spread, original(token_ids[:1]))
-
-    return shadowed(model, "_build_cache", build)
-
-
 def never_ends(dataset: Any) -> bool:
     """Sees an endless repeat of a `tf.data.Dataset`, also of one whose own length is unknown."""
     if dataset.cardinality() != -2:
