@@ -253,7 +253,6 @@ def test_a_wide_layer_is_recorded_again_after_protected_steps(rng):
 
 
 def test_the_last_pull_of_each_fit_goes_to_the_latest_anchor(rng):
-    """Under JAX that pull is compiled apart from the step, once for all tasks."""
     model, x = mlp(), normal(rng, 60, 12)
     rule = AnchoredRule(1e6, interval=50, rehearse=False)
     model.compile(GPMOptimizer(keras.optimizers.SGD(0.01), rule=rule), "mse")

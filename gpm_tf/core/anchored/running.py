@@ -14,10 +14,6 @@ from gpm_tf.core.adapters.layers import recurrent_layers
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 
-# A model of up to this many layers is worth compiling whole. A larger one repeats its operations,
-# which the backend then compiles only once. This was not tuned.
-FEW_LAYERS = 32
-
 Function = Callable[[Any], Any]
 
 
@@ -43,18 +39,15 @@ class Inference:
     """A function of a batch that runs a `model`, and changes nothing in it.
 
     Most layers cost little more eagerly than compiled. A recurrent one takes milliseconds for each
-    step of a sequence, so a model that has one is compiled, if it can be. So is a small model,
-    where the backend would otherwise compile each of its operations for each size of a batch.
+    step of a sequence, so a model that has one is compiled, if it can be.
     """
 
     def __init__(self, model: keras.Layer, function: Function) -> None:
         self._model = model
         self._function = function
         self._padding = BatchPadding(model)
-        has_few_layers = len(internals.all_layers(model)) <= FEW_LAYERS
-        compiles_each_size = backend.compiles_operations and not self._padding.is_on
         self._compiled: Function | None = None
-        if recurrent_layers(model) or (compiles_each_size and has_few_layers):
+        if recurrent_layers(model):
             self._compiled = compiled_if_possible(self._run, backend.compiled_pure)
 
     def __call__(self, batch: Tensor, weights: Mapping[int, Tensor] | None = None) -> Any:

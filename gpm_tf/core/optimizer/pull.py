@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from gpm_tf.core.anchored.running import FEW_LAYERS
-from gpm_tf.core.backend import backend, internals
+from gpm_tf.core.backend import backend
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.optimizer.anchored_matrix import AnchoredMatrix, pull_factors, stack_alike
 
@@ -89,13 +88,6 @@ class Pull:
         self._weights = backend.variable(self._list_by_variable(weights), beside)
         self.state = [self._averages, self._counts, self._weights]
 
-        # Between steps, compiling a pull whole is quicker than compiling each operation alone. But
-        # an `effective` kernel may read any variable, which a compiled pull would take as constant.
-        self._compiled = None
-        is_worth_compiling = backend.compiles_operations and len(matrices) <= FEW_LAYERS
-        if is_worth_compiling and not any(matrix.site.effective for matrix in matrices):
-            self._compiled = backend.compiled_pure(self._pull_statelessly)
-
     def weigh(self, weights: Mapping[str, float]) -> None:
         """Sets new weights for the layers' penalties, for which no step is waiting yet."""
         self._weights.assign(self._list_by_variable(weights))
@@ -144,25 +136,9 @@ class Pull:
 
         A caller who settles never leaves a pull waiting, so later steps skip the `RAMP`.
         """
-        if not (self._compiled and backend.is_eager()):
-            self._pull_if(backend.read(self._counts)[0] > 0)
-        elif backend.to_numpy(backend.read(self._counts))[0]:
-            read = []
-            for matrix in self._matrices:
-                read += [*matrix.site.variables, *matrix.spring.variables]
-            values = {id(variable): backend.read(variable) for variable in read + self.state}
-            for variable, value in zip(
-                self.variables.values(), self._compiled(values), strict=True
-            ):
-                variable.assign(value)
+        self._pull_if(backend.read(self._counts)[0] > 0)
         self._averages.assign(np.zeros(self._averages.shape, np.float32))
         self._counts.assign([0.0, float(RAMP * self._longer_interval)])
-
-    def _pull_statelessly(self, values: dict[int, Tensor]) -> list[Tensor]:
-        """Returns the weights after a pull, from the `values` of all that it reads."""
-        with internals.stateless_scope(dict(values)):
-            self._pull()
-            return list(map(backend.read, self.variables.values()))
 
     def _pull_if(self, due: Tensor) -> None:
         backend.when(due, self._pull, [self._counts, *self.variables.values()])

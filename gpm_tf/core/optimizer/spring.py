@@ -101,24 +101,17 @@ class Spring:
         hold: Puts an array where a step can read it.
 
     Attributes:
-        variables: All that `hold` returned.
-        anchor: The one of those that holds the anchor.
+        anchor: The anchor, as `hold` returned it.
         cost: The multiply-adds of one pull.
         shapes: A key that is equal for springs that `join` can combine.
     """
 
     def __init__(self, curvature: Curvature, hold: Hold) -> None:
-        self.variables: list[Any] = []
-
-        def hold_and_list(array: np.ndarray) -> Any:
-            self.variables.append(hold(array))
-            return self.variables[-1]
-
         anchor = curvature.anchor
         inputs, outputs = curvature.for_steps
-        self.anchor = hold_and_list(anchor)
-        self._inputs = _Side(inputs, left=True, hold=hold_and_list)
-        self._outputs = _Side(outputs, left=False, hold=hold_and_list)
+        self.anchor = hold(anchor)
+        self._inputs = _Side(inputs, left=True, hold=hold)
+        self._outputs = _Side(outputs, left=False, hold=hold)
         self.cost = 2 * anchor.size * (self._inputs.rank + self._outputs.rank)
         self.shapes = anchor.shape, anchor.dtype, self._inputs.shapes, self._outputs.shapes
 
