@@ -21,8 +21,6 @@ HELD_OUT_NUMBERS = 2**20
 FEWEST_HELD_OUT = 64
 # It holds out at most this many.
 MOST_HELD_OUT = 1024
-# The mismatch of stand-ins is measured on this many, and on as many real inputs.
-MEASURED = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +57,13 @@ def draw(
     mismatch = 0.0
     if takes_any_batch(model):
         activations = features.Features(entrance.chain, entrance.start, place)
-        wanted = activations.of(encoding.decode(real[:MEASURED]))
+        wanted = activations.of(encoding.decode(real[: features.MEASURED]))
 
         def measure(arrays: Arrays) -> float:
             figure = features.mismatch(wanted, activations.of(arrays))
             return float(workers.from_chief(np.array([figure]))[0])
 
-        mismatch = measure(encoding.decode(mixture.draw(MEASURED, rng)))
+        mismatch = measure(encoding.decode(mixture.draw(features.MEASURED, rng)))
         if mismatch > features.POOR and encoding.is_smooth and refining.can_improve(mixture):
             arrays = refining.refine(activations, place, real[: refining.EXAMPLES], rng)
             remaining = measure(tuple(array[:FEWEST_HELD_OUT] for array in arrays))
@@ -84,7 +82,7 @@ def draw(
 def row_count(place: Place, examples: int, is_cheap: bool) -> int:
     """Returns how many stand-ins a task is rehearsed on. Each must be answered by the model."""
     tuning = objective.TUNING
-    wanted = max(MEASURED, examples)
+    wanted = max(features.MEASURED, examples)
     if is_cheap:
         wanted = max(tuning.fewest_rows, tuning.rows_per_example * examples)
     return max(1, min(wanted, tuning.most_rows, tuning.most_numbers // place.width))

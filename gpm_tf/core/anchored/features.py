@@ -19,6 +19,8 @@ from gpm_tf.core.backend.base import Tensor
 
 # The inputs of at most this many layers are looked at, evenly spread over the network's depth.
 DEPTHS = 8
+# A `mismatch` is measured on this many stand-ins, and on as many real inputs.
+MEASURED = 256
 # Stand-ins with a higher `mismatch` are poor. Gaussian draws had up to 0.04 on digits and tables,
 # and 0.12 or more on photographs.
 POOR = 0.07

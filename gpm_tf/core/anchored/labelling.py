@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gpm_tf.core.adapters.layers import takes_any_batch
-from gpm_tf.core.anchored import answers, changes, drawing, signatures
+from gpm_tf.core.anchored import answers, changes, features, signatures
 from gpm_tf.core.anchored.drawing import Draws
 from gpm_tf.core.anchored.entering import Entrance
 from gpm_tf.core.anchored.stand_ins import Arrays, Place, StandIns, shorten
@@ -78,7 +78,7 @@ class Labeller:
         """Returns the record with these rows for the check, of which only decisions are kept."""
         if all(answer.kind in CONTINUOUS for answer in task.answers):
             # A mean of numbers needs fewer than a share does.
-            rows = rows.take(np.arange(min(len(rows), drawing.MEASURED)))
+            rows = rows.take(np.arange(min(len(rows), features.MEASURED)))
         results = self._answerer(rows)
         for index in self._stored:
             results[index] = answers.decisions(results[index], self._held[index].kind)

@@ -19,12 +19,10 @@ from gpm_tf.core.classes.solve import solve
 from gpm_tf.core.classes.state import HeadState
 from gpm_tf.core.classes.sums import RunningSums, Sums
 from gpm_tf.core.recording.batches import Data
-from gpm_tf.core.subspace.drift import Sample
+from gpm_tf.core.subspace.drift import FEWEST_EXAMPLES, Sample
 
-# A correction for drift warns if it is fitted to fewer examples than this.
-FEWEST_DRIFT_EXAMPLES = 20
-# It also warns if its errors are over this share of the features' spread. It is refused if it would
-# misplace an unseen class by more than the whole spread.
+# A correction for drift warns if its errors are over this share of the features' spread. It is
+# refused if it would misplace an unseen class by more than the whole spread.
 MOST_UNEXPLAINED = 0.5
 
 
@@ -227,7 +225,7 @@ def _correct_for_drift(
             "earlier weights. To correct it all the same, pass `force=True`."
         )
     error = max(correction.unexplained, correction.misplaced)
-    if error > MOST_UNEXPLAINED or count < FEWEST_DRIFT_EXAMPLES:
+    if error > MOST_UNEXPLAINED or count < FEWEST_EXAMPLES:
         warnings.warn(
             f"{news}. A correction from {count:,} examples cannot be trusted to follow that, so "
             f"old classes may suffer. {advice}",

@@ -13,10 +13,8 @@ from gpm_tf.core.backend import backend
 from gpm_tf.core.classes import labels, naming
 from gpm_tf.core.classes.features import FeatureExtractor, WeightValues, build_model
 from gpm_tf.core.recording.batches import MAX_UNKNOWN_BATCHES, Batches, Data, is_stream, size_of
+from gpm_tf.core.subspace.accumulators import BLOCK_ROWS
 
-# Batches are gathered until they have this many examples, and are then lifted and summed. A chunk
-# has at most twice as many.
-CHUNK_ROWS = 512
 # Some examples' features under each version of the weights, and their labels.
 _Chunk: TypeAlias = tuple[list[np.ndarray], np.ndarray]
 
@@ -85,7 +83,7 @@ class Reading:
                 waiting_labels = np.concatenate([waiting_labels, y])
             waiting.append([_read_features(run, batch, examples_read) for run in extractors])
             examples_read += size_of(batch)
-            if sum(len(versions[0]) for versions in waiting) >= CHUNK_ROWS:
+            if sum(len(versions[0]) for versions in waiting) >= BLOCK_ROWS // 2:
                 yield from _cut_into_chunks(waiting, waiting_labels)
                 waiting = []
                 waiting_labels = np.zeros(0)
@@ -159,8 +157,8 @@ def _is_list_of_batches(x: Any) -> bool:
 def _cut_into_chunks(batches: list[list[np.ndarray]], y: np.ndarray) -> Iterator[_Chunk]:
     """Joins the batches, each a list of its features under each version of the weights."""
     versions = list(map(np.concatenate, zip(*batches, strict=True)))
-    for start in range(0, len(versions[0]), 2 * CHUNK_ROWS):
-        rows = slice(start, start + 2 * CHUNK_ROWS)
+    for start in range(0, len(versions[0]), BLOCK_ROWS):
+        rows = slice(start, start + BLOCK_ROWS)
         yield [features[rows] for features in versions], y[rows]
 
 

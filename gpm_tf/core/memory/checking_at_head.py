@@ -13,9 +13,8 @@ from gpm_tf.core.anchored.at_head.taps import Tap
 from gpm_tf.core.anchored.tasks import Answer, Task
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.recording.batches import Batches, Data, size_of
+from gpm_tf.core.subspace.drift import FEWEST_EXAMPLES
 
-# The drift is measured on at least this many inputs.
-FEWEST_INPUTS = 20
 NEEDS_INPUTS = (
     "The layers before the head have changed since the last update. Pass some current inputs, as "
     "in `check(model, x)`, to show how its features have moved."
@@ -66,8 +65,10 @@ class HeadChecker:
             self._recorded.chain.model
         ):
             raise Unknown("This model has another preprocessor than the recorded one.")
-        if sum(map(size_of, batches)) < FEWEST_INPUTS:
-            raise Unknown(f"Pass at least {FEWEST_INPUTS} inputs, to show how features have moved.")
+        if sum(map(size_of, batches)) < FEWEST_EXAMPLES:
+            raise Unknown(
+                f"Pass at least {FEWEST_EXAMPLES} inputs, to show how features have moved."
+            )
         before = _compute_features(self._recorded, batches, self._anchors)
         after = _compute_features(self._tap, batches, {})
         if before.shape != after.shape:

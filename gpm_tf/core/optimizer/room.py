@@ -23,6 +23,7 @@ from gpm_tf.core.recording.batches import (
 from gpm_tf.core.recording.capture import Capture
 from gpm_tf.core.recording.sums import rows_of
 from gpm_tf.core.subspace import Subspace
+from gpm_tf.core.subspace.accumulators import BLOCK_ROWS
 
 # A `fit` may be blocked if every matrix has this share of its inputs' variance in the memory. That
 # alone does not tell: turned digits are learned well at 0.92, and more of the same digits not at
@@ -32,8 +33,6 @@ INSIDE = 0.75
 LEAST_FALL = 0.25
 # A `fit` is judged on this many of its first examples.
 EXAMPLES = 128
-# At most this many rows of a matrix's inputs are compared to its basis.
-ROWS = 512
 
 # The subspace of each matrix, by its layer's id and its site's name.
 Bases = dict[tuple[int, str], Subspace]
@@ -147,7 +146,7 @@ def _measure_inside(subspace: Subspace, rows: Any) -> float:
         if not rows.size:
             return 0.0
         return float(subspace.basis[0][np.ravel(rows).astype(int)].mean())
-    stride = 1 + rows.shape[-2] // ROWS
+    stride = 1 + rows.shape[-2] // BLOCK_ROWS  # A sample of the rows is enough.
     rows = rows.reshape(-1, *rows.shape[-2:])[:, ::stride]
     rows = rows - rows.mean(axis=1, keepdims=True)
     variance = np.square(rows).sum()

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from gpm_tf.core.anchored import features
 from gpm_tf.core.anchored.at_head import choosing
 from gpm_tf.core.anchored.at_head.following import Follower
 from gpm_tf.core.anchored.at_head.recorder import FeatureRecorder
@@ -63,7 +64,7 @@ class AtHead:
             return cls()
         follower = Follower(Tap(chain, head), earlier, anchors, seed)
         if follower.has_rows:
-            for batch in batches.leading(choosing.EXAMPLES):
+            for batch in batches.leading(features.MEASURED):
                 follower.run(batch)
         return cls(follower)
 
@@ -111,9 +112,9 @@ def _find_candidate(
     candidate = choosing.candidate(survey.model, leading[0], survey.request.outputs)
     if not candidate or any(task.holds_features for task in earlier):
         return candidate
-    leading = batches.leading(choosing.EXAMPLES)
+    leading = batches.leading(features.MEASURED)
     share = 1.0  # Of the data, that the leading batches are.
-    if sum(map(size_of, leading)) >= choosing.EXAMPLES:
+    if sum(map(size_of, leading)) >= features.MEASURED:
         share = len(leading) / (batches.count or float("inf"))
     if choosing.needs_head_rehearsal(candidate, leading, share, is_first=not earlier):
         return candidate

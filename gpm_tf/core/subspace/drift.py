@@ -17,6 +17,8 @@ from gpm_tf.core.subspace.spectra import find_directions, spectrum
 
 # The map is fitted on a random sample of at most this many examples, which bounds time and RAM.
 MAX_EXAMPLES = 2048
+# A map that is fitted on fewer than this cannot be trusted.
+FEWEST_EXAMPLES = 20
 # Candidates for the ridge penalty on D - I, as multiples of an example's squared distance from the
 # mean. An orderly drift is best followed with a low one, and an erratic drift with a high one.
 PENALTIES = np.logspace(-2, 2, 9)

@@ -23,8 +23,6 @@ from gpm_tf.core.anchored.stand_ins import Arrays, Place
 from gpm_tf.core.backend import backend
 from gpm_tf.core.privacy.limits import MIN_HOLDERS
 
-# The choice is made on this many examples.
-EXAMPLES = 256
 # Draws from their moments are poor above this `features.mismatch`. Pretrained networks had 0.3 to
 # 2.5, and a small one on clothes 0.06.
 POOR = 0.15
@@ -139,4 +137,8 @@ def _sample(
         reservoir.add(arrays, classes, place)
     assert place is not None
     classes, arrays = reservoir.sample(place)
-    return place, classes[:EXAMPLES], tree.map_structure(lambda array: array[:EXAMPLES], arrays)
+    return (
+        place,
+        classes[: features.MEASURED],
+        tree.map_structure(lambda array: array[: features.MEASURED], arrays),
+    )
