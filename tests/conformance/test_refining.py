@@ -11,7 +11,7 @@ import pytest
 from keras import layers as L
 
 from gpm_tf import GPMOptimizer, ProjectionMemory
-from gpm_tf.core.anchored import features, refining, stand_ins
+from gpm_tf.core.anchored import features, objective, stand_ins
 from gpm_tf.core.anchored.at_head import choosing
 from tests.helpers import normal, outputs, spikes
 
@@ -39,14 +39,14 @@ def test_the_mismatch_is_the_squared_gap_of_means_and_deviations_beyond_chance(r
 def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_examples(
     rng, monkeypatch
 ):
-    monkeypatch.setattr(refining, "COUNT", 128)
+    monkeypatch.setattr(objective, "TUNING", objective.Tuning(refined_rows=128))
     monkeypatch.setattr(choosing, "may_qualify", lambda model: False)
     model, old, new = network(), spikes(rng, 256, [0, 1]), spikes(rng, 256, [2, 3])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(GPMOptimizer(keras.optimizers.Adam(0.05), rule="anchored"), loss)
     model.fit(*old, batch_size=64, epochs=10, verbose=0)
     with monkeypatch.context() as patch:
-        patch.setattr(features, "POOR", np.inf)
+        patch.setattr(objective, "TUNING", objective.Tuning(poor=np.inf))
         (unrefined := ProjectionMemory(rule="anchored")).update(
             copy_of(model), old[0], outputs="logits", batch_size=128
         )
@@ -71,7 +71,7 @@ def test_refined_stand_ins_match_the_features_keep_old_classes_and_are_no_exampl
 
 
 def test_poor_stand_ins_are_told_of_and_make_the_check_doubtful(rng, monkeypatch):
-    monkeypatch.setattr(refining, "STEPS", 0)
+    monkeypatch.setattr(objective, "TUNING", objective.Tuning(refining_steps=0))
     model, memory = network(), ProjectionMemory(rule="anchored")
     report = memory.update(model, spikes(rng, 128, [0])[0], outputs="logits", batch_size=128)
     assert "That is poor" in report.rehearsal and "keep=N" in report.rehearsal
@@ -80,7 +80,7 @@ def test_poor_stand_ins_are_told_of_and_make_the_check_doubtful(rng, monkeypatch
 
 @pytest.mark.parametrize(("scale", "offset"), [(1000, 0), (1, 100)])
 def test_stand_ins_that_a_byte_would_spoil_take_more(rng, monkeypatch, scale, offset):
-    monkeypatch.setattr(refining, "COUNT", 128)
+    monkeypatch.setattr(objective, "TUNING", objective.Tuning(refined_rows=128))
     model, memory = network(), ProjectionMemory(rule="anchored")
     kernel, bias = model.layers[0].get_weights()
     model.layers[0].set_weights([kernel / scale, bias - offset * kernel.sum(axis=(0, 1))])

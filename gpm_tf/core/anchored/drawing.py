@@ -64,7 +64,8 @@ def draw(
             return float(workers.from_chief(np.array([figure]))[0])
 
         mismatch = measure(encoding.decode(mixture.draw(features.MEASURED, rng)))
-        if mismatch > features.POOR and encoding.is_smooth and refining.can_improve(mixture):
+        is_poor = mismatch > objective.TUNING.poor
+        if is_poor and encoding.is_smooth and refining.can_improve(mixture):
             arrays = refining.refine(activations, place, real[: refining.EXAMPLES], rng)
             remaining = measure(tuple(array[:FEWEST_HELD_OUT] for array in arrays))
             if remaining < mismatch:

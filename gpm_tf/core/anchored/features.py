@@ -21,11 +21,6 @@ from gpm_tf.core.backend.base import Tensor
 DEPTHS = 8
 # A `mismatch` is measured on this many stand-ins, and on as many real inputs.
 MEASURED = 256
-# Stand-ins with a higher `mismatch` are poor. Gaussian draws had up to 0.04 on digits and tables,
-# and 0.12 or more on photographs.
-POOR = 0.07
-# Refined stand-ins vary less than real inputs, and still served a ResNet18 well at 0.3.
-POOR_IF_REFINED = 0.5
 
 
 class Features:

@@ -9,18 +9,11 @@ import numpy as np
 import scipy.cluster.vq
 import scipy.special
 
+from gpm_tf.core.anchored import objective
 from gpm_tf.core.anchored.stand_ins import apportion, interleave
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
 from gpm_tf.core.privacy.screening import column_units, find_unexposed
 from gpm_tf.core.subspace.spectra import find_directions
-
-# A task has a group for each so many examples. Larger groups cost accuracy on the validation set
-# of ETTh1, and smaller ones hide examples less.
-GROUP_EXAMPLES = 128
-# It has about this many groups at most.
-MAX_GROUPS = 32
-# A group has at most this many directions.
-MAX_RANK = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +139,7 @@ def fit(
     usual = np.median(usable[:: max(1, len(usable) // MIN_EXAMPLES)], axis=0)
     # A column in which only a few rows differ would give those away, so it becomes constant.
     is_rare = (usable != usual).sum(axis=0) < MIN_HOLDERS
-    size = max(GROUP_EXAMPLES, len(usable) // MAX_GROUPS)
+    size = max(objective.TUNING.group_examples, len(usable) // objective.TUNING.most_groups)
     gaussians = []
     shares = []
     for indices, share in strata:
@@ -156,7 +149,7 @@ def fit(
             members = members[find_unexposed(rows[members])]
             values = np.where(is_rare, usual, rows[members])
             table = np.sort(values[:, columns.discrete], axis=0).T
-            moments = estimate_moments(values, unit, rng)
+            moments = estimate_moments(values, unit, rng, objective.TUNING.group_rank)
             gaussians.append(Gaussian(*moments, table, gaps[members].mean(0)))
     return Mixture(gaussians, shares, columns)
 
@@ -164,7 +157,7 @@ def fit(
 def cluster(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Splits rows by k-means into groups of about `size`. One that is too small is shared out."""
     rows = rows - rows.mean(axis=0)
-    axes = find_directions(rows, 2 * MAX_RANK, rng)
+    axes = find_directions(rows, 2 * objective.TUNING.group_rank, rng)
     points = rows @ (axes / np.maximum(np.linalg.norm(axes, axis=1, keepdims=True), 1e-30)).T
     starts = rng.choice(points, max(1, len(rows) // size), replace=False)
     with warnings.catch_warnings(action="ignore"):  # It warns of an empty group.
@@ -178,7 +171,7 @@ def cluster(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.nd
 
 
 def estimate_moments(
-    rows: np.ndarray, unit: np.ndarray, rng: np.random.Generator, max_rank: int = MAX_RANK
+    rows: np.ndarray, unit: np.ndarray, rng: np.random.Generator, max_rank: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns a group's mean, directions and margins, as a `Gaussian` has them.
 

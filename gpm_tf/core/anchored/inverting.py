@@ -17,21 +17,17 @@ from keras import ops
 
 from gpm_tf.core import outputs
 from gpm_tf.core.adapters import hub
-from gpm_tf.core.anchored import refining
+from gpm_tf.core.anchored import objective, refining
 from gpm_tf.core.anchored.features import noting_inputs
 from gpm_tf.core.anchored.running import compiled_if_possible
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.messages import progress
 
-# The images are made in this many batches. This and the next four were set on ResNet18.
+# The images are made in this many batches. This and the next two were set on ResNet18.
 BATCHES = 8
 # A batch has this many images.
 BATCH_SIZE = 32
-# A step of Adam moves a pixel by this share of its range.
-RATE = 0.045
-# Batch norm's statistics have this weight, against the classes.
-STATISTICS_WEIGHT = 0.1
 # An image starts with this many discs.
 DISCS = 150
 # A network that takes images of any size gets ImageNet's usual one.
@@ -82,13 +78,13 @@ def invert(model: keras.Model, kind: str, seed: int, verbose: bool) -> list[np.n
             result, distance = run(values[0])
             logits = ops.cast(outputs.scores(result, kind), "float32")
             errors = ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)
-            return [ops.mean(errors) + STATISTICS_WEIGHT * distance]
+            return [ops.mean(errors) + objective.TUNING.statistics_weight * distance]
 
         return backend.differentiate(loss, [images])([ops.ones(())])[0]
 
     compiled = compiled_if_possible(gradient_of, backend.compiled)
     classes = np.resize(rng.permutation(model.outputs[0].shape[-1]), (BATCHES, BATCH_SIZE))
-    step = RATE * (white - black)
+    step = objective.TUNING.inverting_rate * (white - black)
     inverted = []
     for batch, wanted in zip(progress(batches, "Making images", verbose), classes, strict=True):
         start = black + batch * (white - black)

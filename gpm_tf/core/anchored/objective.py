@@ -52,6 +52,13 @@ class Tuning:
     most_rows: int = 2**14
     # They have at most this many numbers.
     most_numbers: int = 2**23
+    # Stand-ins are drawn from a Gaussian for each so many examples. Larger groups cost accuracy on
+    # ETTh1, and smaller ones hide examples less.
+    group_examples: int = 128
+    # A task has about this many groups at most.
+    most_groups: int = 32
+    # A group has at most this many directions.
+    group_rank: int = 32
     # A class is rare below this share of the examples that a typical one has. It was not tuned.
     rare_below: float = 0.2
     # A model is costly if an example takes it more multiply-adds than this.
@@ -71,7 +78,42 @@ class Tuning:
     # at least this many times. CIFAR-100, for networks with 4 and with 11 matrices.
     refined_pull: float = 4.0
 
+    # These are for stand-ins that gradient descent makes. CIFAR-100, with few trials.
+    # Draws with a higher `features.mismatch` are poor, and get refined. They had up to 0.04 on
+    # digits and tables, and 0.12 or more on photographs.
+    poor: float = 0.07
+    # Refined stand-ins vary less than real inputs, and still served a ResNet18 well at 0.3.
+    poor_if_refined: float = 0.5
+    # Gaussians that leave less than this share of the variance to independent noise, as for a
+    # table, cover the inputs better than a few hundred refined ones would.
+    least_missed: float = 0.1
+    # A task has this many refined stand-ins.
+    refined_rows: int = 256
+    # Each takes this many steps of Adam.
+    refining_steps: int = 10
+    # A step moves a number by about this share of the real inputs' deviation.
+    refining_rate: float = 0.15
+    # Against the features, the inputs have this little say in which directions are kept.
+    input_weight: float = 0.01
+    # For an image that is made without data, a step moves a pixel by this share of its range.
+    # ResNet18.
+    inverting_rate: float = 0.045
+    # Batch norm's statistics have this weight in such an image, against its class. ResNet18.
+    statistics_weight: float = 0.1
+
     # The rest are for tasks that are rehearsed at the head. CIFAR-100, GTSRB and PACS.
+    # A classifier is rehearsed there if its draws have a higher `features.mismatch` than this.
+    # Pretrained networks had 0.3 to 2.5, and a small one on clothes 0.06.
+    very_poor: float = 0.15
+    # Only a layer that acts at many positions sees texture. Without one, this bound holds. Dense
+    # networks had up to 0.16 on digits, and still did far better with draws than without.
+    very_poor_if_dense: float = 1.0
+    # A stack of such layers can learn to tell draws from real inputs. In a small network, 0.035 to
+    # 0.25 after the first task became 2.4 after the second. So at first, this bound holds for all
+    # but the first of them.
+    very_poor_at_first: float = 0.02
+    # Rows of features can describe a task if this share of its examples are in classes with some.
+    covered: float = 0.8
     # The features' change on the new inputs has this weight, for each old task.
     hold: float = 2.0
     # A backbone that is held from the start has a pull of its own, and needs only this.
@@ -84,7 +126,11 @@ class Tuning:
     enough_examples: int = 1024
     # A task has this many rows of features for each of its classes.
     rows_per_class: int = 160
-    # They deviate this many times as far as the real ones. A network fits its training examples
+    # A class has at least this many, however rare it is.
+    fewest_of_a_class: int = 32
+    # Their Gaussians have at most this many directions.
+    feature_rank: int = 128
+    # The rows deviate this many times as far as the real ones. A network fits its training examples
     # more tightly than it does unseen ones.
     spread: float = 1.4
     # This share of a class's covariance is its own, and the rest is that of all classes.

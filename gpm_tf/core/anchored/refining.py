@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 from keras import ops
 
-from gpm_tf.core.anchored import gaussians
+from gpm_tf.core.anchored import gaussians, objective
 from gpm_tf.core.anchored.features import Features
 from gpm_tf.core.anchored.running import compiled_if_possible
 from gpm_tf.core.anchored.stand_ins import Arrays, Place
@@ -22,24 +22,12 @@ from gpm_tf.core.backend.base import Tensor
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES
 from gpm_tf.core.privacy.screening import find_unexposed
 
-# A task has this many refined stand-ins. This and the next two were set on validation images of
-# CIFAR-100, with few trials.
-COUNT = 256
-# Each stand-in takes this many steps of Adam.
-STEPS = 10
-# A step moves a number by about this share of the real inputs' deviation.
-RATE = 0.15
 # Adam's running mean of the gradient keeps this share at each step.
 BETA_1 = 0.5
 # Its running mean of the squared gradient keeps this share.
 BETA_2 = 0.9
-# Gaussians that leave less than this share of the variance to independent noise, as for a table,
-# cover the inputs better than a few hundred refined ones would.
-LEAST_MISSED = 0.1
 # The features' moments are those of at most this many examples.
 EXAMPLES = 1024
-# Against the features, the inputs have this little say in which directions are kept.
-INPUT_WEIGHT = 1e-2
 
 # Takes a batch of inputs and their targets, and returns the gradient of a loss for the inputs.
 Gradient = Callable[[tuple[Tensor, Tensor]], Tensor]
@@ -47,7 +35,7 @@ Gradient = Callable[[tuple[Tensor, Tensor]], Tensor]
 
 def can_improve(mixture: gaussians.Mixture) -> bool:
     """Whether a mixture's draws are largely independent noise, which refining can remove."""
-    return mixture.missed > LEAST_MISSED
+    return mixture.missed > objective.TUNING.least_missed
 
 
 def refine(features: Features, place: Place, rows: np.ndarray, rng: np.random.Generator) -> Arrays:
@@ -58,7 +46,7 @@ def refine(features: Features, place: Place, rows: np.ndarray, rng: np.random.Ge
     groups = gaussians.cluster(scaled[-1], 2 * MIN_EXAMPLES, rng)
     targets, starts, low, high = _draw_targets(np.hstack(scaled), rows, groups, rng)
     deviation = np.sqrt(rows.var(axis=0))
-    step = RATE * np.maximum(deviation, np.median(deviation))
+    step = objective.TUNING.refining_rate * np.maximum(deviation, np.median(deviation))
     gradient_of = _compile_gradient(features, place, spreads)
     refined = [
         descend(gradient_of, starts[batch], targets[batch], step, low, high)
@@ -82,16 +70,17 @@ def _draw_targets(
     joint = np.hstack([features, rows])
     width = features.shape[1]
     unit = np.ones(joint.shape[1], np.float32)
-    unit[width:] = _total_deviation(rows) / INPUT_WEIGHT
+    unit[width:] = _total_deviation(rows) / objective.TUNING.input_weight
     draws = []
     ranges = []
     for members in groups:
-        count = math.ceil(COUNT * len(members) / len(rows))
+        count = math.ceil(objective.TUNING.refined_rows * len(members) / len(rows))
         members = members[find_unexposed(rows[members])]
-        mean, directions, margins = gaussians.estimate_moments(joint[members], unit, rng)
+        rank = objective.TUNING.group_rank
+        mean, directions, margins = gaussians.estimate_moments(joint[members], unit, rng, rank)
         draws.append(mean + gaussians.draw_along(directions, count, rng))
         ranges.append(margins[1:, width:])
-    chosen = rng.permutation(np.concatenate(draws))[:COUNT]
+    chosen = rng.permutation(np.concatenate(draws))[: objective.TUNING.refined_rows]
     low = np.min(ranges, axis=(0, 1))
     high = np.max(ranges, axis=(0, 1))
     return chosen[:, :width], np.clip(chosen[:, width:], low, high), low, high
@@ -132,12 +121,12 @@ def descend(
     targets = backend.to_tensor(targets)
     momentum = np.zeros_like(rows)
     mean_square = np.zeros_like(rows)
-    for count in range(1, STEPS + 1):
+    for count in range(1, objective.TUNING.refining_steps + 1):
         gradient = np.nan_to_num(backend.to_numpy(gradient_of((backend.to_tensor(rows), targets))))
         momentum += (1 - BETA_1) * (gradient - momentum)
         mean_square += (1 - BETA_2) * (np.square(gradient) - mean_square)
         # The divisor has Adam's corrections for the bias of both running means.
         divisor = np.sqrt(mean_square / (1 - BETA_2**count)) * (1 - BETA_1**count)
-        decay = min(1.0, 2 * (1 - (count - 1) / STEPS))
+        decay = min(1.0, 2 * (1 - (count - 1) / objective.TUNING.refining_steps))
         rows = np.clip(rows - decay * step * momentum / (divisor + 1e-30), low, high)
     return rows

@@ -11,7 +11,6 @@ import numpy as np
 
 from gpm_tf.core import outputs
 from gpm_tf.core.anchored import answers, changes, objective, signatures
-from gpm_tf.core.anchored.at_head.choosing import POOR
 from gpm_tf.core.anchored.at_head.rows import Drift
 from gpm_tf.core.anchored.at_head.taps import Tap
 from gpm_tf.core.anchored.changes import Change
@@ -106,7 +105,7 @@ class Checker:
                 "there. Give the model the preprocessing and the frozen weights that it had."
             )
         # Refined stand-ins resemble the rehearsed ones more than real inputs do, so they move less.
-        if task.mismatch > POOR or task.held_out.origin == "refined":
+        if task.mismatch > objective.TUNING.very_poor or task.held_out.origin == "refined":
             raise Unknown("Its stand-ins are too unlike its real inputs. Test on real ones.")
         self._runs[chain, start, place][task, answer] = index
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpm_tf.core.adapters import vocabularies
 from gpm_tf.core.adapters.sites import is_pruned
-from gpm_tf.core.anchored import features, stand_ins, tasks
+from gpm_tf.core.anchored import objective, stand_ins, tasks
 from gpm_tf.core.anchored.tasks import Task, Tasks
 from gpm_tf.core.backend import backend, internals
 from gpm_tf.core.backend.base import Workers
@@ -246,7 +246,8 @@ def _describe_rehearsal(records: Tasks, task: Task, obstacle: str) -> str:
             f"The features of this task's stand-ins are off by {task.mismatch:.0%} of the real "
             "ones' variance."
         )
-    limit = features.POOR_IF_REFINED if "refined" in origins else features.POOR
+    tuning = objective.TUNING
+    limit = tuning.poor_if_refined if "refined" in origins else tuning.poor
     if task.mismatch > limit:
         lines[-1] += " That is poor: to rehearse N real inputs as well, record with `keep=N`."
     return "\n".join(lines)

@@ -8,11 +8,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
 
 from gpm_tf.core import outputs
 from gpm_tf.core.adapters.layers import takes_any_batch
-from gpm_tf.core.anchored import answers, features, gaussians
+from gpm_tf.core.anchored import answers, features, gaussians, objective
 from gpm_tf.core.anchored.at_head.classifier import Classifier, learns_as_keras_does
 from gpm_tf.core.anchored.at_head.taps import Tap, head_of
 from gpm_tf.core.anchored.encoding import Encoding
@@ -22,19 +21,6 @@ from gpm_tf.core.anchored.stages import Chain
 from gpm_tf.core.anchored.stand_ins import Arrays, Place
 from gpm_tf.core.backend import backend
 from gpm_tf.core.privacy.limits import MIN_HOLDERS
-
-# Draws from their moments are poor above this `features.mismatch`. Pretrained networks had 0.3 to
-# 2.5, and a small one on clothes 0.06.
-POOR = 0.15
-# Only a layer that acts at many positions sees their texture. Without one, this bound holds. Dense
-# networks had up to 0.16 on digits, and still did far better with such stand-ins than without.
-POOR_IF_DENSE = 1.0
-# A stack of such layers can learn to tell them from real inputs. In a small network on CIFAR-100,
-# 0.035 to 0.25 after the first task became 2.4 after the second. So at first, this bound holds for
-# all but the first of them.
-POOR_TEXTURE_AT_FIRST = 0.02
-# Rows of features can describe a task if this share of its examples are in classes that have some.
-COVERED = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +84,8 @@ def needs_head_rehearsal(
     except NoStandIns:
         return True
     sizes = np.bincount(classes)[classes]
-    if len(classes) < MIN_HOLDERS or np.mean(sizes >= MIN_HOLDERS * share_of_data) < COVERED:
+    covered = np.mean(sizes >= MIN_HOLDERS * share_of_data)
+    if len(classes) < MIN_HOLDERS or covered < objective.TUNING.covered:
         return False
     encoding = Encoding(place, arrays, lambda values: values, has_ids=False)
     # A class that is too small for moments of its own joins the largest one.
@@ -112,10 +99,10 @@ def needs_head_rehearsal(
     real = activations.of(encoding.decode(encoding.rows))
     made = activations.of(encoding.decode(mixture.draw(len(classes), rng)))
     if not any(activations.has_positions):
-        return features.mismatch(real, made) > POOR_IF_DENSE
-    bounds = np.full(len(real), POOR)
+        return features.mismatch(real, made) > objective.TUNING.very_poor_if_dense
+    bounds = np.full(len(real), objective.TUNING.very_poor)
     if is_first:
-        bounds[np.flatnonzero(activations.has_positions)[1:]] = POOR_TEXTURE_AT_FIRST
+        bounds[np.flatnonzero(activations.has_positions)[1:]] = objective.TUNING.very_poor_at_first
     depths = zip(real, made, bounds, strict=True)
     return any(features.mismatch([wanted], [drawn]) > bound for wanted, drawn, bound in depths)
 
@@ -137,8 +124,5 @@ def _sample(
         reservoir.add(arrays, classes, place)
     assert place is not None
     classes, arrays = reservoir.sample(place)
-    return (
-        place,
-        classes[: features.MEASURED],
-        tree.map_structure(lambda array: array[: features.MEASURED], arrays),
-    )
+    first = slice(features.MEASURED)
+    return place, classes[first], tuple(array[first] for array in arrays)

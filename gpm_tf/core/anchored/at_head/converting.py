@@ -8,7 +8,6 @@ import numpy as np
 
 from gpm_tf.core.anchored import objective
 from gpm_tf.core.anchored.at_head import rows
-from gpm_tf.core.anchored.at_head.choosing import COVERED
 from gpm_tf.core.anchored.at_head.classifier import Classifier
 from gpm_tf.core.anchored.at_head.rows import Labelled
 from gpm_tf.core.anchored.at_head.taps import Tap
@@ -56,7 +55,7 @@ def show_their_classes(parts: list[Labelled]) -> bool:
     if not parts:
         return False
     labels = np.concatenate([part.labels for part in parts])
-    return bool(np.mean(np.bincount(labels)[labels] >= MIN_HOLDERS) >= COVERED)
+    return bool(np.mean(np.bincount(labels)[labels] >= MIN_HOLDERS) >= objective.TUNING.covered)
 
 
 def convert_task(

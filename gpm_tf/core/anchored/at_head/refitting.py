@@ -9,7 +9,7 @@ import scipy.optimize
 import scipy.special
 
 from gpm_tf.core.anchored import objective
-from gpm_tf.core.anchored.at_head.rows import MAX_RANK, Labelled
+from gpm_tf.core.anchored.at_head.rows import Labelled
 from gpm_tf.core.subspace.spectra import find_directions
 
 # A head is fitted to at most this many rows, which bounds the time that it takes.
@@ -105,7 +105,7 @@ class _Whitening:
             residuals[labels == label] -= features[labels == label].mean(axis=0)
         residuals = residuals[rng.permutation(len(residuals))[:WHITENING_ROWS]]
         residuals /= len(residuals) ** 0.5
-        directions = find_directions(residuals, MAX_RANK, rng)
+        directions = find_directions(residuals, objective.TUNING.feature_rank, rng)
         variances = np.square(directions).sum(axis=1)
         width = features.shape[1]
         trace = float(np.square(residuals).sum()) or float(features.var(axis=0).sum()) or 1.0

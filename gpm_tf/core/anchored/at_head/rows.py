@@ -13,11 +13,6 @@ from gpm_tf.core.anchored.stand_ins import Leaf, OutputKey, Place, StandIns, int
 from gpm_tf.core.privacy.limits import MIN_EXAMPLES, MIN_HOLDERS
 from gpm_tf.core.subspace import drift
 
-# The Gaussians of features have at most this many directions.
-MAX_RANK = 128
-# A class has at least this many rows, however rare it is.
-FEWEST_ROWS = 32
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labelled:
@@ -64,7 +59,7 @@ def draw(
     # The perplexity is the number of classes, if a few stray examples do not count as one.
     wanted = tuning.rows_per_class * np.exp(scipy.stats.entropy(present))
     total = min(wanted, tuning.most_numbers // pooled.shape[1])
-    counts = np.maximum(FEWEST_ROWS, np.round(total * present).astype(int))
+    counts = np.maximum(tuning.fewest_of_a_class, np.round(total * present).astype(int))
     common = np.split(_draw_noise(pooled, counts.sum(), rng), np.cumsum(counts)[:-1])
     parts = []
     for label, noise in zip(groups, common, strict=True):
@@ -84,7 +79,8 @@ def _draw_noise(residuals: np.ndarray, count: int, rng: np.random.Generator) -> 
     if len(residuals) < MIN_HOLDERS:
         return np.zeros((count, width), np.float32)
     unit = np.ones(width, np.float32)
-    _, directions, (rest, *_) = gaussians.estimate_moments(residuals, unit, rng, MAX_RANK)
+    rank = objective.TUNING.feature_rank
+    _, directions, (rest, *_) = gaussians.estimate_moments(residuals, unit, rng, rank)
     along = gaussians.draw_along(directions, count, rng)
     return along + rest * rng.standard_normal((count, width), np.float32)
 
