@@ -44,12 +44,13 @@ def iterate_subspace(
 
 
 def find_directions(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
-    """Returns up to `rank` principal directions of rows `[n, d]`, each as long as the rows are."""
+    """Returns up to `rank` principal directions of rows `[n, d]`, each as long as the rows are.
 
-    def multiply(matrix: np.ndarray) -> np.ndarray:
-        return rows @ (rows.T @ matrix)
-
+    This is a randomized SVD, with two steps of power iteration.
+    """
     # The last vectors are the least accurate, so it looks for some more.
-    shape = 1, len(rows), min(rank + 8, *rows.shape)
-    _, (combinations,) = iterate_subspace(multiply, shape, rng)
-    return combinations[:, :rank].T @ rows
+    span = rng.standard_normal((len(rows), min(rank + 8, *rows.shape)), np.float32)
+    for _ in range(2):
+        span = np.linalg.qr(rows @ (rows.T @ span)).Q
+    projected = span.T @ rows
+    return np.linalg.eigh(projected @ projected.T).eigenvectors.T[::-1][:rank] @ projected
