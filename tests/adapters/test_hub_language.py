@@ -20,6 +20,15 @@ def few_texts(monkeypatch):
         monkeypatch.setattr(writing, name, value)
 
 
+def test_texts_that_are_written_differ_from_their_second_token_on():
+    model = M.LlamaCausalLM(TINY["llama"]())
+    model.set_weights(
+        [20 * weight if weight.ndim > 1 else weight for weight in model.get_weights()]
+    )
+    found = writing.write_texts(model, 0)["token_ids"]
+    assert len(np.unique(found[:, 1])) > 2
+
+
 def test_writing_leaves_the_model_s_own_generation_alone():
     model = M.GPT2CausalLM(TINY["gpt2"]())
     model.compile(sampler="greedy")
