@@ -69,7 +69,7 @@ class Factor:
             values, vectors = eigendecompose(multiply(np.eye(dim, dtype=np.float32)[None]))
         else:  # The last vectors are the least accurate, so it looks for some more.
             shape = len(moment.values), dim, rank + 32
-            values, vectors = iterate_subspace(multiply, shape, np.random.default_rng(0))
+            values, vectors = iterate_subspace(multiply, shape)
         values = values[:, :rank].astype(np.float64)
         vectors = np.array(vectors[:, :, :rank], np.float32, order="C")
         # The other directions, if there are any, share what is left of the trace of 1.

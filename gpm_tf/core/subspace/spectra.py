@@ -28,7 +28,7 @@ def spectrum(moment: Moment) -> tuple[np.ndarray, np.ndarray]:
 
 
 def iterate_subspace(
-    multiply: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...], rng: np.random.Generator
+    multiply: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `eigendecompose`, for the leading vectors of the matrices that `multiply` applies.
 
@@ -36,7 +36,7 @@ def iterate_subspace(
     `shape` `[groups, d, rank]`. They are close to the true ones, and each value is the energy along
     its vector.
     """
-    span = rng.standard_normal(shape, np.float32)
+    span = np.random.default_rng(0).standard_normal(shape, np.float32)
     for _ in range(2):
         span = np.stack([scipy.linalg.qr(image, mode="economic")[0] for image in multiply(span)])
     values, rotation = eigendecompose(span.mT @ multiply(span))
